@@ -1,0 +1,14 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    folder = os.environ.get("LABELGUARD_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set LABELGUARD_DATA to the folder of public data sets (docs/development.md)")
+    return Path(folder)

@@ -1,0 +1,1 @@
+"""Keras layers that keep labels out of the gradients of split learning."""

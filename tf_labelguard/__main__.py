@@ -1,0 +1,3 @@
+from tf_labelguard.cli import main
+
+raise SystemExit(main())

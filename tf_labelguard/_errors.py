@@ -1,0 +1,5 @@
+"""Errors shared by the library and the command line."""
+
+
+class InputError(ValueError):
+    """A file or argument that the user can mend. The message names the cause and the cure."""

@@ -1,0 +1,43 @@
+"""Atomic file writing."""
+
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tf_labelguard._errors import InputError
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Refuses an output path before the work that it would hold is done."""
+    target = Path(path)
+    if target.is_dir():
+        raise InputError(f"Cannot write {target}: it is a folder. Name a file.")
+    if not target.parent.is_dir():
+        raise InputError(f"Cannot write {target}: the folder {target.parent} does not exist. Create it.")
+    if not os.access(target.parent, os.W_OK):
+        raise InputError(f"Cannot write {target}: the folder is read-only. Choose another.")
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Replaces `path` in one step, so that a reader sees the old file or the new one, whole."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        if target.exists() and not target.is_file():  # A pipe or device cannot be replaced.
+            target.write_text(text, encoding="utf-8")
+            return
+        with draft.open("x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def write_json(path: str | os.PathLike[str], document: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(document, indent=2, allow_nan=False) + "\n")

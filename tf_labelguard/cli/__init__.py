@@ -1,0 +1,34 @@
+"""The `labelguard` command: argument parsing and printing only."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from tf_labelguard._errors import InputError
+
+__all__ = ["main"]
+
+# Each module has `register(commands)`, which adds a parser whose `run` default does the work.
+_COMMANDS = ("_inspect", "_evaluate", "_audit")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="labelguard", description="Measure and stop label leakage in split learning."
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("tf_labelguard"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            importlib.import_module(f"{__name__}.{name}").register(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except InputError as error:
+        print(f"labelguard: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
