@@ -1,0 +1,79 @@
+"""Linear algebra that the attacks share."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+
+class Rows:
+    """A matrix with its lengths, Gram matrix and singular directions, each computed at most once."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+        self.width = values.shape[1]
+
+    @cached_property
+    def norms(self) -> np.ndarray:
+        return np.linalg.norm(self.values, axis=1)
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        return divide(self.values, self.norms[:, None])
+
+    @cached_property
+    def gram(self) -> np.ndarray:
+        """Scaled to unit trace, so that batches of any scale can be added."""
+        gram = self.values.T @ self.values
+        return gram / (np.trace(gram) or 1.0)
+
+    @cached_property
+    def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
+        """The Gram matrix's eigenvalues, rising, and its eigenvectors as columns."""
+        return np.linalg.eigh(self.gram)
+
+    @cached_property
+    def top(self) -> np.ndarray:
+        """The top right singular vector, of arbitrary sign."""
+        if "spectrum" in self.__dict__:
+            return self.spectrum[1][:, -1]
+        if len(self.values) < self.width:
+            return unit(Rows(self.values.T).top @ self.values)
+        last = self.width - 1
+        vectors = linalg.eigh(self.gram, subset_by_index=(last, last), check_finite=False)[1]
+        # LAPACK may return nothing when the top eigenvalue is repeated.
+        return (vectors if vectors.size else self.spectrum[1])[:, -1]
+
+
+class Compass:
+    """Gives each direction in a sequence the sign that agrees with those before it."""
+
+    def __init__(self) -> None:
+        self._heading: np.ndarray | None = None
+
+    def align(self, direction: np.ndarray) -> np.ndarray:
+        # A running mean, so that one odd batch does not reverse all that follow.
+        heading = direction if self._heading is None else self._heading
+        if direction @ heading < 0:
+            direction = -direction
+        self._heading = 0.8 * heading + 0.2 * direction
+        return direction
+
+
+def unit(vector: np.ndarray) -> np.ndarray:
+    return vector / (np.linalg.norm(vector) or 1.0)
+
+
+def divide(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    """Division that leaves the numerator as it is where the denominator is zero."""
+    return numerator / np.where(denominator == 0, 1.0, denominator)
+
+
+def dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", left, right)
+
+
+def tame(values: np.ndarray) -> np.ndarray:
+    """Rescales by a power of two, which is exact, where squares might leave float64's range."""
+    exponent = np.frexp(max(values.max(), -values.min()))[1]
+    return np.ldexp(values, -exponent) if abs(exponent) > 200 else values

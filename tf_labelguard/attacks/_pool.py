@@ -1,0 +1,96 @@
+"""One attack's scores over many batches."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tf_labelguard.attacks._attack import Scored
+from tf_labelguard.attacks._leak import Leak, measure
+
+MOST_SCORES = 500_000
+_LEAST_PER_CLASS = 100
+_LEAST_TO_STANDARDISE = 32
+
+_ROW = np.dtype(
+    [("score", "f8"), ("raw", "f8"), ("batch", "i8"), ("label", "?"), ("canary", "?")], align=True
+)
+
+
+class Standardiser:
+    """Gives each batch's scores mean 0 and variance 1. A tiny batch borrows the rows before it."""
+
+    def __init__(self, recent: np.ndarray | None = None) -> None:
+        self.recent = np.empty(0) if recent is None else recent
+
+    def __call__(self, scores: np.ndarray) -> np.ndarray:
+        basis = np.concatenate([self.recent, scores])[-max(len(scores), _LEAST_TO_STANDARDISE) :]
+        self.recent = basis[-_LEAST_TO_STANDARDISE:].copy()
+        if not len(scores) or basis.min() == basis.max():
+            return np.zeros_like(scores)
+        return (scores - basis.mean()) / (basis.std() or 1.0)
+
+
+class Pool:
+    """Keeps scores in order of arrival; with a window, only those that a result can still use."""
+
+    def __init__(self, window: int | None, *, calibrated: bool) -> None:
+        self._window = window
+        self._calibrated = calibrated
+        self._standardise = Standardiser()
+        self._rows = np.empty(0, _ROW)
+        self._size = 0
+
+    def add(self, scored: Scored) -> None:
+        new = self._tabulate(scored, self._standardise)
+        if self._size + len(new) <= len(self._rows):
+            self._rows[self._size : self._size + len(new)] = new
+            self._size += len(new)
+            return
+        kept = self._trim(np.concatenate([self._rows[: self._size], new]))
+        self._size = len(kept)
+        self._rows = np.empty(self._size + self._size // 4 + 1024, _ROW)
+        self._rows[: self._size] = kept
+
+    def leak(self, provisional: Sequence[Scored], *, canaries: bool, since: int) -> Leak | None:
+        rows = self._rows[: self._size]
+        if provisional:
+            standardise = Standardiser(self._standardise.recent)
+            rows = np.concatenate([rows, *(self._tabulate(scored, standardise) for scored in provisional)])
+        if self._window is not None:
+            rows = rows[-MOST_SCORES:]
+        chosen = select(rows, self._window, canaries=canaries, since=since)
+        batches = rows["batch"][chosen]
+        # Standardising can round close scores into ties, and one batch has no need of it.
+        column = "raw" if len(batches) and batches[0] == batches[-1] else "score"
+        return measure(rows[column][chosen], rows["label"][chosen])
+
+    def _tabulate(self, scored: Scored, standardise: Standardiser) -> np.ndarray:
+        rows = np.empty(len(scored.scores), _ROW)
+        rows["score"] = scored.scores if self._calibrated else standardise(scored.scores)
+        rows["raw"], rows["batch"] = scored.scores, scored.batch
+        rows["label"], rows["canary"] = scored.labels, scored.canaries
+        return rows
+
+    def _trim(self, rows: np.ndarray) -> np.ndarray:
+        if self._window is None:
+            return rows
+        rows = rows[-MOST_SCORES:]
+        first = _window_start(rows, self._window, canaries=bool(rows["canary"].any()))
+        return rows[np.searchsorted(rows["batch"], first) :]
+
+
+def select(rows: np.ndarray, window: int | None, *, canaries: bool, since: int) -> np.ndarray:
+    """Marks the rows that a result pools. They have `batch`, `label` and `canary`, in any order."""
+    if window is not None:
+        since = max(since, _window_start(rows, window, canaries=canaries))
+    chosen = rows["batch"] >= since
+    return chosen & rows["canary"] if canaries else chosen
+
+
+def _window_start(rows: np.ndarray, window: int, *, canaries: bool) -> int:
+    def reaching(batches: np.ndarray, count: int) -> int:
+        return int(np.partition(batches, -count)[-count]) if len(batches) >= count else 0
+
+    counted = rows["canary"] if canaries else True
+    classes = (rows["batch"][counted & (rows["label"] == label)] for label in (False, True))
+    return min(reaching(rows["batch"], window), *(reaching(batches, _LEAST_PER_CLASS) for batches in classes))

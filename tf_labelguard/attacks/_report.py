@@ -1,0 +1,81 @@
+"""Every attack on arrays that are already in memory."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tf_labelguard.attacks._batch import Batch
+from tf_labelguard.attacks._catalogue import CATALOGUE
+from tf_labelguard.attacks._custom import ScoreFunction
+from tf_labelguard.attacks._leak import Leak
+from tf_labelguard.attacks._suite import AttackSuite, check_count
+
+
+class LeakReport(dict[str, float]):
+    """Attack name to AUC. `details` has each attack's `Leak`; `skipped` counts non-finite batches."""
+
+    def __init__(self, details: Mapping[str, Leak], skipped: int) -> None:
+        super().__init__((name, leak.auc) for name, leak in details.items())
+        self.details = dict(details)
+        self.skipped = skipped
+
+
+def leak_report(
+    gradients: ArrayLike,
+    labels: ArrayLike,
+    *,
+    clean: ArrayLike | None = None,
+    embeddings: ArrayLike | None = None,
+    ids: ArrayLike | None = None,
+    canaries: ArrayLike | None = None,
+    if_negative: ArrayLike | None = None,
+    if_positive: ArrayLike | None = None,
+    batch_size: int | None = None,
+    attacks: Sequence[str] | None = None,
+    custom: Mapping[str, ScoreFunction] | None = None,
+    seed: int = 0,
+) -> LeakReport:
+    """Maps each attack that the arguments allow to its AUC; on the canaries alone, if any are given.
+
+    The arrays are those of `Batch`, and `attacks`, `custom` and `seed` those of `AttackSuite`. Rows are in
+    the order sent, `batch_size` to a step; by default they are one batch. The result's `details` maps each
+    name to its `Leak`.
+    """
+    check_count("batch_size", batch_size)
+    suite = AttackSuite(attacks, custom=custom, seed=seed)
+    whole = Batch(
+        gradients,
+        labels,
+        clean=clean,
+        embeddings=embeddings,
+        ids=ids,
+        canaries=canaries,
+        if_negative=if_negative,
+        if_positive=if_positive,
+    )
+    _check_answerable(whole, attacks or ())
+    arrays = {name: array for name, array in vars(whole).items() if array is not None}
+    rows = len(whole.labels)
+    size = batch_size or rows
+    for start in range(0, rows, size):
+        part = whole if size >= rows else Batch(**{k: v[start : start + size] for k, v in arrays.items()})
+        suite.observe(part)
+    details = suite.results(canaries=canaries is not None)
+    if suite.skipped and not details:
+        raise ValueError(
+            f"Nothing could be scored: {suite.skipped} of {suite.batches} batches hold NaN or infinity. "
+            "Leave out the steps that overflowed, or give the batch size so that only they are skipped."
+        )
+    return LeakReport(details, suite.skipped)
+
+
+def _check_answerable(batch: Batch, attacks: Sequence[str]) -> None:
+    if len(np.unique(batch.labels)) < 2:
+        raise ValueError("labels does not hold both classes. Give rows with positives and negatives.")
+    if batch.canaries is not None and len(np.unique(batch.labels[batch.canaries])) < 2:
+        raise ValueError("The canaries do not hold both classes. Flag more rows, or leave canaries out.")
+    for name in attacks:
+        needs = CATALOGUE[name].needs if name in CATALOGUE else ()
+        if missing := [need for need in needs if getattr(batch, need) is None]:
+            raise ValueError(f"The {name} attack needs {' and '.join(missing)}. Give that, or leave it out.")

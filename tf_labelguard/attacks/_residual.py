@@ -1,0 +1,51 @@
+"""The residual attack: real gradients lie near a few directions, and noise does not."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tf_labelguard.attacks._attack import Attack, Scored, Step
+from tf_labelguard.attacks._linalg import dots
+
+_ROWS_PER_COLUMN = 8
+_MOST_VALUES = 2**24  # Held back at once. From width 4,096 that leaves too few rows for a figure.
+_EMPTY = 1e-12  # A direction with less of the top one's energy holds only float32 rounding.
+
+
+class Residual(Attack):
+    """A row's length in the weaker half of the singular directions of its batch, or run of small batches."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        super().__init__(rng)
+        self._held: list[tuple[np.ndarray, Scored]] = []
+        self._rows = 0
+        self._gram: np.ndarray | float = 0.0
+        self._last_gram: np.ndarray | None = None
+
+    def observe(self, step: Step) -> list[Scored]:
+        rows, width = step.gradients.values.shape
+        wanted = min(_ROWS_PER_COLUMN * width, _MOST_VALUES // width)
+        if wanted <= width:
+            return []
+        self._held.append((step.gradients.values, step.scored(np.empty(rows))))
+        self._rows += rows
+        self._gram = gram = self._gram + rows * step.gradients.gram
+        if self._rows < wanted:
+            return []
+        scored = self._score(*(step.gradients.spectrum if len(self._held) == 1 else np.linalg.eigh(gram)))
+        self._held, self._rows, self._gram, self._last_gram = [], 0, 0.0, gram
+        return scored
+
+    def held_back(self) -> list[Scored]:
+        if not self._held:
+            return []
+        if self._last_gram is not None:
+            return self._score(*np.linalg.eigh(self._gram + self._last_gram))
+        width = self._held[0][0].shape[1]
+        return self._score(*np.linalg.eigh(self._gram)) if self._rows > width else []
+
+    def _score(self, energies: np.ndarray, directions: np.ndarray) -> list[Scored]:
+        live = directions[:, energies > _EMPTY * energies[-1]]
+        weak = np.ascontiguousarray(live[:, : max(1, live.shape[1] // 2)])
+        parts = ((values @ weak, blank) for values, blank in self._held)
+        return [replace(blank, scores=np.sqrt(dots(part, part))) for part, blank in parts]
