@@ -1,0 +1,95 @@
+"""`labelguard inspect`: how a file is read."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING, Any
+
+from tf_labelguard._errors import InputError
+from tf_labelguard._files import check_writable, write_json
+from tf_labelguard.cli._table_options import add_table_options, load_table
+
+if TYPE_CHECKING:
+    from tf_labelguard.tabular import Column
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "inspect",
+        help="show how a file is read",
+        description="Show how a file is read: its rows, its positives and the kind of each column.",
+    )
+    parser.add_argument("file", metavar="FILE", help="CSV or TSV, plain or gzipped, or Parquet")
+    parser.add_argument("--json", metavar="PATH", help="also write the result as JSON")
+    add_table_options(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from tf_labelguard.tabular import binary_labels
+    from tf_labelguard.tabular._table import listing
+
+    if arguments.json is not None:
+        _check_output(arguments.json, arguments.file)
+    table = load_table(arguments)
+    if arguments.label is None:
+        raise InputError(f"Name the label with --label COL. The columns are {listing(table.columns)}.")
+    labels = binary_labels(table, arguments.label, arguments.positive)
+    features = {name: column for name, column in table.columns.items() if name != arguments.label}
+    result = {
+        "format": 1,
+        "rows": table.rows,
+        "positives": int(labels.values.sum(dtype=int)),
+        "label": arguments.label,
+        "positive": labels.positive,
+        "columns": {name: column.kind for name, column in features.items()},
+        "notes": table.notes,
+    }
+    if arguments.json is not None:
+        write_json(arguments.json, result)
+    _show(result, features)
+
+
+def _check_output(path: str, source: str) -> None:
+    check_writable(path)
+    if os.path.exists(path) and os.path.exists(source) and os.path.samefile(path, source):
+        raise InputError(f"--json {path} is the input file, and would overwrite it. Choose another path.")
+
+
+def _show(result: dict[str, Any], features: "dict[str, Column]") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    console = Console(markup=False, emoji=False, highlight=False)
+
+    def plain(text: str) -> str:
+        """Spells out control characters, and whatever the terminal cannot encode."""
+        shown = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+        return shown.encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+    rows, positives = result["rows"], result["positives"]
+    summary = f"{rows:,} rows, {positives:,} positive ({positives / rows:.2%})"
+    console.print(plain(f"{summary}, where {result['label']} is {result['positive']}"), style="bold")
+    grid = Table(box=box.SIMPLE_HEAD)
+    for heading in ("Feature", "Kind", "Distinct", "Missing", "Range"):
+        grid.add_column(
+            heading, justify="right" if heading in ("Distinct", "Missing") else "left", overflow="fold"
+        )
+    for name, column in features.items():
+        grid.add_row(
+            plain(name), column.kind, f"{column.distinct:,}", f"{column.missing.sum():,}", _range(column)
+        )
+    console.print(grid)
+    for note in result["notes"]:
+        console.print(plain(note), style="dim")
+
+
+def _range(column: "Column") -> str:
+    import numpy as np
+
+    if column.kind == "categorical" or column.missing.all():
+        return ""
+    ends = (np.nanmin(column.values), np.nanmax(column.values))
+    if column.kind == "time":
+        return " to ".join(str(np.datetime64(int(end // 86400), "D")) for end in ends)
+    return " to ".join(f"{end:.6g}" for end in ends)

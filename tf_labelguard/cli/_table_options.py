@@ -1,0 +1,41 @@
+"""The options of every command that reads a table."""
+
+import argparse
+import csv
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tf_labelguard.tabular import Table
+
+
+def comma_list(text: str) -> list[str]:
+    """Splits at commas. An item with a comma of its own goes in double quotes."""
+    items = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True))
+    return [item.strip() for item in items if item.strip()]
+
+
+def add_table_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading the file")
+    group.add_argument("--label", metavar="COL", help="the column that holds the label")
+    group.add_argument(
+        "--positive",
+        metavar="VALUES",
+        help="which labels count as positive: a value, a list such as 4.5,5 or a comparison such as '>=4.5'; "
+        "not needed for 0/1, -1/+1, yes/no or true/false",
+    )
+    for flag, default, purpose in (
+        ("--drop", [], "columns to leave out"),
+        ("--categorical", [], "columns to read as categories even if they look like numbers"),
+        ("--columns", None, "the names of all columns, for a file without a header"),
+    ):
+        group.add_argument(
+            flag, metavar="COLS", type=comma_list, action="extend", default=default, help=purpose
+        )
+
+
+def load_table(arguments: argparse.Namespace) -> "Table":
+    from tf_labelguard.tabular import read_table  # Not at the top, to keep --help quick.
+
+    return read_table(
+        arguments.file, columns=arguments.columns, drop=arguments.drop, categorical=arguments.categorical
+    )

@@ -1,0 +1,108 @@
+"""Turns a column into 0/1 labels. Messages name distinct values and counts, never a row's label."""
+
+import operator
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tf_labelguard._errors import InputError
+from tf_labelguard.tabular._table import Table, listing
+
+_PAIRS: list[tuple[float | str, float | str]] = [  # Negative, positive.
+    (0.0, 1.0),
+    (-1.0, 1.0),
+    ("no", "yes"),
+    ("false", "true"),
+    ("n", "y"),
+    ("f", "t"),
+]
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    values: np.ndarray = field(repr=False)  # float32, 0 or 1.
+    positive: str  # What counts as 1.
+
+
+def binary_labels(table: Table, label: str, positive: str | None = None) -> Labels:
+    """Reads the column `label`. `positive` is a value, a comma list or a comparison like ">=4.5"."""
+    table.require([label], "--label")
+    column = table.columns[label]
+    if column.kind == "time":
+        raise InputError(f"The label {label!r} holds dates. Name a column with two values.")
+    if missing := int(column.missing.sum()):
+        raise InputError(
+            f"The label {label!r} is missing in {missing:,} of {table.rows:,} rows. "
+            "Fill it in or remove those rows."
+        )
+    if column.kind == "categorical":
+        texts, codes = list(column.levels), column.values
+    else:
+        numbers, codes = np.unique(column.values, return_inverse=True)
+        texts = [repr(number).removesuffix(".0") for number in numbers.tolist()]
+    if len({_meaning(text) for text in texts}) == 1:
+        raise InputError(f"The label {label!r} has only one value. Give rows of both classes.")
+    if positive is None:
+        positive = _usual_positive(label, texts)
+    chosen = _choose(label, texts, positive.strip())
+    if chosen.all() or not chosen.any():
+        raise InputError(
+            f"--positive {positive!r} matches {'every' if chosen.any() else 'no'} row of {label!r}. "
+            f"Choose one that splits its {_describe(texts)}."
+        )
+    return Labels(chosen.astype(np.float32)[codes], positive.strip())
+
+
+def _meaning(text: str) -> float | str:
+    """Makes 1, +1 and 1.0 equal, and Yes and yes. Long integers keep their digits."""
+    for parse in (int, float):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return text.casefold()
+
+
+def _describe(texts: list[str]) -> str:
+    """Lists a few values only: a long list would be the rows' own data."""
+    return f"{len(texts):,} values" + (f" ({listing(texts)})" if len(texts) <= 10 else "")
+
+
+def _usual_positive(label: str, texts: list[str]) -> str:
+    meanings = {_meaning(text): text for text in texts}
+    for pair in _PAIRS:
+        if meanings.keys() == set(pair):
+            return meanings[pair[1]]
+    if len(meanings) == 2:
+        raise InputError(
+            f"The label {label!r} has {_describe(texts)}. Say which is positive with --positive VALUE."
+        )
+    raise InputError(
+        f"The label {label!r} has {_describe(texts)}, not two. Say which are positive with "
+        "--positive A,B or --positive '>=NUMBER', or name another column."
+    )
+
+
+def _choose(label: str, texts: list[str], positive: str) -> np.ndarray:
+    """Which of the distinct values are positive."""
+    meanings = [_meaning(text) for text in texts]
+    known = set(meanings)
+    wanted = [positive] if _meaning(positive) in known else [part.strip() for part in positive.split(",")]
+    absent = [part for part in wanted if _meaning(part) not in known]
+    if not absent:
+        accepted = {_meaning(part) for part in wanted}
+        return np.array([meaning in accepted for meaning in meanings])
+    match = re.fullmatch(r"([<>]=?)(.*)", positive)
+    if not match or isinstance(bound := _meaning(match[2]), str):
+        raise InputError(
+            f"--positive: {absent[0]!r} is not a value of {label!r}. Choose among its {_describe(texts)}, "
+            "or give a comparison such as '>=4.5'."
+        )
+    if any(isinstance(meaning, str) for meaning in meanings):
+        raise InputError(
+            f"--positive {positive!r} compares numbers, but {label!r} holds text. "
+            f"Choose among its {_describe(texts)}."
+        )
+    return np.array([_COMPARISONS[match[1]](meaning, bound) for meaning in meanings])

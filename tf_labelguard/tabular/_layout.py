@@ -1,0 +1,176 @@
+"""Finds the delimiter, the header and the first row of a text table, from its first lines.
+
+DuckDB's own detection skips whatever does not fit its guess, so it is switched off and told the layout.
+"""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from tf_labelguard._errors import InputError
+from tf_labelguard.tabular._table import listing
+
+DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "vertical bars"}
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
+_SAMPLE_CHARACTERS = 1 << 22
+_SAMPLE_RECORDS = 500
+
+
+class _Record(NamedTuple):
+    line: int  # Where it starts, from 1.
+    end: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    names: list[str]  # As written, so perhaps empty or repeated.
+    skip: int  # Records before the first row.
+    skip_lines: int
+    decimal_comma: bool
+
+
+def find_layout(path: Path, staged: Path, columns: Sequence[str] | None, notes: list[str]) -> Layout:
+    with staged.open(encoding="utf-8") as file:
+        sample = file.read(_SAMPLE_CHARACTERS) + file.readline()
+    if not sample.strip():
+        raise InputError(f"{path} is empty. Give a file with a header and at least one row.")
+    parses = {mark: list(islice(_records(io.StringIO(sample), mark), _SAMPLE_RECORDS)) for mark in DELIMITERS}
+    delimiter = max(parses, key=lambda mark: _fit(parses[mark]))
+    records = parses[delimiter]
+    if not any(any(record.cells) for record in records):
+        raise InputError(f"{path} has no readable row. Check that it is not empty and its quotes are closed.")
+    start = _first_record(records, headed=columns is None)
+    first, *body = (record.cells for record in records[start:] if any(record.cells))
+    notes.append(f"Fields are separated by {DELIMITERS[delimiter]}.")
+    if skipped := records[start].line - 1:
+        notes.append(f"Skipped {skipped} title, comment or blank line(s) above the table.")
+
+    names = first if columns is None else list(columns)
+    if columns is None:
+        if _is_data(first, body):
+            raise InputError(
+                f"{path} seems to have no header: line {records[start].line} looks like data. "
+                f"Name its {len(first)} columns with --columns A,B,..."
+            )
+    elif len(first) != len(names):
+        raise InputError(
+            f"--columns has {len(names)} names, but line {records[start].line} of {path} has "
+            f"{len(first)} fields. Give one name for each field."
+        )
+    elif first != names and _is_header(first, body):
+        raise InputError(f"{path} already has a header: {listing(first, 5)}. Leave out --columns.")
+    if first == names:
+        skipped, start = records[start].end, start + 1
+    return Layout(delimiter, names, start, skipped, delimiter != "," and _has_decimal_commas(body))
+
+
+def explain_failure(path: Path, staged: Path, layout: Layout) -> InputError:
+    """Says which line DuckDB refused. Its own message quotes the row, label and all."""
+    width, line = len(layout.names), layout.skip_lines
+    with staged.open(encoding="utf-8") as file:
+        reader = csv.reader(
+            islice(file, line, None), delimiter=layout.delimiter, skipinitialspace=True, strict=True
+        )
+        try:
+            for cells in reader:
+                if cells and len(cells) != width:
+                    return InputError(
+                        f"Line {line + 1:,} of {path} has {len(cells)} field(s), but the table has {width} "
+                        f"columns. Mend or remove that line; put values with {DELIMITERS[layout.delimiter]} "
+                        "in double quotes."
+                    )
+                line = layout.skip_lines + reader.line_num
+        except csv.Error:
+            return InputError(
+                f"Line {line + 1:,} of {path} has a quote that is not closed where its field ends. "
+                'Close it, and write a quote inside a value as "".'
+            )
+    return InputError(f"Cannot parse {path}. Export it again as CSV with standard quoting, or as Parquet.")
+
+
+def _records(lines: io.StringIO, delimiter: str) -> Iterator[_Record]:
+    reader, end = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+    try:
+        for cells in reader:
+            yield _Record(end + 1, reader.line_num, [cell.strip() for cell in cells])
+            end = reader.line_num
+    except csv.Error:  # A huge field ends the sample; DuckDB judges the rest.
+        return
+
+
+def _usual_width(records: list[_Record]) -> tuple[int, int]:
+    """The commonest number of fields above one, and how many records have it."""
+    widths = Counter(len(record.cells) for record in records if len(record.cells) > 1)
+    return max(widths.items(), key=lambda item: (item[1], item[0]), default=(1, 0))
+
+
+def _fit(records: list[_Record]) -> tuple[int, int]:
+    """How well a delimiter splits the sample. Decimal commas can split it evenly, but leave semicolons."""
+    _, count = _usual_width(records)
+    return count, -sum("\t" in cell or ";" in cell for record in records for cell in record.cells)
+
+
+def _first_record(records: list[_Record], headed: bool) -> int:
+    """Skips what cannot be a header or a row: comments, lone titles, and a short block set off by a gap."""
+    width, _ = _usual_width(records)
+    filled = [index for index, record in enumerate(records) if any(record.cells)]
+
+    def is_preamble(index: int) -> bool:
+        cells = records[index].cells
+        used = sum(map(bool, cells))
+        if len(cells) != width:
+            if used == 1 or cells[0].startswith("#"):
+                return True
+        elif not headed:
+            return False
+        elif used == 1 and width > 2:
+            return True
+        block = [sum(map(bool, record.cells)) for record in records[index : index + 10]]
+        return 0 in block and max(block[: block.index(0)]) <= min(2, width - 2)
+
+    return next((index for index in filled[:20] if not is_preamble(index)), filled[0])
+
+
+def _above_numbers(first: list[str], body: list[list[str]]) -> list[str]:
+    """The filled cells of the first record whose columns go on with numbers."""
+    columns = zip(first, *(cells for cells in body if len(cells) == len(first)), strict=True)
+    return [
+        top
+        for top, *rest in columns
+        if top and any(rest) and all(_NUMBER.fullmatch(cell) for cell in rest if cell)
+    ]
+
+
+def _is_header(first: list[str], body: list[list[str]]) -> bool:
+    tops = _above_numbers(first, body)
+    words = [top for top in tops if not _NUMBER.fullmatch(top)]
+    return len(words) == len(tops) and len(set(words)) >= min(2, len(first))
+
+
+def _is_data(first: list[str], body: list[list[str]]) -> bool:
+    tops = _above_numbers(first, body)
+    if tops and all(_NUMBER.fullmatch(top) for top in tops):
+        counting = all(top.isdecimal() for top in tops) and all(
+            int(a) + 1 == int(b) for a, b in pairwise(tops)
+        )
+        if not (counting and len(tops) > 2):  # Columns called 0, 1, 2 or 2022, 2023, 2024.
+            return True
+    rows = [cells for cells in body if len(cells) == len(first) and cells != first]
+    recurring = sum(any(cells[i] == top for cells in rows) for i, top in enumerate(first) if top.isalpha())
+    return 2 * recurring > len(first)
+
+
+def _has_decimal_commas(body: list[list[str]]) -> bool:
+    def seen(mark: str) -> bool:  # Three digits after the mark could be a thousands group.
+        pattern = re.compile(rf"[-+]?(\d+{mark}(\d\d?|\d{{4,}})|0{mark}\d+)")
+        return any(pattern.fullmatch(cell) for cells in body for cell in cells)
+
+    return seen(",") and not seen(r"\.")
