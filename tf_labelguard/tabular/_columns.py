@@ -1,7 +1,6 @@
 """Decides each column's kind from all of its values, and moves it from DuckDB to NumPy."""
 
 import re
-from typing import Any
 
 import duckdb
 import numpy as np
@@ -16,7 +15,7 @@ _ID_NAME = re.compile(
 _TIME_NAME = re.compile(r"time|date|epoch|(^|_)(ts|ns|at)$", re.IGNORECASE)
 _NUMBER_TYPE = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)")
 _NESTED_TYPE = re.compile(r".*\]|(STRUCT|MAP|UNION)\(.*", re.DOTALL)
-_PROBE_ROWS = 2048
+_SAMPLE_LEVELS = 2048
 
 
 class ColumnReader:
@@ -25,45 +24,53 @@ class ColumnReader:
     def __init__(self, database: duckdb.DuckDBPyConnection, notes: list[str], *, decimal_comma: bool) -> None:
         self._database, self._notes, self._decimal_comma = database, notes, decimal_comma
         self._types = [str(kind) for kind in database.sql("FROM raw").types]
-        self.rows: int = self._one("SELECT count(*) FROM raw")
+        self.rows: int = database.execute("SELECT count(*) FROM raw").fetchall()[0][0]
 
     def read(self, index: int, name: str, *, categorical: bool, hex_ids: bool) -> Column:
         kind = self._types[index]
         if _NESTED_TYPE.fullmatch(kind):
             raise InputError(f"The column {name!r} holds lists or records. Flatten it, or name it in --drop.")
         self._database.execute(f"CREATE OR REPLACE VIEW cells AS SELECT c{index}::VARCHAR AS v FROM raw")
-        if categorical or (hex_ids and self._all(spellings.HEX_ID)):
-            return self._categories()
-        if _NUMBER_TYPE.fullmatch(kind):
-            numbers: np.ndarray | None = self._floats(f"SELECT c{index}::DOUBLE FROM raw")
-        elif kind.startswith(("DATE", "TIMESTAMP")):
+        if _NUMBER_TYPE.fullmatch(kind) and not categorical:
+            return self._numbers_or_ids(name, self._floats(f"SELECT c{index}::DOUBLE FROM raw"))
+        if kind.startswith(("DATE", "TIMESTAMP")) and not categorical:
             return Column("time", self._floats(f"SELECT epoch(c{index}) FROM raw"))
-        else:
-            numbers = self._numbers(name)
-        if numbers is not None:
-            return self._categories() if _are_ids(name, numbers) else Column.from_numbers(numbers)
-        if (times := self._times(name)) is not None:
+        # One value rules most kinds out, and saves their scans.
+        found = self._database.execute(f"SELECT v FROM cells WHERE {spellings.PRESENT} LIMIT 1").fetchall()
+        if categorical or not found:
+            return self._categories()
+        first = found[0][0]
+        if re.fullmatch(spellings.HEX_ID, first) and self._are_hex_ids(expected=hex_ids):
+            return self._categories()
+        if spellings.MAYBE_NUMBER.fullmatch(first) and (numbers := self._numbers(name)) is not None:
+            return self._numbers_or_ids(name, numbers)
+        if spellings.MAYBE_DATE.match(first) and (times := self._times(name)) is not None:
             return Column("time", times)
         column = self._categories()
         if not _ID_NAME.search(name):
-            self._check_mixture(name, column)
+            self._check_mixture(name, column.levels)
         return column
+
+    def _are_hex_ids(self, *, expected: bool) -> bool:
+        """12345e67 is a number too, so this is asked first."""
+        suspected = expected or self._any("contains(v, 'e')")
+        return suspected and self._all(f"regexp_full_match(v, '{spellings.HEX_ID}')")
+
+    def _numbers_or_ids(self, name: str, numbers: np.ndarray) -> Column:
+        return self._categories() if _are_ids(name, numbers) else Column.from_numbers(numbers)
 
     def _numbers(self, name: str) -> np.ndarray | None:
         forms = spellings.number_forms(self._decimal_comma)
         form = next((form for form in forms if self._all(form.test)), None)
-        if form is None or (self._all(spellings.HEX_ID) and self._any("contains(v, 'e')")):
-            return None
-        if self._any(spellings.ZERO_PADDED):
+        if form is None or self._any(spellings.ZERO_PADDED):
             return None
         if form.note:
             self._notes.append(f"Read {name!r} as numbers with {form.note}.")
         return self._floats(f"SELECT {form.value} FROM cells")
 
     def _times(self, name: str) -> np.ndarray | None:
-        if not self._all(spellings.DATE_LIKE):
-            return None
-        fitting = [form for form in spellings.TIME_FORMS if self._all(form.test)]
+        iso = [spellings.ISO_TIME] if self._all(spellings.ISO_TIME.test) else []
+        fitting = iso or [form for form in spellings.OTHER_TIMES if self._all(form.test)]
         readings = [self._floats(f"SELECT {form.value} FROM cells") for form in fitting]
         if not readings:
             self._notes.append(
@@ -80,52 +87,49 @@ class ColumnReader:
         return readings[0]
 
     def _categories(self) -> Column:
-        """Cleans the distinct values only, and lets DuckDB's enum map the rows to them."""
+        """Cleans the distinct values only, then joins the rows to them."""
         self._database.execute(
-            "CREATE TYPE spelling AS ENUM (SELECT DISTINCT v FROM cells WHERE v IS NOT NULL UNION SELECT '')"
+            f"""CREATE OR REPLACE TABLE dictionary AS
+            SELECT v, level, (dense_rank() OVER (ORDER BY level) - 1)::INTEGER AS code
+            FROM (SELECT v, {spellings.CATEGORY} AS level FROM (SELECT DISTINCT v FROM cells))
+            WHERE level NOT IN {spellings.MISSING}"""
         )
-        cleaned = [text.strip() for text in self._one("SELECT enum_range(NULL::spelling)")]
-        indices = self._array("SELECT enum_code(coalesce(v, '')::spelling) FROM cells")
-        self._database.execute("DROP TYPE spelling")
-        levels = sorted(set(cleaned) - spellings.MISSING)
-        codes = {level: code for code, level in enumerate(levels)}
-        return Column.from_codes(np.array([codes.get(text, -1) for text in cleaned])[indices], levels)
+        words = self._database.execute("SELECT code, level FROM dictionary").fetchnumpy()
+        levels = np.empty(np.max(words["code"], initial=-1) + 1, object)
+        levels[words["code"]] = words["level"]
+        pairs = self._database.execute(
+            """SELECT position, code
+            FROM (SELECT row_number() OVER () - 1 AS position, v FROM cells) JOIN dictionary USING (v)"""
+        ).fetchnumpy()
+        codes = np.full(self.rows, -1, np.int32)
+        codes[pairs["position"]] = pairs["code"]
+        return Column.from_codes(codes, levels.tolist())
 
-    def _check_mixture(self, name: str, column: Column) -> None:
+    def _check_mixture(self, name: str, levels: tuple[str, ...]) -> None:
         """One stray word must not turn a measurement into thousands of categories unnoticed."""
-        words = [text for text in column.levels if not spellings.NUMBER_LIKE.fullmatch(text)]
-        numbers = len(column.levels) - len(words)
-        if words and numbers > max(10, 10 * len(words)):
+        sample = levels[:: 1 + len(levels) // _SAMPLE_LEVELS]
+        if 2 * sum(bool(spellings.NUMBER_LIKE.fullmatch(text)) for text in sample) <= len(sample):
+            return
+        words = [text for text in levels if not spellings.NUMBER_LIKE.fullmatch(text)]
+        if words and len(levels) > 11 * len(words):
             raise InputError(
-                f"The column {name!r} holds numbers and also text: {listing(words, 3)}. Leave missing "
-                "values empty, or name the column in --categorical or --drop."
+                f"The column {name!r} holds numbers and also text: {listing(words, 3)}. Empty those cells, "
+                "remove any second header or row of totals, or name the column in --categorical or --drop."
             )
-        if numbers > len(words):
-            self._notes.append(f"{name!r} is categorical: it holds codes, or more than plain numbers.")
+        self._notes.append(f"{name!r} is categorical: it holds zero-padded codes, or not only numbers.")
 
     def _all(self, test: str) -> bool:
-        """Whether there are values and all pass. Most tests fail in the first rows, so those go first."""
-        failing = f"v IS NOT NULL AND NOT coalesce({test}, false)"
-        if self._one(
-            f"SELECT count(*) FROM (FROM cells LIMIT {_PROBE_ROWS}) WHERE {failing} AND {spellings.PRESENT}"
-        ):
-            return False
-        return self._any(spellings.PRESENT) and not self._any(
-            f"CASE WHEN {failing} THEN {spellings.PRESENT} END"
+        """Whether every value that is present passes."""
+        return not self._any(
+            f"CASE WHEN v IS NOT NULL AND NOT coalesce({test}, false) THEN {spellings.PRESENT} END"
         )
 
     def _any(self, test: str) -> bool:
         return bool(self._database.execute(f"SELECT 1 FROM cells WHERE {test} LIMIT 1").fetchall())
 
-    def _one(self, query: str) -> Any:
-        return self._database.execute(query).fetchall()[0][0]
-
-    def _array(self, query: str) -> Any:
-        (array,) = self._database.execute(query).fetchnumpy().values()
-        return array
-
     def _floats(self, query: str) -> np.ndarray:
-        return np.ma.filled(self._array(query), np.nan)
+        (values,) = self._database.execute(query).fetchnumpy().values()
+        return np.ma.filled(values, np.nan)
 
 
 def _are_ids(name: str, numbers: np.ndarray) -> bool:

@@ -57,7 +57,8 @@ class _Vocabulary:
 
     @classmethod
     def fit(cls, column: Column, rows: np.ndarray, offset: int) -> "_Vocabulary":
-        seen = [column.levels[code] for code in np.unique(column.values[rows]).tolist() if code >= 0]
+        counts = np.bincount(column.values[rows].astype(np.intp) + 1)[1:]
+        seen = [column.levels[code] for code in np.flatnonzero(counts).tolist()]
         hashed = len(seen) > _BUCKETS
         slots = (zlib.crc32(level.encode()) % _BUCKETS for level in seen) if hashed else range(len(seen))
         lookup = {level: offset + 1 + slot for level, slot in zip(seen, slots, strict=True)}

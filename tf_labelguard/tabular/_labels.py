@@ -41,7 +41,7 @@ def binary_labels(table: Table, label: str, positive: str | None = None) -> Labe
         texts, codes = list(column.levels), column.values
     else:
         numbers, codes = np.unique(column.values, return_inverse=True)
-        texts = [repr(number).removesuffix(".0") for number in numbers.tolist()]
+        texts = [str(int(number) if number.is_integer() else number) for number in numbers]
     if len({_meaning(text) for text in texts}) == 1:
         raise InputError(f"The label {label!r} has only one value. Give rows of both classes.")
     if positive is None:

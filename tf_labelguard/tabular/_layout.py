@@ -134,7 +134,8 @@ def _first_record(records: list[_Record], headed: bool) -> int:
         elif used == 1 and width > 2:
             return True
         block = [sum(map(bool, record.cells)) for record in records[index : index + 10]]
-        return 0 in block and max(block[: block.index(0)]) <= min(2, width - 2)
+        most = 2 if len(cells) < width else min(2, width - 2)
+        return 0 in block and max(block[: block.index(0)]) <= most
 
     return next((index for index in filled[:20] if not is_preamble(index)), filled[0])
 

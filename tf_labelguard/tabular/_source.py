@@ -7,6 +7,7 @@ a name of ours in a private folder: a link for Parquet, and for text a checked U
 import codecs
 import gzip
 import io
+import re
 import shutil
 import zlib
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 from tf_labelguard._errors import InputError
 
 _CHUNK = 1 << 20
+_SPACES_ONLY = re.compile(r"^ +$", re.MULTILINE)
 _ENCODINGS = {  # UTF-32 first: its little-endian mark starts like UTF-16's.
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -75,8 +77,8 @@ def stage(path: Path, folder: Path, notes: list[str]) -> Path:
 
 def _copy_text(path: Path, text: io.TextIOWrapper, staged: Path) -> Path:
     with staged.open("w", encoding="utf-8", newline="") as copy:
-        while chunk := text.read(_CHUNK):
+        while chunk := text.read(_CHUNK) + text.readline():
             if "\0" in chunk:
                 raise InputError(f"{path} holds NUL bytes: it is binary, or not UTF-8 text. {_CURE}")
-            copy.write(chunk)
+            copy.write(_SPACES_ONLY.sub("", chunk) if " \n" in chunk or chunk[-1] == " " else chunk)
     return staged

@@ -3,15 +3,21 @@
 import re
 from typing import NamedTuple
 
-MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "\\N"})
+_MISSING = r"'', '?', 'NA', 'N/A', 'n/a', '#N/A', '<NA>', 'NaN', 'nan', 'NaT', 'NULL', 'null', '\N'"
 # Among numbers or dates these are gaps too; among words they may be categories.
-_GAPS = MISSING | {"None", "none", "na", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}"}
+_GAPS = f"{_MISSING}, 'None', 'none', 'na', '-', '--', '.', '\N{EN DASH}', '\N{EM DASH}'"
 
-PRESENT = f"trim(v) NOT IN ({', '.join(sorted(f'{chr(39)}{gap}{chr(39)}' for gap in _GAPS))})"
-HEX_ID = "regexp_full_match(v, '[0-9a-f]{8,}')"
-ZERO_PADDED = "starts_with(v, '0') AND regexp_full_match(v, '0[0-9]{2,}')"
-DATE_LIKE = r"regexp_matches(v, '^\s*(\d{1,4}[-/. ]+(\d\d?|\pL{3,9})[-/., ]+\d|\pL{3,9} \d\d?, \d{4})')"
+MISSING = f"({_MISSING})"
+PRESENT = f"trim(v) NOT IN ({_GAPS})"
+CATEGORY = "nfc_normalize(trim(v, ' \t\n\N{NO-BREAK SPACE}'))"
+ZERO_PADDED = "CASE WHEN starts_with(v, '0') THEN regexp_full_match(v, '0[0-9]{2,}') END"
+
+HEX_ID = "[0-9a-f]{8,}"
 NUMBER_LIKE = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+MAYBE_NUMBER = re.compile(r"[\W\de]+|\W*(inf|infinity|nan)\s*", re.IGNORECASE)
+MAYBE_DATE = re.compile(
+    r"\s*(\d{1,4}[-/. ]+(\d\d?|[a-z]{3,9})[-/., ]+\d|[a-z]{3,9} \d\d?, \d{4})", re.IGNORECASE
+)
 
 
 class Form(NamedTuple):
@@ -51,8 +57,8 @@ def _dated(days: list[str], note: str) -> Form:
 
 _ISO = "epoch(TRY_CAST(v AS TIMESTAMPTZ))"
 _YEARS = ("%y", "%Y")  # Two digits first: %Y would read 24 as the year 24.
-TIME_FORMS = [
-    Form(rf"regexp_matches(v, '^\s*\d{{4}}') AND {_ISO} IS NOT NULL", _ISO, ""),
+ISO_TIME = Form(rf"regexp_matches(v, '^\s*\d{{4}}') AND {_ISO} IS NOT NULL", _ISO, "")
+OTHER_TIMES = [
     _dated([f"%d{mark}%m{mark}{year}" for mark in "/.-" for year in _YEARS], "the day first"),
     _dated([f"%m{mark}%d{mark}{year}" for mark in "/-" for year in _YEARS], "the month first"),
     _dated(["%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"], ""),
