@@ -102,6 +102,7 @@ def test_no_copy_is_left_behind(read, tmp_path, monkeypatch):
         ("zip", ["01234", "90210"], "categorical", None),
         ("hash", ["12345e67", "12345678"], "categorical", None),
         ("size", ["1_2", "3_4"], "categorical", None),
+        ("app", ["1.2.10", "3.4.11"], "categorical", None),
         ("kids", ["1", "2", "3+"], "categorical", None),
         ("stamp", ["1537799250", "1537799251"], "numeric", [1537799250, 1537799251]),
         ("x", ["inf", "NA", "-", "1e3"], "numeric", [None, None, None, 1000]),
@@ -116,6 +117,19 @@ def test_no_copy_is_left_behind(read, tmp_path, monkeypatch):
 def test_kinds_and_values(read, name, texts, kind, expected):
     column = read(f"{name},y\n" + "".join(f'"{text}",1\n' for text in texts)).columns[name]
     assert (column.kind, cells(column)) == (kind, expected or texts)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('x,y\n"1,234",0\n', 1234),
+        ("x;y\n1,234;0\n", 1.234),
+        ("x;y\n1.234;0\n", 1.234),
+        ("x;y\n1.234;0,5\n", 1234),
+    ],
+)
+def test_the_file_settles_the_decimal_mark(read, text, expected):
+    assert cells(read(text).columns["x"]) == [expected]
 
 
 def test_the_last_row_counts_for_the_kind(read):

@@ -40,10 +40,11 @@ class ColumnReader:
         if categorical or not found:
             return self._categories()
         first = found[0][0]
-        if re.fullmatch(spellings.HEX_ID, first) and self._are_hex_ids(expected=hex_ids):
-            return self._categories()
-        if spellings.MAYBE_NUMBER.fullmatch(first) and (numbers := self._numbers(name)) is not None:
-            return self._numbers_or_ids(name, numbers)
+        if spellings.MAYBE_NUMBER.fullmatch(first):
+            if re.fullmatch(spellings.HEX_ID, first) and self._are_hex_ids(expected=hex_ids):
+                return self._categories()
+            if (numbers := self._numbers(name)) is not None:
+                return self._numbers_or_ids(name, numbers)
         if spellings.MAYBE_DATE.match(first) and (times := self._times(name)) is not None:
             return Column("time", times)
         column = self._categories()
@@ -88,10 +89,12 @@ class ColumnReader:
 
     def _categories(self) -> Column:
         """Cleans the distinct values only, then joins the rows to them."""
+        # Its own statement: as a subquery, DuckDB would move the cleaning before the DISTINCT.
+        self._database.execute("CREATE OR REPLACE TABLE written AS SELECT DISTINCT v FROM cells")
         self._database.execute(
             f"""CREATE OR REPLACE TABLE dictionary AS
             SELECT v, level, (dense_rank() OVER (ORDER BY level) - 1)::INTEGER AS code
-            FROM (SELECT v, {spellings.CATEGORY} AS level FROM (SELECT DISTINCT v FROM cells))
+            FROM (SELECT v, {spellings.CATEGORY} AS level FROM written)
             WHERE level NOT IN {spellings.MISSING}"""
         )
         words = self._database.execute("SELECT code, level FROM dictionary").fetchnumpy()

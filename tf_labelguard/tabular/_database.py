@@ -21,7 +21,7 @@ def plain_errors(path: Path, staged: Path, layout: Layout | None) -> Iterator[No
     except duckdb.OutOfMemoryException:
         raise InputError(f"{path} does not fit in memory. Give a sample of its rows.") from None
     except (duckdb.Error, RuntimeError) as error:
-        if isinstance(error, duckdb.InterruptException) or isinstance(error.__cause__, KeyboardInterrupt):
+        if isinstance(error, duckdb.InterruptException) or str(error) == "Query interrupted":
             raise KeyboardInterrupt from None
         if layout:
             raise explain_failure(path, staged, layout) from None
@@ -49,7 +49,7 @@ def load_text(
     # On one thread, DuckDB drops all that follows an unclosed quote. A last row of our own reveals that.
     last_row = secrets.token_hex(16)
     with staged.open("a", encoding="utf-8", newline="") as copy:
-        copy.write(f"\n{last_row}{layout.delimiter * (len(layout.names) - 1)}\n")
+        copy.write(f"{last_row}{layout.delimiter * (len(layout.names) - 1)}\n")
     fields = [f"c{index}" for index in range(len(layout.names))]
     database.execute(
         """CREATE TABLE raw AS FROM read_csv(

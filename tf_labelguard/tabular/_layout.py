@@ -69,7 +69,7 @@ def find_layout(path: Path, staged: Path, columns: Sequence[str] | None, notes: 
         raise InputError(f"{path} already has a header: {listing(first, 5)}. Leave out --columns.")
     if first == names:
         skipped, start = records[start].end, start + 1
-    return Layout(delimiter, names, start, skipped, delimiter != "," and _has_decimal_commas(body))
+    return Layout(delimiter, names, start, skipped, _has_decimal_commas(body, delimiter))
 
 
 def explain_failure(path: Path, staged: Path, layout: Layout) -> InputError:
@@ -169,9 +169,11 @@ def _is_data(first: list[str], body: list[list[str]]) -> bool:
     return 2 * recurring > len(first)
 
 
-def _has_decimal_commas(body: list[list[str]]) -> bool:
-    def seen(mark: str) -> bool:  # Three digits after the mark could be a thousands group.
-        pattern = re.compile(rf"[-+]?(\d+{mark}(\d\d?|\d{{4,}})|0{mark}\d+)")
-        return any(pattern.fullmatch(cell) for cells in body for cell in cells)
+def _has_decimal_commas(body: list[list[str]], delimiter: str) -> bool:
+    def seen(pattern: str) -> bool:
+        number = re.compile(rf"[-+]?({pattern})")
+        return any(number.fullmatch(cell) for cells in body for cell in cells)
 
-    return seen(",") and not seen(r"\.")
+    # Three digits after the mark could be a thousands group. Then only semicolons speak for the comma.
+    point, comma = (seen(rf"\d+[{mark}](\d\d?|\d{{4,}})|0[{mark}]\d+") for mark in ".,")
+    return not point and ((delimiter == "\t" and comma) or (delimiter == ";" and seen(r"\d+,\d+")))

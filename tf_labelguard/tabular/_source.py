@@ -80,5 +80,6 @@ def _copy_text(path: Path, text: io.TextIOWrapper, staged: Path) -> Path:
         while chunk := text.read(_CHUNK) + text.readline():
             if "\0" in chunk:
                 raise InputError(f"{path} holds NUL bytes: it is binary, or not UTF-8 text. {_CURE}")
-            copy.write(_SPACES_ONLY.sub("", chunk) if " \n" in chunk or chunk[-1] == " " else chunk)
+            lines = chunk if chunk.endswith("\n") else chunk + "\n"
+            copy.write(_SPACES_ONLY.sub("", lines) if " \n" in lines else lines)
     return staged

@@ -52,7 +52,8 @@ def _formatted(decimal: str, group: str, note: str) -> Form:
 def _dated(days: list[str], note: str) -> Form:
     clocks = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
     value = f"epoch(try_strptime(trim(v), {[day + clock for day in days for clock in clocks]}))"
-    return Form(f"{value} IS NOT NULL", value, note)
+    version = r"regexp_full_match(trim(v), '\d+\.\d+\.\d{1,3}')"  # 1.2.10 is not a date.
+    return Form(f"{value} IS NOT NULL AND NOT {version}", value, note)
 
 
 _ISO = "epoch(TRY_CAST(v AS TIMESTAMPTZ))"
