@@ -25,6 +25,10 @@ class Step:
         assert self.batch.embeddings is not None
         return tame(self.batch.embeddings)
 
+    def among(self, ids: np.ndarray) -> np.ndarray:
+        """Marks the rows with one of these IDs; none if the batch has no IDs."""
+        return np.zeros_like(self.labels) if self.batch.ids is None else np.isin(self.batch.ids, ids)
+
     def scored(self, scores: np.ndarray, *, known: np.ndarray | None = None) -> "Scored":
         """Pairs one score per row with the truth, leaving out rows whose labels the attacker was given."""
         keep = slice(None) if known is None else ~known
@@ -41,6 +45,7 @@ class Scored:
     labels: np.ndarray
     canaries: np.ndarray
     ids: np.ndarray | None
+    canary_scores: np.ndarray | None = None  # Calibrated, one per canary, if those are scored another way.
 
 
 class Attack:
@@ -48,6 +53,7 @@ class Attack:
 
     needs: ClassVar[tuple[str, ...]] = ()  # The optional arrays of a Batch that it cannot do without.
     calibrated: ClassVar[bool] = False  # Whether scores compare across batches as they are.
+    per_example: ClassVar[bool] = False  # Whether scores are summed by ID.
 
     def __init__(self, rng: np.random.Generator) -> None:
         self.rng = rng

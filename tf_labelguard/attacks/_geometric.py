@@ -5,6 +5,8 @@ import numpy as np
 from tf_labelguard.attacks._attack import Attack, Scored, Step
 from tf_labelguard.attacks._linalg import Compass, Rows, divide, tame, unit
 
+_LLOYD_STEPS = 10
+
 
 class Norm(Attack):
     """A row's length."""
@@ -58,3 +60,31 @@ class Embedding(Spectral):
         if len(step.labels) < 2:
             return []
         return [step.scored(self._project(Rows(step.embeddings - step.embeddings.mean(axis=0))))]
+
+
+class Cluster(Spectral):
+    """2-means on the rows' directions; a row's place on the line between the two centres."""
+
+    def observe(self, step: Step) -> list[Scored]:
+        units = step.gradients.units
+        # The classes point opposite ways, so a split by sign finds even a tiny cluster.
+        axis = step.gradients.top
+        members, total = units @ axis > 0, units.sum(axis=0)
+        for _ in range(_LLOYD_STEPS):
+            count = members.sum()
+            if count in (0, len(units)):
+                break
+            inside = members @ units
+            first, second = inside / count, (total - inside) / (len(units) - count)
+            axis = unit(first - second)
+            previous, members = members, units @ axis > axis @ (first + second) / 2
+            if np.array_equal(previous, members):
+                break
+        return [step.scored(units @ self._compass.align(axis))]
+
+
+class Accumulated(Spectral):
+    """The spectral score, summed over one example's sightings."""
+
+    needs = ("ids",)
+    per_example = True

@@ -5,6 +5,9 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
+_POWER_STEPS = 16
+_POWER_TOLERANCE = 1e-5
+
 
 class Rows:
     """A matrix with its lengths, Gram matrix and singular directions, each computed at most once."""
@@ -37,12 +40,27 @@ class Rows:
         """The top right singular vector, of arbitrary sign."""
         if "spectrum" in self.__dict__:
             return self.spectrum[1][:, -1]
+        if (dominant := self._dominant()) is not None:
+            return dominant
         if len(self.values) < self.width:
             return unit(Rows(self.values.T).top @ self.values)
         last = self.width - 1
         vectors = linalg.eigh(self.gram, subset_by_index=(last, last), check_finite=False)[1]
         # LAPACK may return nothing when the top eigenvalue is repeated.
         return (vectors if vectors.size else self.spectrum[1])[:, -1]
+
+    def _dominant(self) -> np.ndarray | None:
+        """Power iteration, which beats forming the Gram matrix when one direction stands out."""
+        vector, last_move = unit(np.cos(np.arange(len(self.values))) @ self.values), np.inf
+        for step in range(_POWER_STEPS):
+            moved = unit(unit(self.values @ vector) @ self.values)
+            vector, move = moved, float(np.linalg.norm(moved - vector))
+            if not vector.any() or (step > 2 and move > last_move / 2):
+                break
+            if move < _POWER_TOLERANCE:
+                return vector
+            last_move = move
+        return None
 
 
 class Compass:

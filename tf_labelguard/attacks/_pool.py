@@ -12,7 +12,15 @@ _LEAST_PER_CLASS = 100
 _LEAST_TO_STANDARDISE = 32
 
 _ROW = np.dtype(
-    [("score", "f8"), ("raw", "f8"), ("batch", "i8"), ("label", "?"), ("canary", "?")], align=True
+    [
+        ("score", "f8"),
+        ("raw", "f8"),
+        ("canary_score", "f8"),
+        ("batch", "i8"),
+        ("label", "?"),
+        ("canary", "?"),
+    ],
+    align=True,
 )
 
 
@@ -22,9 +30,14 @@ class Standardiser:
     def __init__(self, recent: np.ndarray | None = None) -> None:
         self.recent = np.empty(0) if recent is None else recent
 
-    def __call__(self, scores: np.ndarray) -> np.ndarray:
+    def basis(self, scores: np.ndarray) -> np.ndarray:
+        """The values that set this batch's scale."""
         basis = np.concatenate([self.recent, scores])[-max(len(scores), _LEAST_TO_STANDARDISE) :]
         self.recent = basis[-_LEAST_TO_STANDARDISE:].copy()
+        return basis
+
+    def __call__(self, scores: np.ndarray) -> np.ndarray:
+        basis = self.basis(scores)
         if not len(scores) or basis.min() == basis.max():
             return np.zeros_like(scores)
         return (scores - basis.mean()) / (basis.std() or 1.0)
@@ -62,6 +75,8 @@ class Pool:
         batches = rows["batch"][chosen]
         # Standardising can round close scores into ties, and one batch has no need of it.
         column = "raw" if len(batches) and batches[0] == batches[-1] else "score"
+        if canaries and not np.isnan(rows["canary_score"][chosen]).any():
+            column = "canary_score"
         return measure(rows[column][chosen], rows["label"][chosen])
 
     def _tabulate(self, scored: Scored, standardise: Standardiser) -> np.ndarray:
@@ -69,6 +84,9 @@ class Pool:
         rows["score"] = scored.scores if self._calibrated else standardise(scored.scores)
         rows["raw"], rows["batch"] = scored.scores, scored.batch
         rows["label"], rows["canary"] = scored.labels, scored.canaries
+        rows["canary_score"] = np.nan
+        if scored.canary_scores is not None:
+            rows["canary_score"][scored.canaries] = scored.canary_scores
         return rows
 
     def _trim(self, rows: np.ndarray) -> np.ndarray:

@@ -11,7 +11,9 @@ from tf_labelguard.attacks._batch import Batch, is_finite
 from tf_labelguard.attacks._catalogue import ATTACKS, CATALOGUE
 from tf_labelguard.attacks._custom import Custom, ScoreFunction
 from tf_labelguard.attacks._leak import Leak
+from tf_labelguard.attacks._ledger import Ledger
 from tf_labelguard.attacks._pool import Pool
+from tf_labelguard.attacks._threads import one_blas_thread
 
 
 class AttackSuite:
@@ -51,11 +53,15 @@ class AttackSuite:
         self._seed = seed
         names = [*self._checked(ATTACKS if attacks is None else attacks), *self._custom]
         self._attacks = {name: self._start(name) for name in names}
-        self._pools = {name: Pool(window, calibrated=each.calibrated) for name, each in self._attacks.items()}
+        self._pools: dict[str, Ledger | Pool] = {
+            name: Ledger(window) if attack.per_example else Pool(window, calibrated=attack.calibrated)
+            for name, attack in self._attacks.items()
+        }
         self._widths: dict[str, dict[str, int]] = {name: {} for name in names}
         self.batches = 0
         self.skipped = 0
 
+    @one_blas_thread()
     def observe(self, batch: Batch, *, only: Collection[str] | None = None) -> None:
         """Attacks one batch; with `only`, by just those of the suite's attacks."""
         chosen = self._attacks.keys() if only is None else self._checked(only)
@@ -73,6 +79,7 @@ class AttackSuite:
                 for scored in self._attacks[name].observe(step):
                     self._pools[name].add(scored)
 
+    @one_blas_thread()
     def results(self, *, canaries: bool = False, since: int = 0) -> dict[str, Leak]:
         """The leak of each attack that has scored both classes.
 

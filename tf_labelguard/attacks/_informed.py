@@ -1,0 +1,134 @@
+"""The worst case: an attacker who knows both gradients that a row could have had, and the noise law."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tf_labelguard.attacks._attack import Attack, Scored, Step
+from tf_labelguard.attacks._linalg import Rows, divide, dots, tame, unit
+
+_ROUNDING = 0.01  # Relative; above that of bfloat16.
+_CERTAIN = 50.0
+_FOLDS = 5
+_POWER_STEPS = 4
+_REMEMBERED_ROWS = 16
+_TINY = 1e-14  # A variance, in units of the candidates' mean squared distance.
+
+
+class Informed(Attack):
+    """The log-likelihood ratio of the two candidates, with no prior.
+
+    The noise law comes from what was sent less the true candidate. That takes labels, so each fold of a
+    batch is scored with a law estimated from the other folds and from earlier batches.
+    """
+
+    needs = ("if_negative", "if_positive")
+    calibrated = True
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        super().__init__(rng)
+        self._along, self._across = _ClassVariances(), _ClassVariances()
+
+    def observe(self, step: Step) -> list[Scored]:
+        batch = step.batch
+        assert batch.if_negative is not None and batch.if_positive is not None
+        arrays = tame(np.stack([batch.gradients, batch.if_negative, batch.if_positive]))
+        spans = Rows(arrays[2] - arrays[1])
+        scale = np.sqrt(np.mean(spans.norms**2)) or 1.0
+        arrays /= scale
+        sent, candidates = arrays[0], arrays[1:]  # The first axis of `candidates` is the label supposed.
+        noise = sent - candidates
+        distances = np.sqrt(np.einsum("kij,kij->ki", noise, noise))
+        nearest = _CERTAIN * np.sign(distances[0] - distances[1])
+        if (distances.min(axis=0) <= _ROUNDING * (spans.norms / scale + 1)).all():
+            return [step.scored(nearest)]
+        if len(sent) < 2:
+            return []
+        position, energy = dots(sent, spans.units), dots(sent, sent)
+        if (energy - position**2 <= _ROUNDING**2 * (energy + energy.mean())).all():
+            centres = np.einsum("kij,ij->ki", candidates, spans.units)
+            ratios = self._parallel(position, centres, step.labels)
+            untouched = distances.min(axis=0) < 1e-6 * distances.max(axis=0)  # Max-norm's longest row.
+            return [step.scored(np.where(untouched, nearest, ratios))]
+        return [step.scored(self._gaussian(sent, noise, distances**2, step.labels))]
+
+    def _folds(self, rows: int) -> Iterator[np.ndarray]:
+        folds = self.rng.permutation(rows) % _FOLDS
+        return (folds == fold for fold in range(min(_FOLDS, rows)))
+
+    def _gaussian(
+        self, sent: np.ndarray, noise: np.ndarray, energies: np.ndarray, labels: np.ndarray
+    ) -> np.ndarray:
+        """Per class, one variance along the class gap and one across it."""
+        true_noise, others = np.where(labels[:, None], noise[1], noise[0]), sent.shape[1] - 1
+        ratios = np.empty(len(labels))
+        for held in self._folds(len(labels)):
+            # The guard's own gap is the noise's top direction, which the known rows' gap only comes near.
+            axis = unit(np.where(held, 0, labels - labels[~held].mean() + 1e-6) @ sent)
+            for _ in range(_POWER_STEPS):
+                axis = unit(np.where(held, 0, true_noise @ axis) @ true_noise)
+            along = (noise @ axis) ** 2
+            across = np.maximum(energies - along, 0) / max(others, 1)
+            fit = _log_density(along, self._along.estimate(along, labels, ~held))
+            fit += others * _log_density(across, self._across.estimate(across, labels, ~held))
+            ratios[held] = (fit[1] - fit[0])[held]
+        self._along.remember(along, labels)
+        self._across.remember(across, labels)
+        return ratios
+
+    def _parallel(self, position: np.ndarray, centres: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Noise on each row's own line, with variance `level * shape - deficit`; the likeliest law wins."""
+        squares, own, flat = (position - centres) ** 2, centres**2, np.ones_like(centres)
+        laws = (
+            (flat, own),  # Max-norm, Algorithm 6: every row is raised to one expected energy.
+            (flat * (centres[1] - centres[0]) ** 2, own),  # Algorithm 5: to a multiple of its Jacobian's.
+            (own, 0 * own),  # A random factor.
+            (flat, 0 * own),  # Added noise.
+        )
+        ratios = np.empty(len(labels))
+        for held in self._folds(len(labels)):
+            fits = []
+            for shape, deficit in laws:
+                levels = _true(divide(squares + deficit, shape), labels)[~held]
+                prior = _REMEMBERED_ROWS * levels.mean()
+                sums, counts = _by_class(levels, labels[~held])
+                ceiling = shape * ((sums + prior) / (counts + _REMEMBERED_ROWS))[:, None]
+                fits.append(_log_density(squares, np.maximum(ceiling - deficit, 0.05 * ceiling)))
+            fit = max(fits, key=lambda each: _true(each, labels)[~held].sum())
+            ratios[held] = (fit[1] - fit[0])[held]
+        return ratios
+
+
+class _ClassVariances:
+    """Each class's variance. Earlier batches lend the classes' ratio, for when one of them is rare."""
+
+    def __init__(self) -> None:
+        self._relative, self._weight = np.ones(2), np.ones(2)
+
+    def estimate(self, squares: np.ndarray, labels: np.ndarray, known: np.ndarray) -> np.ndarray:
+        level, relative, _ = self._blend(_true(squares, labels)[known], labels[known])
+        return level * relative[:, None]
+
+    def remember(self, squares: np.ndarray, labels: np.ndarray) -> None:
+        _, relative, weight = self._blend(_true(squares, labels), labels)
+        self._relative = np.maximum(relative / relative.max(), 1e-6)
+        self._weight = np.minimum(weight, _REMEMBERED_ROWS)
+
+    def _blend(self, squares: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        sums, counts = _by_class(squares, labels)
+        level = sums.sum() / (counts @ self._relative) + _TINY
+        weight = counts + self._weight
+        return level, (sums / level + self._weight * self._relative) / weight, weight
+
+
+def _true(supposed: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return np.where(labels, supposed[1], supposed[0])
+
+
+def _by_class(values: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.bincount(labels, values, minlength=2), np.bincount(labels, minlength=2)
+
+
+def _log_density(squares: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    variance = variance + _TINY
+    return -0.5 * (squares / variance + np.log(variance))
