@@ -1,0 +1,1 @@
+"""The work behind `labelguard audit`. Nothing here is public yet."""

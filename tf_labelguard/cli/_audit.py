@@ -1,0 +1,90 @@
+"""`labelguard audit`: what a model or its traffic gives away."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+from tf_labelguard._errors import InputError
+from tf_labelguard._files import check_writable, write_json
+
+if TYPE_CHECKING:
+    from tf_labelguard.audits._gradients import GradientAudit
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser("audit", help="measure what a model or its gradients give away")
+    audits = parser.add_subparsers(title="audits", metavar="AUDIT", required=True)
+
+    gradients = audits.add_parser(
+        "gradients",
+        help="attack cut-layer gradients dumped from any framework",
+        description="Runs every label attack that the file's arrays allow.",
+    )
+    gradients.add_argument(
+        "file",
+        metavar="FILE.npz",
+        help="gradients, labels; optionally clean, embeddings, ids, canaries, if_negative, if_positive",
+    )
+    gradients.add_argument(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="rows in one training step (default: the file is one step)",
+    )
+    gradients.add_argument("--json", metavar="PATH", help="also write the result as JSON")
+    gradients.set_defaults(run=_run_gradients)
+
+
+def _run_gradients(arguments: argparse.Namespace) -> None:
+    from tf_labelguard.audits._gradients import audit_gradients
+
+    if arguments.json is not None:
+        check_writable(arguments.json)
+        paths = (arguments.json, arguments.file)
+        if all(map(os.path.exists, paths)) and os.path.samefile(*paths):
+            raise InputError(f"--json {arguments.json} would overwrite the input file. Choose another path.")
+    audit = audit_gradients(arguments.file, batch_size=arguments.batch_size)
+    if arguments.json is not None:
+        write_json(arguments.json, audit.document())
+    _print_gradients(audit)
+
+
+def _print_gradients(audit: "GradientAudit") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    scored = "the canaries among " if audit.on_canaries else ""
+    table = Table("Attack", title=f"Label leak on {scored}{audit.rows:,} rows", box=box.HORIZONTALS)
+    for heading in ("AUC", "TPR at 1% FPR", "Chance up to", "Positives"):
+        table.add_column(heading, justify="right")
+    groups = {
+        "From gradients": audit.from_gradients,
+        "From embeddings alone": audit.from_embeddings,
+        "Worst case": [name for name in audit.leaks if name == "informed"],
+    }
+    for heading, names in groups.items():
+        if names:
+            table.add_row(heading, style="bold")
+        for name in names:
+            leak = audit.leaks[name]
+            figures = (f"{figure:.3f}" for figure in (leak.auc, leak.tpr_at_1pct_fpr, leak.chance))
+            table.add_row(f"  {name}", *figures, f"{leak.positives:,}", end_section=name == names[-1])
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(table)
+    worst = audit.leaks[audit.worst]
+    verdict = "above" if worst.auc > worst.chance else "within"
+    console.print(
+        f"The strongest attack on gradients is {audit.worst}: AUC {worst.auc:.3f}, {verdict} chance."
+    )
+    if not audit.on_canaries:
+        console.print("Without canaries, the figures include what features predict anyway.")
+    if audit.absent:
+        console.print(
+            f"Not run: {', '.join(f'{name} (needs {lack})' for name, lack in audit.absent.items())}."
+        )
+    if audit.skipped_batches:
+        console.print(f"Batches skipped for NaN or infinity: {audit.skipped_batches:,}.")
+    if audit.ignored:
+        console.print(f"Arrays not used: {', '.join(map(ascii, audit.ignored))}.")
