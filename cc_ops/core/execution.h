@@ -1,0 +1,80 @@
+// Where loops run: which instruction set, and on how many threads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <type_traits>
+#include <vector>
+
+namespace labelguard {
+
+enum class Isa { kScalar, kBaseline, kAvx2 };
+
+// The names that this processor can run, the fastest last.
+std::vector<std::string> SupportedIsas();
+
+// An empty name means LABELGUARD_ISA if that is set, else the fastest.
+Isa ChooseIsa(std::string name);
+
+struct Execution {
+  Isa isa;
+  int threads;
+};
+
+template <int N>
+using Lanes = std::integral_constant<int, N>;
+
+#if defined(__x86_64__)
+template <class Body>
+__attribute__((target("avx2,fma"), flatten)) void RunAvx2(Body& body) {
+  body(Lanes<8>{});
+}
+#endif
+
+template <class Body>
+__attribute__((flatten)) void RunBaseline(Body& body) {
+  body(Lanes<4>{});
+}
+
+// Calls `body(Lanes<N>)`, inlined into a function that is compiled for `isa`.
+template <class Body>
+void RunOn(Isa isa, Body body) {
+#if defined(__x86_64__)
+  if (isa == Isa::kAvx2) return RunAvx2(body);
+#endif
+  if (isa == Isa::kScalar) return body(Lanes<1>{});
+  RunBaseline(body);
+}
+
+// The split depends on the size alone, so that results do not depend on the thread count.
+inline int ShardCount(int64_t elements) { return std::clamp<int64_t>(elements >> 18, 1, 16); }
+
+// Calls `body(lanes, shard, begin, end)` over `shards` parts of [0, count). It must not throw.
+// Threads live for one call: a pool would not survive a fork.
+template <class Body>
+void ForShards(Execution execution, int shards, int64_t count, Body body) {
+  std::atomic<int> next{0};
+  auto work = [&] {
+    for (int shard; (shard = next++) < shards;) {
+      RunOn(execution.isa, [&](auto lanes) {
+        body(lanes, shard, count * shard / shards, count * (shard + 1) / shards);
+      });
+    }
+  };
+  std::vector<std::thread> helpers;
+  const int wanted = std::min(execution.threads, shards) - 1;
+  helpers.reserve(std::max(wanted, 0));
+  try {
+    for (int i = 0; i < wanted; ++i) helpers.emplace_back(work);
+  } catch (const std::system_error&) {
+    // No more threads to be had: those that started, and this one, take every shard.
+  }
+  work();
+  for (std::thread& helper : helpers) helper.join();
+}
+
+}  // namespace labelguard

@@ -1,0 +1,108 @@
+// The secret Gaussian stream: ChaCha8 words through the Box-Muller transform.
+//
+// A group is 8 ChaCha blocks and gives 128 normals. Words 2k and 2k+1 of block j become normals
+// 16k+j (cosine) and 16k+8+j (sine). Every instruction set, and the portable path, keep this order.
+#pragma once
+
+#include <cmath>
+
+#include "cc_ops/core/chacha.h"
+#include "cc_ops/core/execution.h"
+#include "cc_ops/core/matrix.h"
+
+namespace labelguard {
+
+constexpr int kGroup = 128;
+constexpr int kNoiseRounds = 8;
+
+struct NoiseKey {
+  KeyWords words;
+  std::array<uint32_t, 2> nonce;
+};
+
+// A new key from the operating system. Throws if there is none to be had.
+NoiseKey FreshKey();
+
+// One key gives independent streams for the draws per element and per row.
+enum class Stream : uint32_t { kElements, kRows };
+
+std::vector<float> Normals(const NoiseKey& key, Stream stream, int64_t count, Isa isa);
+
+// The uniform number in [0, 1] that a normal draw stands for.
+inline double ToUniform(double normal) { return 0.5 * std::erfc(-normal * M_SQRT1_2); }
+
+template <int N>
+struct Vectors {
+  typedef uint32_t Word __attribute__((vector_size(4 * N)));
+  typedef int32_t Int __attribute__((vector_size(4 * N)));
+  typedef float Float __attribute__((vector_size(4 * N)));
+};
+
+// The scalar twin, on the C library's logarithm, sine and cosine.
+inline void NormalGroup(Lanes<1>, const NoiseKey& key, Stream stream, uint32_t group, float* out) {
+  for (uint32_t j = 0; j < 8; ++j) {
+    const uint32_t input[4] = {group * 8 + j, static_cast<uint32_t>(stream), key.nonce[0],
+                               key.nonce[1]};
+    uint32_t words[16];
+    ChaChaBlock(key.words, input, kNoiseRounds, words);
+    for (int k = 0; k < 16; k += 2) {
+      const float uniform = (static_cast<float>(words[k] >> 1) + 0.5f) * 0x1p-31f;
+      const float radius = std::sqrt(-2 * std::log(uniform));
+      const double angle = static_cast<int32_t>(words[k + 1]) * (M_PI * 0x1p-31);
+      out[8 * k + j] = radius * std::cos(angle);
+      out[8 * k + 8 + j] = radius * std::sin(angle);
+    }
+  }
+}
+
+template <int N>
+inline void NormalGroup(Lanes<N>, const NoiseKey& key, Stream stream, uint32_t group, float* out) {
+  using Word = typename Vectors<N>::Word;
+  using Int = typename Vectors<N>::Int;
+  using Float = typename Vectors<N>::Float;
+  for (int j = 0; j < 8; j += N) {
+    constexpr uint32_t kLanes[8] = {0, 1, 2, 3, 4, 5, 6, 7};
+    Word block;
+    std::memcpy(&block, kLanes + j, sizeof block);
+    const Word input[4] = {block + group * 8, Word{} + static_cast<uint32_t>(stream),
+                           Word{} + key.nonce[0], Word{} + key.nonce[1]};
+    Word words[16];
+    ChaChaBlock(key.words, input, kNoiseRounds, words);
+
+    float radii[8 * N];
+    for (int k = 0; k < 8; ++k) {
+      // uniform = m * 2^exponent, with m within a factor sqrt(2) of 1; log m = 2 atanh(s).
+      constexpr int32_t kRootHalf = 0x3f3504f3;
+      const Float uniform = __builtin_convertvector((Int)(words[2 * k] >> 1), Float) + 0.5f;
+      const Int shifted = (Int)uniform - kRootHalf;
+      const Float exponent = __builtin_convertvector((shifted >> 23) - 31, Float);
+      const Float m = (Float)((shifted & 0x7fffff) + kRootHalf);
+      const Float s = (m - 1.f) / (m + 1.f), t = s * s;
+      const Float square = exponent * static_cast<float>(-2 * M_LN2) -
+                           s * (4.f + t * (4.f / 3 + t * (4.f / 5 + t * (4.f / 7))));
+      std::memcpy(radii + k * N, &square, sizeof square);
+    }
+    for (float& radius : radii) radius = std::sqrt(radius);
+
+    for (int k = 0; k < 8; ++k) {
+      // The angle is x or x + pi, with x within pi/2 of zero, where Taylor series suffice.
+      const Word word = words[2 * k + 1];
+      const Float x =
+          __builtin_convertvector((Int)(word << 1), Float) * static_cast<float>(M_PI * 0x1p-32);
+      const Float t = x * x;
+      Float sine = t * (-1.f / 39916800) + 1.f / 362880;
+      for (float c : {-1.f / 5040, 1.f / 120, -1.f / 6, 1.f}) sine = sine * t + c;
+      Float cosine = t * (-1.f / 3628800) + 1.f / 40320;
+      for (float c : {-1.f / 720, 1.f / 24, -0.5f, 1.f}) cosine = cosine * t + c;
+      Word radius;
+      std::memcpy(&radius, radii + k * N, sizeof radius);
+      const Float signed_radius = (Float)(radius ^ ((word ^ (word << 1)) & 0x80000000));
+      cosine *= signed_radius;
+      sine *= signed_radius * x;
+      std::memcpy(out + 16 * k + j, &cosine, sizeof cosine);
+      std::memcpy(out + 16 * k + 8 + j, &sine, sizeof sine);
+    }
+  }
+}
+
+}  // namespace labelguard

@@ -1,0 +1,115 @@
+#include "cc_ops/core/sum_kl.h"
+
+#include <stdexcept>
+
+#include "cc_ops/core/class_memory.h"
+#include "cc_ops/core/solver.h"
+
+namespace labelguard {
+namespace {
+
+// While a class is topped up, both classes get up to this share of extra variance, at random.
+// Otherwise the noise level would stand still exactly when a batch has no positive.
+constexpr double kJitter = 0.5;
+
+struct NoiseShape {
+  std::vector<double> direction;  // The unit gap.
+  double spread[2];               // Standard deviation in every direction.
+  double stretch[2];              // Further standard deviation along the gap.
+};
+
+template <class T>
+void AddNoise(const T* in, T* out, const Matrix& shape, const float* labels,
+              const NoiseShape& noise, const float* row_normals, const NoiseKey& key,
+              Execution execution) {
+  using Real = Wide<T>;
+  constexpr int kTile = 8;  // Groups drawn at a time. They stay in the first-level cache.
+  const std::vector<Real> direction(noise.direction.begin(), noise.direction.end());
+  const int64_t size = shape.size(), width = shape.width;
+  auto guard_groups = [&](auto lanes, int, int64_t begin, int64_t end) {
+    alignas(64) float normals[kTile * kGroup];
+    for (int64_t group = begin; group < end; group += kTile) {
+      const int64_t groups = std::min<int64_t>(kTile, end - group);
+      for (int g = 0; g < groups; ++g) {
+        NormalGroup(lanes, key, Stream::kElements, group + g, normals + g * kGroup);
+      }
+      const int64_t first = group * kGroup, last = std::min(size, first + groups * kGroup);
+      for (int64_t at = first, row = first / width; at < last; ++row) {
+        const int64_t count = std::min(last, (row + 1) * width) - at;
+        const int k = labels[row] != 0;
+        const Real spread = noise.spread[k], step = noise.stretch[k] * row_normals[row];
+        const Real* towards = &direction[at - row * width];
+        const float* z = normals + (at - first);
+#pragma omp simd
+        for (int64_t j = 0; j < count; ++j) {
+          out[at + j] =
+              static_cast<T>(static_cast<Real>(in[at + j]) + (spread * z[j] + step * towards[j]));
+        }
+        at += count;
+      }
+    }
+  };
+  ForShards(execution, ShardCount(size), (size + kGroup - 1) / kGroup, guard_groups);
+}
+
+}  // namespace
+
+Report SumKlNoise(const Matrix& gradients, const float* labels, const SumKlSettings& settings,
+                  const NoiseKey& key, double* memory, Execution execution, void* out) {
+  CheckLabels(labels, gradients.rows);
+  if (gradients.size() == 0) return {};
+  if (gradients.size() >> 36) throw std::invalid_argument("The batch is too large. Split it.");
+  Moments moments = ClassStatistics(gradients, labels, execution);
+  const double fewest = std::min(moments[0].count, moments[1].count);
+  if (fewest == 0 && !memory) {
+    throw std::invalid_argument(
+        "sum_kl_noise needs both classes in the batch. Use the SumKLNoise layer, which remembers "
+        "earlier batches.");
+  }
+  double rate = moments[1].count / gradients.rows;
+  const double signal = (1 - rate) * moments[0].Energy() + rate * moments[1].Energy();
+  if (!std::isfinite(signal)) {
+    FillWithNan(gradients, out);
+    return {};
+  }
+  if (memory && signal > 0) rate = TopUp(moments, memory);
+  if (rate == 0 || rate == 1) rate = 0.5;  // One class, all zeros: any rate gives no noise.
+
+  const int64_t width = gradients.width;
+  NoiseShape noise{std::vector<double>(width), {}, {}};
+  double gap_sq = 0;
+  for (int64_t j = 0; j < width; ++j) {
+    noise.direction[j] = moments[1].mean[j] - moments[0].mean[j];
+    gap_sq += noise.direction[j] * noise.direction[j];
+  }
+  for (double& x : noise.direction) x = gap_sq > 0 ? x / std::sqrt(gap_sq) : 0;
+  if (gap_sq == 0) noise.direction[0] = 1;
+
+  const double floor = settings.noise_floor * std::max(moments[0].variance, moments[1].variance);
+  const Problem problem = {{moments[0].variance + floor, moments[1].variance + floor},
+                           static_cast<double>(width),
+                           gap_sq,
+                           rate};
+  const Solution solution = settings.sum_kl > 0
+                                ? SolveForSumKl(problem, settings.sum_kl)
+                                : SolveForPower(problem, settings.power_scale * gap_sq);
+
+  const std::vector<float> normals = Normals(key, Stream::kRows, gradients.rows + 1, execution.isa);
+  const bool fallback = memory && fewest < kEnoughRows;
+  const double jitter = fallback ? kJitter * ToUniform(normals.back()) : 0;
+  const double more_spread = floor + jitter * std::max(problem.variance[0], problem.variance[1]);
+  const double more_stretch = jitter * std::max(solution.along[0], solution.along[1]);
+  for (int k = 0; k < 2; ++k) {
+    noise.spread[k] = std::sqrt(solution.across[k] + more_spread);
+    noise.stretch[k] =
+        std::sqrt(std::max(solution.along[k] - solution.across[k], 0.0) + more_stretch);
+  }
+  gradients.Visit([&](auto* in) {
+    AddNoise(in, static_cast<Element<decltype(in)>*>(out), gradients, labels, noise, normals.data(),
+             key, execution);
+  });
+  const double power = solution.power + width * more_spread + more_stretch;
+  return {power / signal, solution.sum_kl, static_cast<double>(fallback)};
+}
+
+}  // namespace labelguard

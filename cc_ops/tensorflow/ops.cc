@@ -1,0 +1,129 @@
+// The TensorFlow ops: thin kernels over the core, registered when the library loads.
+#include <initializer_list>
+
+#include "cc_ops/core/auc.h"
+#include "cc_ops/core/class_memory.h"
+#include "cc_ops/core/max_norm.h"
+#include "cc_ops/core/sum_kl.h"
+#include "cc_ops/tensorflow/call.h"
+
+namespace labelguard::tf {
+namespace {
+
+// Both guards have these inputs, and give the guarded batch, the new memory and a report.
+enum GuardInput { kGradients, kLabels, kThreads, kExtra, kMemory, kKey };
+
+Execution ReadExecution(Call& call) {
+  return {ChooseIsa(""), *call.Required<int32_t>(kThreads, 1, "thread counts")};
+}
+
+// With no key given, each run draws its own. It lives on this stack, and in no tensor.
+NoiseKey ReadKey(Call& call) {
+  const auto* words = call.Optional<uint32_t>(kKey, 10, "key words");
+  if (!words) return FreshKey();
+  NoiseKey key;
+  std::copy_n(words, 8, key.words.begin());
+  std::copy_n(words + 8, 2, key.nonce.begin());
+  return key;
+}
+
+template <class Guard>
+void RunGuard(Call& call, const Matrix& gradients, int64_t memory_size, Guard guard) {
+  std::vector<double> memory;
+  if (const auto* old = call.Optional<double>(kMemory, memory_size, "memory values")) {
+    memory.assign(old, old + memory_size);
+  }
+  const Report report = guard(ReadKey(call), memory.empty() ? nullptr : memory.data(),
+                              ReadExecution(call), call.OutputLikeFirstInput(gradients));
+  call.OutputVector(1, memory);
+  call.OutputVector(2, {report.noise_power, report.sum_kl, report.fallback});
+}
+
+void SumKl(Call& call) {
+  const Matrix gradients = call.InputMatrix(kGradients);
+  const auto* labels = call.Required<float>(kLabels, gradients.rows, "labels");
+  const auto* settings = call.Required<double>(kExtra, 3, "settings");
+  RunGuard(call, gradients, ClassMemorySize(gradients.width), [&](auto... rest) {
+    return SumKlNoise(gradients, labels, {settings[0], settings[1], settings[2]}, rest...);
+  });
+}
+
+void MaxNorm(Call& call) {
+  const Matrix gradients = call.InputMatrix(kGradients);
+  const auto* labels = call.Optional<float>(kLabels, gradients.rows, "labels");
+  const auto* predictions =
+      labels ? call.Optional<float>(kExtra, gradients.rows, "predictions") : nullptr;
+  RunGuard(call, gradients, kMaxNormMemorySize,
+           [&](auto... rest) { return MaxNormNoise(gradients, labels, predictions, rest...); });
+}
+
+void NormPairs(Call& call) {
+  const Matrix gradients = call.InputMatrix(kGradients);
+  const auto* labels = call.Required<float>(kLabels, gradients.rows, "labels");
+  CheckLabels(labels, gradients.rows);
+  const PairCounts counts =
+      CountPairs(SquaredNorms(gradients, ReadExecution(call)).data(), labels, gradients.rows);
+  call.OutputVector(0, {counts.wins, counts.pairs});
+}
+
+void CopyShape(ShapeContext* context, int input, int output, Status* status) {
+  Shape* shape = NewShapeHandle();
+  ShapeInferenceContextGetInput(context, input, shape, status);
+  if (GetCode(status) == kOk) ShapeInferenceContextSetOutput(context, output, shape, status);
+  DeleteShapeHandle(shape);
+}
+
+template <int kOutput, int kSize>
+void VectorShape(ShapeContext* context, Status* status) {
+  Shape* shape = ShapeInferenceContextVectorFromSize(context, kSize);
+  ShapeInferenceContextSetOutput(context, kOutput, shape, status);
+  DeleteShapeHandle(shape);
+}
+
+void GuardShapes(ShapeContext* context, Status* status) {
+  CopyShape(context, kGradients, 0, status);
+  CopyShape(context, kMemory, 1, status);
+  VectorShape<2, 3>(context, status);
+}
+
+using Specs = std::initializer_list<const char*>;
+
+// Stateful ops are never folded into constants or merged with each other.
+void Register(const char* name, Specs attributes, Specs inputs, Specs outputs, bool stateful,
+              ShapeFunction shapes, ComputeFunction kernel) {
+  OpBuilder* op = NewOpDefinitionBuilder(name);
+  for (const char* spec : attributes) OpDefinitionBuilderAddAttr(op, spec);
+  for (const char* spec : inputs) OpDefinitionBuilderAddInput(op, spec);
+  for (const char* spec : outputs) OpDefinitionBuilderAddOutput(op, spec);
+  OpDefinitionBuilderSetIsStateful(op, stateful);
+  OpDefinitionBuilderSetShapeInferenceFunction(op, shapes);
+  Status* status = NewStatus();
+  RegisterOpDefinition(op, status);
+  RegisterKernelBuilder(name, NewKernelBuilder(name, "CPU", nullptr, kernel, nullptr), status);
+  DeleteStatus(status);
+}
+
+const char* const missing = [] {
+  if (const char* name = Resolve()) return name;
+  const Specs floats = {"T: {half, bfloat16, float, double}"};
+  const Specs guarded = {"guarded: T", "new_memory: double", "report: double"};
+  Register("LabelguardSumKl", floats,
+           {"gradients: T", "labels: float", "threads: int32", "settings: double", "memory: double",
+            "key: uint32"},
+           guarded, true, GuardShapes, Call::Kernel<SumKl>);
+  Register("LabelguardMaxNorm", floats,
+           {"gradients: T", "labels: float", "threads: int32", "predictions: float",
+            "memory: double", "key: uint32"},
+           guarded, true, GuardShapes, Call::Kernel<MaxNorm>);
+  Register("LabelguardNormPairs", floats, {"gradients: T", "labels: float", "threads: int32"},
+           {"counts: double"}, false, VectorShape<0, 2>, Call::Kernel<NormPairs>);
+  return static_cast<const char*>(nullptr);
+}();
+
+}  // namespace
+}  // namespace labelguard::tf
+
+// Why no op was registered, or null.
+extern "C" __attribute__((visibility("default"))) const char* LabelguardMissingSymbol() {
+  return labelguard::tf::missing;
+}

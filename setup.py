@@ -1,0 +1,33 @@
+"""Builds the core twice: as a Python module, and as a library of TensorFlow ops."""
+
+from glob import glob
+
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
+from setuptools import Extension, setup
+
+CORE = sorted(glob("cc_ops/core/*.cc"))
+HEADERS = sorted(glob("cc_ops/*/*.h"))
+# No -march=native, which would tie the wheel to this machine; no -ffast-math, which drops NaN checks.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-fopenmp-simd", "-fvisibility=hidden", "-Wall"]
+
+
+def extension(kind: type[Extension], name: str, source: str, libraries: list[str]) -> Extension:
+    return kind(
+        name,
+        [*CORE, source],
+        depends=HEADERS,
+        include_dirs=["."],
+        libraries=libraries,
+        extra_compile_args=[*FLAGS],
+        extra_link_args=["-pthread"],
+        language="c++",
+    )
+
+
+ParallelCompile().install()
+setup(
+    ext_modules=[
+        extension(Pybind11Extension, "tf_labelguard._core", "cc_ops/python/module.cc", []),
+        extension(Extension, "tf_labelguard.ops._kernels", "cc_ops/tensorflow/ops.cc", ["dl"]),
+    ]
+)
