@@ -1,1 +1,42 @@
-"""Keras layers that keep labels out of the gradients of split learning."""
+"""Keras layers that keep labels out of the gradients of split learning.
+
+Names load on first use, so the solver, the attacks and `labelguard inspect` run without TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import wrapt
+
+from tf_labelguard._solver import SumKLSolution, solve_sum_kl
+
+if TYPE_CHECKING:
+    from tf_labelguard import attacks, ops
+    from tf_labelguard.layers import LeakageTap, MaxNormAlignment, SumKLNoise, with_labels
+
+__all__ = [
+    "LeakageTap",
+    "MaxNormAlignment",
+    "SumKLNoise",
+    "SumKLSolution",
+    "attacks",
+    "ops",
+    "solve_sum_kl",
+    "with_labels",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("attacks", "ops"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}.layers"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+# `keras.saving.load_model` finds only registered classes, whichever package is imported first.
+wrapt.register_post_import_hook(lambda _: importlib.import_module(f"{__name__}.layers"), "keras")

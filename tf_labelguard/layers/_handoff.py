@@ -1,0 +1,104 @@
+"""Pairs each forward pass through a guard with the labels of the loss that follows it.
+
+A guard opens a ticket as it runs forward, the next wrapped loss fills it, and the guard reads it as it
+runs backward. All of this happens in Python, once per trace. Tickets belong to one thread and one graph,
+so replicas cannot see each other's, and a traced function cannot keep an old batch's labels.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+_NO_LABELS = (
+    "{name} needs this batch's labels, and none reached it. Compile with loss=lg.with_labels(loss), or "
+    "call the layer with labels=. The forward pass and the loss must run in the same tf.function, or both "
+    "outside one."
+)
+_AMBIGUOUS = (
+    "{name} cannot tell which labels belong to its forward pass. Wrap only the loss of the one label to "
+    "protect in with_labels, and compute it before the next forward pass; or call the layer with labels=."
+)
+
+
+@dataclass
+class Claim:
+    """What one loss knew."""
+
+    labels: Any
+    probabilities: Callable[[], tf.Tensor | None] = lambda: None
+    contested: bool = False  # Another loss came with other labels, and no forward pass of its own.
+    shared: bool = False  # It filled several tickets, so one of them may be another batch's.
+    backward_at: int = -1
+
+
+def _graph() -> Any:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+class Ticket:
+    def __init__(self, owner: Any, labels: Any, wants_labels: bool) -> None:
+        self.owner, self.graph, self.wants_labels = owner, _graph(), wants_labels
+        self.claim = None if labels is None else Claim(labels)
+        # Which call of the layer this is, within one step.
+        self.use = sum(ticket.owner is owner for ticket in _desk.open_tickets())
+        _desk.tickets.add(self)
+        _desk.clock += 1
+
+    def close(self) -> None:
+        _desk.tickets.discard(self)
+
+    def redeem(self) -> Claim:
+        name = f"{type(self.owner).__name__} '{self.owner.name}'"
+        if self.claim is None:
+            raise ValueError(_NO_LABELS.format(name=name))
+        if self.claim.contested or (self.claim.shared and self.claim.backward_at != _desk.clock):
+            raise ValueError(_AMBIGUOUS.format(name=name))
+        return self.claim
+
+
+class _Desk(threading.local):
+    def __init__(self) -> None:
+        self.tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()  # A dropped tape drops its tickets.
+        self.last: Callable[[], Claim | None] = lambda: None
+        self.clock = 0  # Counts forward passes.
+
+    def open_tickets(self) -> list[Ticket]:
+        graph = _graph()
+        return [ticket for ticket in self.tickets if ticket.graph is graph]
+
+
+_desk = _Desk()
+
+
+def tape_is_recording() -> bool:
+    from tensorflow.python.eager import record  # No public function tells this.
+
+    return bool(record.could_possibly_record())
+
+
+def offer(claim: Claim, loss: tf.Tensor) -> tf.Tensor:
+    """Fills the waiting tickets, and returns the loss to differentiate."""
+    tickets = [ticket for ticket in _desk.open_tickets() if ticket.wants_labels]
+    waiting = [ticket for ticket in tickets if ticket.claim is None]
+    if not waiting:
+        last = _desk.last()
+        differentiable = tape_is_recording() or not tf.executing_eagerly()
+        if differentiable and last and last.labels is not claim.labels:
+            last.contested |= any(ticket.claim is last for ticket in tickets)
+        return loss
+    for ticket in waiting:
+        ticket.claim = claim
+    _desk.last = weakref.ref(claim)
+    claim.shared = len(waiting) > 1
+    if not claim.shared:
+        return loss
+
+    def backward(gradient: tf.Tensor) -> tf.Tensor:
+        claim.backward_at = _desk.clock
+        return gradient
+
+    return tf.custom_gradient(lambda value: (tf.identity(value), backward))(loss)

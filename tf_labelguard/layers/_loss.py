@@ -1,0 +1,80 @@
+"""The loss wrapper that hands labels to the guards."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_labelguard.layers import _handoff
+from tf_labelguard.layers._saving import read_format, register, require_tensorflow, with_format
+
+_ON_PROBABILITIES = (
+    keras.losses.binary_crossentropy,
+    keras.losses.categorical_crossentropy,
+    keras.losses.sparse_categorical_crossentropy,
+)
+
+
+@register
+class WithLabels(keras.losses.Loss):
+    def __init__(self, loss: Any) -> None:
+        require_tensorflow()
+        if loss is None or isinstance(loss, list | tuple):
+            raise ValueError(
+                "with_labels takes one loss. On several outputs, wrap that of the label to protect."
+            )
+        loss = keras.losses.get(loss)
+        self.loss: Any = loss.loss if isinstance(loss, WithLabels) else loss
+        super().__init__(
+            name=getattr(self.loss, "name", getattr(self.loss, "__name__", None)),
+            reduction=getattr(self.loss, "reduction", "sum_over_batch_size"),
+        )
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        # A plain function gets Keras's weighting and reduction from the base class.
+        whole = isinstance(self.loss, keras.losses.Loss)
+        value = (self.loss if whole else super().__call__)(y_true, y_pred, sample_weight)
+        # Under weights, a prediction no longer tells how long its row's gradient is.
+        weighted = sample_weight is not None
+        claim = _handoff.Claim(y_true, lambda: None if weighted else self._probabilities(y_pred))
+        return _handoff.offer(claim, value)
+
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        if y_true.shape.rank == 1 and y_pred.shape[1:] == [1]:
+            y_true = y_true[:, None]
+        elif y_pred.shape.rank == 1 and y_true.shape[1:] == [1]:
+            y_pred = y_pred[:, None]
+        return self.loss(y_true, y_pred)
+
+    def _probabilities(self, y_pred: Any) -> tf.Tensor | None:
+        """Each row's predicted chance of being positive, if the loss says what `y_pred` means."""
+        from_logits = getattr(self.loss, "from_logits", False if self.loss in _ON_PROBABILITIES else None)
+        if from_logits is None:
+            return None
+        scores = tf.cast(y_pred, tf.float32)
+        if scores.shape[1:] == [2]:
+            return tf.nn.softmax(scores)[:, 1] if from_logits else scores[:, 1]
+        return tf.sigmoid(scores) if from_logits else scores
+
+    def get_config(self) -> dict[str, Any]:
+        return with_format({"loss": keras.saving.serialize_keras_object(self.loss)})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "WithLabels":
+        return cls(keras.saving.deserialize_keras_object(read_format(config)["loss"]))
+
+
+def with_labels(loss: Any) -> keras.losses.Loss:
+    """Wraps a loss so that the guards in the forward pass before it receive its labels.
+
+    The loss's value is unchanged. On a model with several outputs, wrap only the loss of the label to
+    protect; the other labels stay exposed.
+
+    Args:
+        loss: Anything that `Model.compile` takes as one loss: an instance, a function or a name.
+
+    Example:
+        model.compile("adam", loss=lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
+    """
+    return WithLabels(loss)

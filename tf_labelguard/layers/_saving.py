@@ -1,0 +1,31 @@
+"""What every class that goes into a `.keras` file shares."""
+
+from typing import Any, TypeVar
+
+import keras
+
+_FORMAT = 1
+_Class = TypeVar("_Class", bound=type)
+
+
+def register(cls: _Class) -> _Class:
+    keras.saving.register_keras_serializable(package="tf_labelguard")(cls)
+    return cls
+
+
+def with_format(config: dict[str, Any]) -> dict[str, Any]:
+    return {**config, "format": _FORMAT}
+
+
+def read_format(config: dict[str, Any]) -> dict[str, Any]:
+    config = dict(config)
+    if (found := config.pop("format", _FORMAT)) != _FORMAT:
+        raise ValueError(f"This model has format {found}, from a newer tf_labelguard. Upgrade the package.")
+    return config
+
+
+def require_tensorflow() -> None:
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise RuntimeError(
+            f"tf_labelguard cannot work on Keras's {backend} backend. Set KERAS_BACKEND=tensorflow."
+        )

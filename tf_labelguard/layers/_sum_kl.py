@@ -1,0 +1,76 @@
+"""The sumKL guard."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_labelguard.layers._guard import NoiseGuard
+from tf_labelguard.layers._saving import register
+from tf_labelguard.ops import _class_memory, _sum_kl
+from tf_labelguard.ops._batch import Guarded
+
+
+@register
+class SumKLNoise(NoiseGuard):
+    """Adds Gaussian noise to the gradient, so that positive and negative rows look alike.
+
+    Each batch gets the least noise that brings `KL(pos || neg) + KL(neg || pos)`, between Gaussian models
+    of the two classes, down to `sum_kl`. Going forward the layer is the identity. It stops the cheap
+    attacks on one pass. It has no proof, and its noise averages away over epochs.
+
+    Labels come from a loss wrapped in `with_labels`, or from the call: `layer(x, labels=y)`.
+
+    Args:
+        sum_kl: The target divergence, 0.16 by default. Smaller is safer.
+        error_bound: The same target as the attacker's least error rate L: `sum_kl = (2 - 4L)^2`.
+        power_scale: In place of a target, a fixed noise power, as a multiple of the squared distance
+            between the class means.
+        noise_floor: Variance added in every direction, as a multiple of the larger class variance. The
+            default is half the cut's width. 0 is the published method, which gives every label away to
+            the residual attack.
+        enabled: False passes the gradient on untouched.
+        path: "auto", "native" or "portable".
+        seed: Makes the noise predictable, so only for tests and experiments. It is never saved.
+
+    Example:
+        cut = lg.SumKLNoise(sum_kl=0.16)(partner_embedding)
+    """
+
+    def __init__(
+        self,
+        *,
+        sum_kl: float | None = None,
+        error_bound: float | None = None,
+        power_scale: float | None = None,
+        noise_floor: float | None = None,
+        enabled: bool = True,
+        path: str = "auto",
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(enabled=enabled, path=path, seed=seed, **kwargs)
+        self._settings = _sum_kl.SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
+
+    @property
+    def sum_kl(self) -> float | None:
+        return self._settings.sum_kl or None
+
+    @property
+    def power_scale(self) -> float | None:
+        return self._settings.power_scale or None
+
+    @property
+    def noise_floor(self) -> float | None:
+        return self._settings.noise_floor
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"sum_kl": self.sum_kl, "power_scale": self.power_scale, "noise_floor": self.noise_floor}
+        return {**super().get_config(), **own}
+
+    def _memory_size(self, width: int) -> int:
+        return _class_memory.memory_size(width)
+
+    def _perturb(
+        self, rows: tf.Tensor, labels: Any, claim: Any, key: tf.Tensor, memory: tf.Tensor, path: str
+    ) -> Guarded:
+        return _sum_kl.guard(rows, labels, self._settings, key, memory, path)

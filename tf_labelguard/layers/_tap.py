@@ -1,0 +1,21 @@
+"""A cut with no guard, for the monitor to watch."""
+
+from typing import Any
+
+from tf_labelguard.layers._guard import NoiseGuard
+from tf_labelguard.layers._saving import register
+
+
+@register
+class LeakageTap(NoiseGuard):
+    """Marks the cut for `LeakageMonitor`, and protects nothing: gradients pass through unchanged.
+
+    Example:
+        cut = lg.LeakageTap()(partner_embedding)
+    """
+
+    def __init__(self, *, path: str = "auto", **kwargs: Any) -> None:
+        super().__init__(enabled=False, path=path, seed=None, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {name: value for name, value in super().get_config().items() if name != "enabled"}

@@ -1,0 +1,84 @@
+"""The public functions: they check their arguments and pick a path."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_labelguard import _checks
+from tf_labelguard.ops import _auc, _keys, _max_norm, _sum_kl
+from tf_labelguard.ops._inputs import as_rows, as_tensor, binary_labels, per_row, require, shaped_like
+from tf_labelguard.ops._path import active_path
+
+
+def _key(seed: int | None, path: str) -> tf.Tensor:
+    if seed is None:
+        return _keys.secret_key(path)
+    return tf.constant(np.append(_keys.seeded_words(seed), np.zeros(2, np.uint32)))
+
+
+@tf.autograph.experimental.do_not_convert
+def sum_kl_noise(
+    gradients: Any,
+    labels: Any,
+    *,
+    sum_kl: float | None = None,
+    error_bound: float | None = None,
+    power_scale: float | None = None,
+    noise_floor: float | None = None,
+    seed: int | None = None,
+    path: str = "auto",
+) -> tf.Tensor:
+    """Adds the least Gaussian noise that brings this batch's two classes within `sum_kl` of each other.
+
+    The arguments are those of `SumKLNoise`. A batch of one class is an error; under XLA, which cannot
+    raise, it gives NaN throughout. The same `seed` gives the same noise at every call.
+    """
+    settings = _sum_kl.SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
+    gradients, path = as_tensor("gradients", gradients), active_path(path)
+    rows = as_rows(gradients)
+    y = binary_labels(labels, rows)
+    _sum_kl.require_both_classes(y)
+    guarded = _sum_kl.guard(rows, y, settings, _key(_keys.check_seed(seed), path), None, path)
+    return shaped_like(guarded.gradients, gradients)
+
+
+@tf.autograph.experimental.do_not_convert
+def max_norm_noise(
+    gradients: Any,
+    labels: Any = None,
+    *,
+    align: str = "all",
+    predictions: Any = None,
+    seed: int | None = None,
+    path: str = "auto",
+) -> tf.Tensor:
+    """Scales each row by a random factor of mean 1, so that all have the same expected squared length.
+
+    `align="positives"` needs `labels`. With `predictions`, each row's probability of being positive, it
+    is the report's Algorithm 5; without them it aligns to the longest positive row.
+    """
+    gradients, path = as_tensor("gradients", gradients), active_path(path)
+    rows, y, p = as_rows(gradients), None, None
+    if _checks.choice("align", align, _max_norm.ALIGNMENTS) == "positives":
+        if labels is None:
+            raise ValueError("align='positives' needs labels. Pass them, or use align='all'.")
+        y = binary_labels(labels, rows)
+        if predictions is not None:
+            p = tf.cast(as_tensor("predictions", predictions), tf.float32)
+            p = per_row(p, rows, "There must be one prediction for each row.")
+            require(~tf.reduce_any((p < 0) | (p > 1)), "predictions must be probabilities, not logits.")
+    guarded = _max_norm.guard(rows, y, p, _key(_keys.check_seed(seed), path), None, path)
+    return shaped_like(guarded.gradients, gradients)
+
+
+@tf.autograph.experimental.do_not_convert
+def norm_leak_auc(gradients: Any, labels: Any, *, path: str = "auto") -> tf.Tensor:
+    """The exact AUC of ranking rows by length, longest first, as a float64 scalar.
+
+    It is one-sided, as in the report, so 0 leaks as much as 1. It is NaN for a batch that has one class
+    or is not finite.
+    """
+    rows = as_rows(gradients)
+    counts = _auc.norm_pairs(rows, binary_labels(labels, rows), active_path(path))
+    return counts[0] / counts[1]

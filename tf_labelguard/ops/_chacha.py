@@ -1,0 +1,64 @@
+"""ChaCha and the Gaussian stream in stock ops, in the order of cc_ops/core/gaussian.h."""
+
+import math
+
+import tensorflow as tf
+
+ELEMENTS, ROWS = 0, 1  # The two streams of one key.
+_CONSTANTS = (0x61707865, 0x3320646E, 0x79622D32, 0x6B206574)
+_NOISE_ROUNDS = 8
+
+
+def _xor_rotate(x: tf.Tensor, y: tf.Tensor, bits: int) -> tf.Tensor:
+    x ^= y
+    return tf.bitwise.left_shift(x, bits) | tf.bitwise.right_shift(x, 32 - bits)
+
+
+def _quarter_rounds(a: tf.Tensor, b: tf.Tensor, c: tf.Tensor, d: tf.Tensor) -> list[tf.Tensor]:
+    for first, second in ((16, 12), (8, 7)):
+        a += b
+        d = _xor_rotate(d, a, first)
+        c += d
+        b = _xor_rotate(b, c, second)
+    return [a, b, c, d]
+
+
+def _shift(rows: list[tf.Tensor], sign: int) -> list[tf.Tensor]:
+    return [rows[0], *(tf.concat([rows[k][sign * k :], rows[k][: sign * k]], 0) for k in (1, 2, 3))]
+
+
+def blocks(key: tf.Tensor, inputs: tf.Tensor, rounds: int) -> tf.Tensor:
+    """Maps counter and nonce words, shaped (4, n), to n ChaCha blocks, shaped (16, n)."""
+    fixed = (tf.constant(_CONSTANTS, tf.uint32), key[:4], key[4:8])
+    start = [*(words[:, None] + tf.zeros_like(inputs) for words in fixed), inputs]
+
+    def double_round(*rows: tf.Tensor) -> list[tf.Tensor]:
+        return _shift(_quarter_rounds(*_shift(_quarter_rounds(*rows), 1)), -1)
+
+    mixed = tf.while_loop(
+        lambda done, *_: done < rounds,
+        lambda done, *rows: [done + 2, *double_round(*rows)],
+        [0, *start],
+        shape_invariants=[tf.TensorShape([]), *[tf.TensorShape([4, None])] * 4],
+    )[1:]
+    return tf.concat([x + y for x, y in zip(mixed, start, strict=True)], 0)
+
+
+def normals(key: tf.Tensor, stream: int, count: tf.Tensor | int) -> tf.Tensor:
+    """`count` float32 draws from N(0, 1)."""
+    groups = (count + 127) // 128
+    counter = tf.cast(tf.range(8 * groups), tf.uint32)
+    zeros = tf.zeros_like(counter)
+    inputs = tf.stack([counter, zeros + stream, zeros + key[8], zeros + key[9]])
+    words = tf.reshape(blocks(key, inputs, _NOISE_ROUNDS), [8, 2, groups, 8])
+    uniform = (
+        tf.cast(tf.bitcast(tf.bitwise.right_shift(words[:, 0], 1), tf.int32), tf.float32) + 0.5
+    ) * 2**-31
+    radius = tf.sqrt(tf.abs(2 * tf.math.log(uniform)))
+    angle = tf.cast(tf.bitcast(words[:, 1], tf.int32), tf.float32) * (math.pi * 2**-31)
+    pairs = tf.stack([radius * tf.cos(angle), radius * tf.sin(angle)], 1)
+    return tf.reshape(tf.transpose(pairs, [2, 0, 1, 3]), [-1])[:count]
+
+
+def to_uniform(normal: tf.Tensor) -> tf.Tensor:
+    return 0.5 * tf.math.erfc(tf.cast(normal, tf.float64) * -math.sqrt(0.5))

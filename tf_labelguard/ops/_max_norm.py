@@ -1,0 +1,77 @@
+"""Max-norm alignment on either path. The portable one is the twin of cc_ops/core/max_norm.cc."""
+
+import math
+
+import tensorflow as tf
+
+from tf_labelguard.ops import _chacha, _path
+from tf_labelguard.ops._batch import UNIT_JUMP, Guarded, double, make_report, scaled, unit_change
+from tf_labelguard.ops._inputs import nan_unless
+
+ALIGNMENTS = ("all", "positives")
+MEMORY_SIZE = 3
+
+
+def guard(
+    rows: tf.Tensor,
+    labels: tf.Tensor | None,
+    predictions: tf.Tensor | None,
+    key: tf.Tensor,
+    memory: tf.Tensor | None,
+    path: str,
+) -> Guarded:
+    if path == "portable":
+        return _portable(rows, labels, predictions, key, memory)
+    y, p = (tf.zeros([0]) if values is None else values for values in (labels, predictions))
+    past = double([]) if memory is None else memory
+    return Guarded(*_path.kernels().labelguard_max_norm(rows, y, _path.threads(), p, past, key))
+
+
+def _recall(
+    target: tf.Tensor, sizes: tf.Tensor, normal: tf.Tensor, memory: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    rows = double(tf.size(sizes))
+    logs = tf.where(sizes > 0, tf.math.log(sizes), double(0))
+    typical = tf.exp(tf.reduce_sum(logs) / tf.reduce_sum(double(sizes > 0)))
+    usual = memory[2] * unit_change(typical / memory[1], rows, memory[0])
+    odd = target * UNIT_JUMP < usual
+    moved = usual * (target / usual) ** tf.where(odd, double(0.001), double(0.3))
+    raised = tf.where(odd, usual * (0.75 + 0.5 * _chacha.to_uniform(normal)), target)
+    return raised, tf.stack([rows, typical, tf.where(usual == 0, target, moved)])
+
+
+def _portable(
+    rows: tf.Tensor,
+    labels: tf.Tensor | None,
+    predictions: tf.Tensor | None,
+    key: tf.Tensor,
+    memory: tf.Tensor | None,
+) -> Guarded:
+    # Squares in float64: a row far shorter than the peak still needs its own length.
+    size, sendable, values = tf.shape(rows)[0], scaled(rows).finite, double(rows)
+    squares = tf.reduce_sum(tf.square(values), 1)
+    sizes = tf.sqrt(squares)
+    if predictions is not None:
+        sizes = tf.abs(double(predictions) - double(labels))
+        sendable &= tf.reduce_all(sizes <= 1)
+        sizes = tf.where(sizes == 0, double(2**-24), sizes)
+    own, fallback = tf.reduce_max(sizes), tf.constant(False)
+    if labels is not None:
+        sendable &= tf.reduce_all((labels == 0) | (labels == 1))
+        largest_positive = tf.reduce_max(sizes * double(labels))
+        own, fallback = tf.where(largest_positive > 0, largest_positive, own), largest_positive == 0
+
+    normals = _chacha.normals(key, _chacha.ROWS, size + 1)
+    if memory is None:
+        target, memory = own, double([])
+    else:
+        target, updated = _recall(own, sizes, normals[size], memory)
+        target, memory = tf.where(own > 0, target, own), tf.where(sendable & (own > 0), updated, memory)
+    target = tf.where(size == 1, tf.maximum(target, 2 * own), target)
+
+    # A difference, not a ratio: a compiler may round x / x to a hair above 1.
+    variance = tf.where(sizes > 0, tf.maximum(target - sizes, 0) * (target + sizes) / sizes**2, double(0))
+    factors = nan_unless(sendable, 1 + tf.sqrt(variance) * double(normals[:size]))
+    power = tf.reduce_sum(variance * squares) / tf.reduce_sum(squares)
+    report = make_report(sendable & (size > 0), power, math.nan, fallback | (target != own))
+    return Guarded(tf.cast(values * factors[:, None], rows.dtype), memory, report)

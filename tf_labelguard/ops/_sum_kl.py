@@ -1,0 +1,127 @@
+"""sumKL noise on either path. The portable one is the twin of cc_ops/core/sum_kl.cc."""
+
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from tf_labelguard import _checks
+from tf_labelguard._solver import DEFAULT_SUM_KL
+from tf_labelguard.ops import _chacha, _path
+from tf_labelguard.ops._batch import Guarded, Scaled, double, make_report, scaled
+from tf_labelguard.ops._class_memory import ENOUGH_ROWS, Moments, top_up
+from tf_labelguard.ops._inputs import nan_unless, require
+from tf_labelguard.ops._solver import Problem
+
+_JITTER = 0.5
+
+
+@dataclass(frozen=True)
+class SumKLSettings:
+    sum_kl: float  # 0 if the power is fixed.
+    power_scale: float
+    noise_floor: float | None
+
+    @classmethod
+    def checked(
+        cls,
+        sum_kl: float | None,
+        error_bound: float | None,
+        power_scale: float | None,
+        noise_floor: float | None,
+    ) -> "SumKLSettings":
+        _checks.at_most_one(sum_kl=sum_kl, error_bound=error_bound, power_scale=power_scale)
+        floor = None if noise_floor is None else _checks.number("noise_floor", noise_floor, zero=True)
+        if power_scale is not None:
+            return cls(0.0, _checks.number("power_scale", power_scale), floor)
+        if error_bound is not None:
+            sum_kl = (2 - 4 * _checks.number("error_bound", error_bound, below=0.5)) ** 2
+        return cls(_checks.number("sum_kl", DEFAULT_SUM_KL if sum_kl is None else sum_kl), 0.0, floor)
+
+    def floor(self, rows: tf.Tensor) -> tf.Tensor:
+        if self.noise_floor is not None:
+            return double(self.noise_floor)
+        # Gradients crowd into a few directions, whose variance is about `width` times the mean one.
+        return 0.5 * double(tf.shape(rows)[1] if rows.shape[1] is None else rows.shape[1])
+
+
+def require_both_classes(labels: tf.Tensor) -> None:
+    require(
+        tf.reduce_min(labels) != tf.reduce_max(labels),
+        "sum_kl_noise needs both classes in the batch. "
+        "Use the SumKLNoise layer, which remembers earlier batches.",
+    )
+
+
+def guard(
+    rows: tf.Tensor,
+    labels: tf.Tensor,
+    settings: SumKLSettings,
+    key: tf.Tensor,
+    memory: tf.Tensor | None,
+    path: str,
+) -> Guarded:
+    if path == "portable":
+        return _portable(rows, labels, settings, key, memory)
+    packed = tf.stack([double(settings.sum_kl), double(settings.power_scale), settings.floor(rows)])
+    past = double([]) if memory is None else memory
+    return Guarded(*_path.kernels().labelguard_sum_kl(rows, labels, _path.threads(), packed, past, key))
+
+
+def _class_statistics(batch: Scaled, positive: tf.Tensor) -> Moments:
+    # Sums, not matrix products, which a GPU may round to 10 bits.
+    weights = tf.cast(tf.stack([~positive, positive]), batch.values.dtype)
+    count = tf.reduce_sum(weights, 1)
+    sums = tf.stack([tf.reduce_sum(weights[k][:, None] * batch.values, 0) for k in (0, 1)])
+    mean = sums / tf.maximum(count, 1)[:, None]
+    spread = tf.reduce_mean(tf.square(batch.values - tf.where(positive[:, None], mean[1], mean[0])), 1)
+    variance = tf.reduce_sum(weights * spread, 1) / tf.maximum(count, 1)
+    return Moments(double(count), double(variance) * batch.unit**2, double(mean) * batch.unit)
+
+
+def _portable(
+    rows: tf.Tensor, labels: tf.Tensor, settings: SumKLSettings, key: tf.Tensor, memory: tf.Tensor | None
+) -> Guarded:
+    batch, positive = scaled(rows), labels == 1
+    size, width = tf.shape(rows)[0], tf.shape(rows)[1]
+    moments = _class_statistics(batch, positive)
+    fewest, rate = tf.reduce_min(moments.count), moments.count[1] / double(size)
+    signal = tf.reduce_sum(moments.count * moments.energy()) / double(size)
+    sendable = batch.finite & tf.reduce_all(positive | (labels == 0))
+    if memory is None:
+        sendable &= fewest > 0
+        fallback, memory = tf.constant(False), double([])
+    else:
+        usable, fallback = sendable & (signal > 0), fewest < ENOUGH_ROWS
+        blended, rate, updated = top_up(moments, memory)
+        moments = Moments(*(tf.where(usable, x, y) for x, y in zip(blended, moments, strict=True)))
+        memory = tf.where(usable, updated, memory)
+
+    gap = moments.mean[1] - moments.mean[0]
+    gap_sq = tf.reduce_sum(tf.square(gap))
+    direction = tf.where(gap_sq > 0, gap / tf.sqrt(gap_sq), double(tf.range(width) == 0))
+    floor = settings.floor(rows) * tf.reduce_max(moments.variance)
+    problem = Problem(moments.variance + floor, double(width), gap_sq, rate)
+    if settings.sum_kl:
+        solution = problem.for_sum_kl(settings.sum_kl)
+    else:
+        solution = problem.for_power(settings.power_scale * gap_sq)
+
+    row_normals = _chacha.normals(key, _chacha.ROWS, size + 1)
+    jitter = double(fallback) * _JITTER * _chacha.to_uniform(row_normals[size])
+    more_spread = floor + jitter * (tf.reduce_max(moments.variance) + floor)
+    more_stretch = jitter * tf.reduce_max(solution.along)
+
+    dtype = batch.values.dtype
+
+    def deviations(variance: tf.Tensor) -> tf.Tensor:
+        by_class = tf.cast(nan_unless(sendable, tf.sqrt(variance)), dtype)
+        return tf.where(positive, by_class[1], by_class[0])[:, None]
+
+    normals = tf.reshape(_chacha.normals(key, _chacha.ELEMENTS, size * width), [size, width])
+    spread = deviations(solution.across + more_spread)
+    stretch = deviations(tf.maximum(solution.along - solution.across, 0) + more_stretch)
+    step = stretch * tf.cast(row_normals[:size, None], dtype)
+    noise = spread * tf.cast(normals, dtype) + step * tf.cast(direction, dtype)
+    power = solution.power + double(width) * more_spread + more_stretch
+    report = make_report(sendable & (size > 0), power / signal, solution.sum_kl, fallback)
+    return Guarded(tf.cast(tf.cast(rows, dtype) + noise, rows.dtype), memory, report)
