@@ -10,9 +10,11 @@ from typing import Any
 from tf_labelguard._errors import InputError
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
+def check_writable(path: str | os.PathLike[str], *, source: str | None = None) -> None:
     """Refuses an output path before the work that it would hold is done."""
     target = Path(path)
+    if source is not None and target.exists() and os.path.exists(source) and target.samefile(source):
+        raise InputError(f"{target} is the input file, and would be overwritten. Choose another path.")
     if target.is_dir():
         raise InputError(f"Cannot write {target}: it is a folder. Name a file.")
     if not target.parent.is_dir():

@@ -51,7 +51,10 @@ void RunOn(Isa isa, Body body) {
 }
 
 // The split depends on the size alone, so that results do not depend on the thread count.
-inline int ShardCount(int64_t elements) { return std::clamp<int64_t>(elements >> 18, 1, 16); }
+inline int ShardCount(int64_t elements) { return std::clamp<int64_t>(elements >> 14, 1, 256); }
+
+// A thread takes about as long to start as one shard to run.
+constexpr int kShardsPerThread = 8;
 
 // Calls `body(lanes, shard, begin, end)` over `shards` parts of [0, count). It must not throw.
 // Threads live for one call: a pool would not survive a fork.
@@ -66,7 +69,7 @@ void ForShards(Execution execution, int shards, int64_t count, Body body) {
     }
   };
   std::vector<std::thread> helpers;
-  const int wanted = std::min(execution.threads, shards) - 1;
+  const int wanted = std::min(execution.threads, shards / kShardsPerThread) - 1;
   helpers.reserve(std::max(wanted, 0));
   try {
     for (int i = 0; i < wanted; ++i) helpers.emplace_back(work);

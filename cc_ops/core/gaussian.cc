@@ -20,9 +20,10 @@ NoiseKey FreshKey() {
 std::vector<float> Normals(const NoiseKey& key, Stream stream, int64_t count, Isa isa) {
   const int64_t groups = (count + kGroup - 1) / kGroup;
   std::vector<float> normals(groups * kGroup);
+  const GroupStart start(key, stream);
   RunOn(isa, [&](auto lanes) {
     for (int64_t group = 0; group < groups; ++group) {
-      NormalGroup(lanes, key, stream, group, &normals[group * kGroup]);
+      NormalGroup(lanes, start, group, &normals[group * kGroup]);
     }
   });
   normals.resize(count);

@@ -38,13 +38,35 @@ struct Vectors {
   typedef float Float __attribute__((vector_size(4 * N)));
 };
 
+// The ChaCha input of group 0, with a column for each of its blocks.
+struct GroupStart {
+  GroupStart(const NoiseKey& key, Stream stream) {
+    for (uint32_t j = 0; j < 8; ++j) {
+      const Block block =
+          ChaChaStart(key.words, {j, static_cast<uint32_t>(stream), key.nonce[0], key.nonce[1]});
+      for (int i = 0; i < 16; ++i) words[i][j] = block[i];
+    }
+  }
+
+  // The blocks of `group` from column `j` on, as many as a Word has lanes.
+  template <class Word>
+  void Blocks(uint32_t group, int j, Word* out) const {
+    typedef Word Alias __attribute__((may_alias));
+    Word start[16];
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; ++i) start[i] = *reinterpret_cast<const Alias*>(&words[i][j]);
+    start[12] += 8 * group;
+    ChaChaBlock(start, kNoiseRounds, out);
+  }
+
+  alignas(32) uint32_t words[16][8];
+};
+
 // The scalar twin, on the C library's logarithm, sine and cosine.
-inline void NormalGroup(Lanes<1>, const NoiseKey& key, Stream stream, uint32_t group, float* out) {
-  for (uint32_t j = 0; j < 8; ++j) {
-    const uint32_t input[4] = {group * 8 + j, static_cast<uint32_t>(stream), key.nonce[0],
-                               key.nonce[1]};
+inline void NormalGroup(Lanes<1>, const GroupStart& start, uint32_t group, float* out) {
+  for (int j = 0; j < 8; ++j) {
     uint32_t words[16];
-    ChaChaBlock(key.words, input, kNoiseRounds, words);
+    start.Blocks(group, j, words);
     for (int k = 0; k < 16; k += 2) {
       const float uniform = (static_cast<float>(words[k] >> 1) + 0.5f) * 0x1p-31f;
       const float radius = std::sqrt(-2 * std::log(uniform));
@@ -56,18 +78,13 @@ inline void NormalGroup(Lanes<1>, const NoiseKey& key, Stream stream, uint32_t g
 }
 
 template <int N>
-inline void NormalGroup(Lanes<N>, const NoiseKey& key, Stream stream, uint32_t group, float* out) {
+inline void NormalGroup(Lanes<N>, const GroupStart& start, uint32_t group, float* out) {
   using Word = typename Vectors<N>::Word;
   using Int = typename Vectors<N>::Int;
   using Float = typename Vectors<N>::Float;
   for (int j = 0; j < 8; j += N) {
-    constexpr uint32_t kLanes[8] = {0, 1, 2, 3, 4, 5, 6, 7};
-    Word block;
-    std::memcpy(&block, kLanes + j, sizeof block);
-    const Word input[4] = {block + group * 8, Word{} + static_cast<uint32_t>(stream),
-                           Word{} + key.nonce[0], Word{} + key.nonce[1]};
     Word words[16];
-    ChaChaBlock(key.words, input, kNoiseRounds, words);
+    start.Blocks(group, j, words);
 
     float radii[8 * N];
     for (int k = 0; k < 8; ++k) {
@@ -85,15 +102,15 @@ inline void NormalGroup(Lanes<N>, const NoiseKey& key, Stream stream, uint32_t g
     for (float& radius : radii) radius = std::sqrt(radius);
 
     for (int k = 0; k < 8; ++k) {
-      // The angle is x or x + pi, with x within pi/2 of zero, where Taylor series suffice.
+      // The angle is x or x + pi, with |x| <= pi/2. These least-squares fits err by under 1e-6.
       const Word word = words[2 * k + 1];
       const Float x =
           __builtin_convertvector((Int)(word << 1), Float) * static_cast<float>(M_PI * 0x1p-32);
       const Float t = x * x;
-      Float sine = t * (-1.f / 39916800) + 1.f / 362880;
-      for (float c : {-1.f / 5040, 1.f / 120, -1.f / 6, 1.f}) sine = sine * t + c;
-      Float cosine = t * (-1.f / 3628800) + 1.f / 40320;
-      for (float c : {-1.f / 720, 1.f / 24, -0.5f, 1.f}) cosine = cosine * t + c;
+      Float sine = t * -0.000183627486f + 0.00830628614f;
+      for (float c : {-0.166648236f, 0.999996601f}) sine = sine * t + c;
+      Float cosine = t * 2.31531742e-05f + -0.00138536669f;
+      for (float c : {0.0416635789f, -0.499999051f, 0.999999953f}) cosine = cosine * t + c;
       Word radius;
       std::memcpy(&radius, radii + k * N, sizeof radius);
       const Float signed_radius = (Float)(radius ^ ((word ^ (word << 1)) & 0x80000000));

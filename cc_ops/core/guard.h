@@ -29,7 +29,7 @@ inline double UnitChange(double growth, double rows, double last_rows) {
 inline void FillWithNan(const Matrix& like, void* out) {
   like.Visit([&](auto* data) {
     using T = Element<decltype(data)>;
-    std::fill_n(static_cast<T*>(out), like.size(), static_cast<T>(NAN));
+    for (int64_t i = 0; i < like.size(); ++i) Store(NAN, static_cast<T*>(out)[i]);
   });
 }
 

@@ -23,12 +23,12 @@ inline uint32_t Select(bool condition, uint32_t yes, uint32_t no) {
 struct Float16 {
   uint16_t bits;
 
-  explicit Float16(float value) {
+  static uint16_t Round(float value) {
     const uint32_t raw = BitCast<uint32_t>(value), size = raw & 0x7fffffff;
     const uint32_t normal = (size - (112u << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
     const uint32_t tiny = BitCast<uint32_t>(BitCast<float>(size) + 0.5f) - 0x3f000000;
     const uint32_t huge = Select(size > 0x7f800000, 0x7e00, 0x7c00);
-    bits = Select(size >= (143u << 23), huge, Select(size < (113u << 23), tiny, normal)) |
+    return Select(size >= (143u << 23), huge, Select(size < (113u << 23), tiny, normal)) |
            ((raw >> 16) & 0x8000);
   }
 
@@ -43,10 +43,10 @@ struct Float16 {
 struct BFloat16 {
   uint16_t bits;
 
-  explicit BFloat16(float value) {
+  static uint16_t Round(float value) {
     const uint32_t raw = BitCast<uint32_t>(value);
-    bits =
-        Select((raw & 0x7fffffff) > 0x7f800000, 0x7fc0, (raw + 0x7fff + ((raw >> 16) & 1)) >> 16);
+    return Select((raw & 0x7fffffff) > 0x7f800000, 0x7fc0,
+                  (raw + 0x7fff + ((raw >> 16) & 1)) >> 16);
   }
 
   operator float() const { return BitCast<float>(uint32_t{bits} << 16); }
@@ -55,6 +55,16 @@ struct BFloat16 {
 // The type in which elements of type T are worked on.
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// Assigning a whole struct would keep the loop from vectorising.
+template <class T>
+inline void Store(Wide<T> value, T& out) {
+  if constexpr (std::is_class_v<T>) {
+    out.bits = T::Round(value);
+  } else {
+    out = value;
+  }
+}
 
 enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64 };
 

@@ -65,7 +65,7 @@ Report MaxNormNoise(const Matrix& gradients, const float* labels, const float* p
                   const double factor = factors[i];
 #pragma omp simd
                   for (int64_t j = i * width; j < (i + 1) * width; ++j) {
-                    typed[j] = static_cast<T>(static_cast<Wide<T>>(in[j]) * factor);
+                    Store(static_cast<Wide<T>>(in[j]) * factor, typed[j]);
                   }
                 }
               });

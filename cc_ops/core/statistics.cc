@@ -7,30 +7,58 @@
 namespace labelguard {
 namespace {
 
-// Returns the squared length of `row`, and calls `visit(column, value)` on the way.
-template <int N, class T, class Visit>
-inline double ScanRow(Lanes<N>, const T* row, int64_t width, Visit visit) {
-  constexpr int kParts = N == 1 ? 1 : 2 * N;
-  double parts[kParts] = {};
+template <class T>
+inline double SquaredLength(const T* row, int64_t width) {
+  constexpr int kParts = 16;  // Independent sums, so that no addition waits for the one before.
+  double parts[kParts] = {}, sum = 0;
   int64_t j = 0;
   for (; j + kParts <= width; j += kParts) {
 #pragma omp simd
     for (int k = 0; k < kParts; ++k) {
       const double x = static_cast<Wide<T>>(row[j + k]);
       parts[k] += x * x;
-      visit(j + k, x);
     }
   }
-  double sum = 0;
-  for (; j < width; ++j) {
-    const double x = static_cast<Wide<T>>(row[j]);
-    sum += x * x;
-    visit(j, x);
+  for (; j < width; ++j) sum += std::pow(static_cast<double>(static_cast<Wide<T>>(row[j])), 2);
+  for (int k = 0; k < 4; ++k) sum += (parts[k] + parts[k + 4]) + (parts[k + 8] + parts[k + 12]);
+  return sum;
+}
+
+// Adds `kRows` rows to the column sums, and their squares to the `width` values after those.
+template <int kRows, class T>
+inline void AddRows(const T* const* rows, int64_t width, double* sums) {
+#pragma omp simd
+  for (int64_t j = 0; j < width; ++j) {
+    double sum = sums[j], squares = sums[width + j];
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) {
+      const double x = static_cast<Wide<T>>(rows[r][j]);
+      sum += x;
+      squares += x * x;
+    }
+    sums[j] = sum;
+    sums[width + j] = squares;
   }
-  for (int half = kParts / 2; half > 0; half /= 2) {
-    for (int k = 0; k < half; ++k) parts[k] += parts[k + half];
+}
+
+// `sums` has a part of `stride` values for each class. Rows wait until four of a class can go in.
+template <class T>
+inline void AddByClass(const T* data, const float* labels, int64_t rows, int64_t width,
+                       int64_t stride, double* sums) {
+  const T* waiting[2][4];
+  int count[2] = {};
+  for (int64_t i = 0; i < rows; ++i) {
+    const int k = labels[i] != 0;
+    waiting[k][count[k]] = data + i * width;
+    if (++count[k] == 4) {
+      const T* const four[4] = {waiting[k][0], waiting[k][1], waiting[k][2], waiting[k][3]};
+      AddRows<4>(four, width, sums + k * stride);
+      count[k] = 0;
+    }
   }
-  return sum + parts[0];
+  for (int k = 0; k < 2; ++k) {
+    for (int r = 0; r < count[k]; ++r) AddRows<1>(&waiting[k][r], width, sums + k * stride);
+  }
 }
 
 // Whether a batch whose squares add up to `total` is beyond double precision.
@@ -48,7 +76,9 @@ double ClassMoments::Energy() const {
 }
 
 void CheckLabels(const float* labels, int64_t count) {
-  if (!std::all_of(labels, labels + count, [](float y) { return y == 0 || y == 1; })) {
+  int bad = 0;
+  for (int64_t i = 0; i < count; ++i) bad |= (labels[i] != 0) & (labels[i] != 1);
+  if (bad) {
     throw std::invalid_argument(
         "Labels must be 0 or 1: not -1/+1, soft, NaN or of more than two classes. Convert them, "
         "and smooth labels inside the loss.");
@@ -57,18 +87,14 @@ void CheckLabels(const float* labels, int64_t count) {
 
 Moments ClassStatistics(const Matrix& gradients, const float* labels, Execution execution) {
   const int64_t width = gradients.width;
-  const int shards = std::min<int64_t>(ShardCount(gradients.size()), gradients.rows / 64 + 1);
-  const int64_t stride = width + 16;  // The column sums, the sum of squares, and cache padding.
+  const int shards = std::min<int64_t>(ShardCount(gradients.size()), gradients.rows / 256 + 1);
+  const int64_t stride = 2 * width + 8;  // Padded, so that threads share no cache line.
   std::vector<double> sums(2 * shards * stride);
   gradients.Visit([&](auto* data) {
-    ForShards(execution, shards, gradients.rows,
-              [&](auto lanes, int shard, int64_t begin, int64_t end) {
-                for (int64_t i = begin; i < end; ++i) {
-                  double* sum = &sums[(2 * shard + (labels[i] != 0)) * stride];
-                  sum[width] += ScanRow(lanes, data + i * width, width,
-                                        [sum](int64_t j, double x) { sum[j] += x; });
-                }
-              });
+    ForShards(execution, shards, gradients.rows, [&](auto, int shard, int64_t begin, int64_t end) {
+      AddByClass(data + begin * width, labels + begin, end - begin, width, stride,
+                 &sums[2 * shard * stride]);
+    });
   });
 
   Moments moments;
@@ -83,7 +109,7 @@ Moments ClassStatistics(const Matrix& gradients, const float* labels, Execution 
     for (int shard = 0; shard < shards; ++shard) {
       const double* sum = &sums[(2 * shard + k) * stride];
       for (int64_t j = 0; j < width; ++j) m.mean[j] += sum[j];
-      squares += sum[width];
+      squares = std::accumulate(sum + width, sum + 2 * width, squares);
     }
     for (double& x : m.mean) x /= m.count;
     m.variance = std::max(squares / m.count - m.Energy(), 0.0) / width;
@@ -98,9 +124,9 @@ std::vector<double> SquaredNorms(const Matrix& gradients, Execution execution) {
   const int64_t width = gradients.width;
   gradients.Visit([&](auto* data) {
     ForShards(execution, ShardCount(gradients.size()), gradients.rows,
-              [&](auto lanes, int, int64_t begin, int64_t end) {
+              [&](auto, int, int64_t begin, int64_t end) {
                 for (int64_t i = begin; i < end; ++i) {
-                  norms[i] = ScanRow(lanes, data + i * width, width, [](int64_t, double) {});
+                  norms[i] = SquaredLength(data + i * width, width);
                 }
               });
   });

@@ -26,12 +26,19 @@ void AddNoise(const T* in, T* out, const Matrix& shape, const float* labels,
   constexpr int kTile = 8;  // Groups drawn at a time. They stay in the first-level cache.
   const std::vector<Real> direction(noise.direction.begin(), noise.direction.end());
   const int64_t size = shape.size(), width = shape.width;
+  const GroupStart start(key, Stream::kElements);
   auto guard_groups = [&](auto lanes, int, int64_t begin, int64_t end) {
     alignas(64) float normals[kTile * kGroup];
     for (int64_t group = begin; group < end; group += kTile) {
       const int64_t groups = std::min<int64_t>(kTile, end - group);
       for (int g = 0; g < groups; ++g) {
-        NormalGroup(lanes, key, Stream::kElements, group + g, normals + g * kGroup);
+        // The batch arrives from memory while the normals are being drawn.
+        for (int64_t at = (group + g) * kGroup; at < std::min(size, (group + g + 1) * kGroup);
+             at += 64 / sizeof(T)) {
+          __builtin_prefetch(in + at);
+          __builtin_prefetch(out + at, 1);
+        }
+        NormalGroup(lanes, start, group + g, normals + g * kGroup);
       }
       const int64_t first = group * kGroup, last = std::min(size, first + groups * kGroup);
       for (int64_t at = first, row = first / width; at < last; ++row) {
@@ -42,8 +49,7 @@ void AddNoise(const T* in, T* out, const Matrix& shape, const float* labels,
         const float* z = normals + (at - first);
 #pragma omp simd
         for (int64_t j = 0; j < count; ++j) {
-          out[at + j] =
-              static_cast<T>(static_cast<Real>(in[at + j]) + (spread * z[j] + step * towards[j]));
+          Store(static_cast<Real>(in[at + j]) + (spread * z[j] + step * towards[j]), out[at + j]);
         }
         at += count;
       }

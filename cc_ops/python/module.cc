@@ -76,8 +76,8 @@ PYBIND11_MODULE(_core, m) {
   m.def(
       "chacha_block",
       [](const KeyWords& key, const std::array<uint32_t, 4>& input, int rounds) {
-        std::array<uint32_t, 16> out;
-        ChaChaBlock(key, input.data(), rounds, out.data());
+        Block out;
+        ChaChaBlock(ChaChaStart(key, input).data(), rounds, out.data());
         return out;
       },
       "key"_a, "input"_a, "rounds"_a);

@@ -44,7 +44,7 @@ def test_bad_input_exits_2_with_one_line(dump, options, message, capsys):
 
 def test_the_input_is_not_overwritten(dump, capsys):
     assert main(["audit", "gradients", dump, "--json", dump]) == 2
-    assert "overwrite" in capsys.readouterr().err
+    assert "overwritten" in capsys.readouterr().err
 
 
 def test_tensorflow_is_not_imported(dump):

@@ -51,9 +51,12 @@ def measure(scores: np.ndarray, labels: np.ndarray) -> Leak | None:
     twice_wins = sum(int(np.searchsorted(negative, positive, side).sum()) for side in ("left", "right"))
     if twice_wins < m * n:
         twice_wins, positive, negative = 2 * m * n - twice_wins, -positive[::-1], -negative[::-1]
+    return Leak(twice_wins / (2 * m * n), _true_positive_rate(positive, negative), chance_level(m, n), m, n)
+
+
+def chance_level(m: int, n: int) -> float:
     # The null law has lighter tails than the normal one, so with few positives the band errs wide.
-    chance = min(1.0, 0.5 + _CHANCE_SIGMAS * math.sqrt((m + n + 1) / (12 * m * n)))
-    return Leak(twice_wins / (2 * m * n), _true_positive_rate(positive, negative), chance, m, n)
+    return min(1.0, 0.5 + _CHANCE_SIGMAS * math.sqrt((m + n + 1) / (12 * m * n)))
 
 
 def _true_positive_rate(positive: np.ndarray, negative: np.ndarray) -> float:

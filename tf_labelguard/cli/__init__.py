@@ -21,8 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=metadata.version("tf_labelguard"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
-        if importlib.util.find_spec(f"{__name__}.{name}"):
-            importlib.import_module(f"{__name__}.{name}").register(commands)
+        importlib.import_module(f"{__name__}.{name}").register(commands)
     arguments = parser.parse_args(argv)
     try:
         arguments.run(arguments)

@@ -1,10 +1,8 @@
 """`labelguard audit`: what a model or its traffic gives away."""
 
 import argparse
-import os
 from typing import TYPE_CHECKING
 
-from tf_labelguard._errors import InputError
 from tf_labelguard._files import check_writable, write_json
 
 if TYPE_CHECKING:
@@ -39,10 +37,7 @@ def _run_gradients(arguments: argparse.Namespace) -> None:
     from tf_labelguard.audits._gradients import audit_gradients
 
     if arguments.json is not None:
-        check_writable(arguments.json)
-        paths = (arguments.json, arguments.file)
-        if all(map(os.path.exists, paths)) and os.path.samefile(*paths):
-            raise InputError(f"--json {arguments.json} would overwrite the input file. Choose another path.")
+        check_writable(arguments.json, source=arguments.file)
     audit = audit_gradients(arguments.file, batch_size=arguments.batch_size)
     if arguments.json is not None:
         write_json(arguments.json, audit.document())

@@ -1,10 +1,8 @@
 """`labelguard inspect`: how a file is read."""
 
 import argparse
-import os
 from typing import TYPE_CHECKING, Any
 
-from tf_labelguard._errors import InputError
 from tf_labelguard._files import check_writable, write_json
 from tf_labelguard.cli._table_options import add_table_options, load_table
 
@@ -26,13 +24,10 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def _run(arguments: argparse.Namespace) -> None:
     from tf_labelguard.tabular import binary_labels
-    from tf_labelguard.tabular._table import listing
 
     if arguments.json is not None:
-        _check_output(arguments.json, arguments.file)
+        check_writable(arguments.json, source=arguments.file)
     table = load_table(arguments)
-    if arguments.label is None:
-        raise InputError(f"Name the label with --label COL. The columns are {listing(table.columns)}.")
     labels = binary_labels(table, arguments.label, arguments.positive)
     features = {name: column for name, column in table.columns.items() if name != arguments.label}
     result = {
@@ -47,12 +42,6 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.json is not None:
         write_json(arguments.json, result)
     _show(result, features)
-
-
-def _check_output(path: str, source: str) -> None:
-    check_writable(path)
-    if os.path.exists(path) and os.path.exists(source) and os.path.samefile(path, source):
-        raise InputError(f"--json {path} is the input file, and would overwrite it. Choose another path.")
 
 
 def _show(result: dict[str, Any], features: "dict[str, Column]") -> None:

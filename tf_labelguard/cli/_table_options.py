@@ -4,6 +4,8 @@ import argparse
 import csv
 from typing import TYPE_CHECKING
 
+from tf_labelguard._errors import InputError
+
 if TYPE_CHECKING:
     from tf_labelguard.tabular import Table
 
@@ -35,7 +37,11 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
 
 def load_table(arguments: argparse.Namespace) -> "Table":
     from tf_labelguard.tabular import read_table  # Not at the top, to keep --help quick.
+    from tf_labelguard.tabular._table import listing
 
-    return read_table(
+    table = read_table(
         arguments.file, columns=arguments.columns, drop=arguments.drop, categorical=arguments.categorical
     )
+    if arguments.label is None:
+        raise InputError(f"Name the label with --label COL. The columns are {listing(table.columns)}.")
+    return table

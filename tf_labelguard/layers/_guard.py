@@ -136,8 +136,8 @@ class NoiseGuard(Guard):
     def _backward(self, clean: tf.Tensor, inputs: tf.Tensor, ticket: _handoff.Ticket) -> tf.Tensor:
         ticket.close()
         claim = ticket.redeem() if ticket.wants_labels else None
-        labels = binary_labels(claim.labels, clean) if claim else None
         path, width = self._choose_path(), clean.shape[1]
+        labels = binary_labels(claim.labels, clean, path) if claim else None
         if not self.enabled:
             sent, report = clean, tf.constant([0, np.nan, 0], tf.float64)
         elif width is None:  # Nothing carries over between batches of different widths.

@@ -37,8 +37,9 @@ def sum_kl_noise(
     settings = _sum_kl.SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
     gradients, path = as_tensor("gradients", gradients), active_path(path)
     rows = as_rows(gradients)
-    y = binary_labels(labels, rows)
-    _sum_kl.require_both_classes(y)
+    y = binary_labels(labels, rows, path)
+    if path == "portable" or tf.executing_eagerly():
+        _sum_kl.require_both_classes(y)
     guarded = _sum_kl.guard(rows, y, settings, _key(_keys.check_seed(seed), path), None, path)
     return shaped_like(guarded.gradients, gradients)
 
@@ -63,7 +64,7 @@ def max_norm_noise(
     if _checks.choice("align", align, _max_norm.ALIGNMENTS) == "positives":
         if labels is None:
             raise ValueError("align='positives' needs labels. Pass them, or use align='all'.")
-        y = binary_labels(labels, rows)
+        y = binary_labels(labels, rows, path)
         if predictions is not None:
             p = tf.cast(as_tensor("predictions", predictions), tf.float32)
             p = per_row(p, rows, "There must be one prediction for each row.")
@@ -79,6 +80,6 @@ def norm_leak_auc(gradients: Any, labels: Any, *, path: str = "auto") -> tf.Tens
     It is one-sided, as in the report, so 0 leaks as much as 1. It is NaN for a batch that has one class
     or is not finite.
     """
-    rows = as_rows(gradients)
-    counts = _auc.norm_pairs(rows, binary_labels(labels, rows), active_path(path))
+    rows, path = as_rows(gradients), active_path(path)
+    counts = _auc.norm_pairs(rows, binary_labels(labels, rows, path), path)
     return counts[0] / counts[1]

@@ -20,7 +20,7 @@ def require(condition: tf.Tensor, message: str) -> None:
         if not condition:
             raise ValueError(message)
     elif not under_xla():
-        tf.debugging.Assert(condition, [message])
+        tf.raw_ops.Assert(condition=condition, data=[message])
 
 
 def nan_unless(condition: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
@@ -68,8 +68,8 @@ def per_row(values: tf.Tensor, rows: tf.Tensor, message: str) -> tf.Tensor:
     return values
 
 
-def binary_labels(labels: Any, rows: tf.Tensor) -> tf.Tensor:
-    """Returns a float32 vector of 0 and 1. Under XLA, a bad label becomes NaN."""
+def binary_labels(labels: Any, rows: tf.Tensor, path: str) -> tf.Tensor:
+    """Returns a float32 vector for `path`'s ops, which refuse any value but 0 and 1."""
     given = as_tensor("labels", labels)
     if given.dtype == tf.string:
         raise ValueError(f"Labels are strings. {BAD_LABELS}")
@@ -79,6 +79,8 @@ def binary_labels(labels: Any, rows: tf.Tensor) -> tf.Tensor:
             f"Labels of shape {given.shape} have more than two classes or tasks, and this guard protects "
             "one binary label. Pass that label, shaped (n,), (n, 1) or one-hot (n, 2)."
         )
+    if path == "native" and columns == 1 and given.dtype != tf.float64 and not tf.executing_eagerly():
+        return tf.reshape(tf.cast(given, tf.float32), [-1])  # The op checks these faster than a graph can.
     y = tf.cast(given, tf.float64 if given.dtype == tf.float64 else tf.float32)
     valid = (y == 0) | (y == 1)
     if columns != 1:

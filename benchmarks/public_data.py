@@ -1,0 +1,17 @@
+"""The public data sets, from the folder that LABELGUARD_DATA names."""
+
+import os
+from pathlib import Path
+
+from tf_labelguard.evaluate._dataset import Task
+from tf_labelguard.tabular import read_table
+
+
+def bank() -> Task:
+    path = Path(os.environ["LABELGUARD_DATA"], "bank-additional-full.csv.gz")
+    return Task.of(read_table(path, drop=["duration"]), "y")
+
+
+def movielens() -> Task:
+    path = Path(os.environ["LABELGUARD_DATA"], "movielens-small-ratings.csv.gz")
+    return Task.of(read_table(path), "rating", positive=">=4.5")

@@ -1,0 +1,107 @@
+import json
+
+import numpy as np
+import pytest
+
+from tf_labelguard.attacks import GRADIENT_ATTACKS
+from tf_labelguard.cli import main
+from tf_labelguard.evaluate._dataset import Task, prepare
+from tf_labelguard.evaluate._guard_specs import parse_guard
+from tf_labelguard.evaluate._model import Recipe
+from tf_labelguard.evaluate._training import train
+from tf_labelguard.tabular import read_table
+
+
+def evaluate(tmp_path, *arguments, guards=()):
+    out = tmp_path / "out.json"
+    flags = [f"--guard={guard}" for guard in guards]
+    assert main(["evaluate", *map(str, arguments), *flags, "--json", str(out)]) == 0
+    document = json.loads(out.read_text())
+    return document, {run["guard"]: run for run in document["runs"]}
+
+
+@pytest.fixture
+def log(tmp_path):
+    """The label follows `theirs`; `mine` is noise."""
+    rng = np.random.default_rng(0)
+    theirs, mine = rng.integers(20, size=6000), rng.normal(size=6000)
+    clicks = rng.random(6000) < np.where(theirs < 3, 0.6, 0.05)
+    rows = [f"{5999 - i},c{t},{m:.3f},{int(c)}" for i, (t, m, c) in enumerate(zip(theirs, mine, clicks, strict=True))]
+    (tmp_path / "log.csv").write_text("\n".join(["when,theirs,mine,click", *rows]))
+    return tmp_path / "log.csv"
+
+
+def test_with_no_file_it_says_that_the_data_is_synthetic(tmp_path, capsys):
+    document, runs = evaluate(tmp_path, "--epochs", 1, guards=["none"])
+    assert (document["format"], document["synthetic"]) == (1, True)
+    assert {*GRADIENT_ATTACKS, "embedding"} <= runs["none"]["leak_auc"].keys()
+    assert "synthetic" in capsys.readouterr().out
+
+
+def test_both_parties_features_and_a_time_split(log, tmp_path):
+    options = ["--label", "click", "--partner", "theirs", "--time", "when", "--epochs", 3, "--batch-size", 256]
+    document, runs = evaluate(tmp_path, log, *options, guards=["none", "max-norm"])
+    assert (document["partner_columns"], document["own_columns"]) == (["theirs"], ["when", "mine"])
+    assert runs["none"]["test_auc"] > 0.75
+    assert runs["none"]["leak_auc"]["spectral"] > 0.95 > runs["max-norm"]["leak_auc"]["spectral"]
+    again = evaluate(tmp_path, log, *options, guards=["max-norm"])[1]["max-norm"]
+    assert again["test_auc"] == pytest.approx(runs["max-norm"]["test_auc"], abs=1e-3)
+
+
+def test_rows_are_split_by_time_and_canaries_are_training_rows(log):
+    task = Task.of(read_table(log), "click", time="when")
+    data = prepare(task, seed=0, canary_share=0.2)
+    assert data.test.max() < data.validation.min() <= data.validation.max() < data.train.min()
+    assert data.canaries.sum() == data.canaries[data.train].sum() == pytest.approx(840, abs=100)
+    np.testing.assert_array_equal(data.labels[~data.canaries], task.labels[~data.canaries])
+    assert abs(np.corrcoef(data.labels[data.canaries], task.labels[data.canaries])[0, 1]) < 0.12
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.csv --label click", "absent.csv"),
+        ("{log}", "--label"),
+        ("{log} --label clik", "click"),
+        ("{log} --label theirs", "--positive"),
+        ("{log} --label click --partner click", "names the label"),
+        ("{log} --label click --partner nope", "nope"),
+        ("{log} --label click --drop when,theirs,mine", "no feature"),
+        ("{log} --label when --positive 7", "both classes"),
+        ("{log} --label click --json {log}", "input file"),
+        ("--guard marvell", "sum-kl"),
+        ("--guard sum-kl:-1", "above 0"),
+        ("--guard none:1", "no strength"),
+        ("--label click", "FILE"),
+        ("--json /absent/out.json", "does not exist"),
+        ("--max-leak 0.7 --canaries 0", "--canaries"),
+    ],
+)
+def test_bad_input_gets_one_message(log, capsys, arguments, message):
+    assert main(["evaluate", *arguments.format(log=log).split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_what_each_guard_stops_on_the_bank_data(data_dir, tmp_path):
+    options = ["--label", "y", "--drop", "duration", "--epochs", 1, "--canaries", 0.1]
+    guards = ["none", "max-norm", "sum-kl:0.16", "sum-kl-paper:0.16"]
+    runs = evaluate(tmp_path, data_dir / "bank-additional-full.csv.gz", *options, guards=guards)[1]
+    leaks = {guard: run["leak_auc"] for guard, run in runs.items()}
+    assert leaks["none"]["norm"] >= 0.9
+    assert all(leaks[guard]["norm"] < 0.6 for guard in guards[1:])
+    assert all(leaks["sum-kl:0.16"][attack] < 0.65 for attack in GRADIENT_ATTACKS)
+    assert leaks["sum-kl-paper:0.16"]["residual"] > 0.95
+    assert runs["sum-kl:0.16"]["canary_auc"]["probe"] < 0.65 < runs["sum-kl-paper:0.16"]["canary_auc"]["probe"]
+
+
+def test_gain_kept_on_movielens(data_dir):
+    task = Task.of(read_table(data_dir / "movielens-small-ratings.csv.gz"), "rating", positive=">=4.5")
+    data, least = prepare(task, 0), {"max-norm": 0.7, "sum-kl-paper": 0.7, "sum-kl": 0.55}
+    auc = {
+        guard: train(data, parse_guard(guard), epochs=6, batch_size=1024, seed=0, recipe=Recipe()).test_auc
+        for guard in ("none", "frozen", *least)
+    }
+    assert auc["none"] - auc["frozen"] > 0.1, "a guard that sends zeros must lose the partner's gain"
+    for guard, share in least.items():
+        assert (auc[guard] - auc["frozen"]) / (auc["none"] - auc["frozen"]) >= share

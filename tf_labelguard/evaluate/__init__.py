@@ -1,0 +1,1 @@
+"""The reference split model, and the comparison of guards behind `labelguard evaluate`."""
