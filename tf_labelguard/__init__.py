@@ -11,15 +11,18 @@ import wrapt
 from tf_labelguard._solver import SumKLSolution, solve_sum_kl
 
 if TYPE_CHECKING:
-    from tf_labelguard import attacks, ops
+    from tf_labelguard import attacks, monitor, ops
     from tf_labelguard.layers import LeakageTap, MaxNormAlignment, SumKLNoise, with_labels
+    from tf_labelguard.monitor import LeakageMonitor
 
 __all__ = [
+    "LeakageMonitor",
     "LeakageTap",
     "MaxNormAlignment",
     "SumKLNoise",
     "SumKLSolution",
     "attacks",
+    "monitor",
     "ops",
     "solve_sum_kl",
     "with_labels",
@@ -27,10 +30,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("attacks", "ops"):
+    if name in ("attacks", "monitor", "ops"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
-        return getattr(importlib.import_module(f"{__name__}.layers"), name)
+        package = "monitor" if name == "LeakageMonitor" else "layers"
+        return getattr(importlib.import_module(f"{__name__}.{package}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -60,6 +60,15 @@ def test_direction_spends_one_row_and_reuses_it():
     assert (leak.positives, leak.negatives, leak.auc) == (2, 4, 1.0)
 
 
+def test_residual_follows_the_noise_from_one_class_to_the_other():
+    world, suite = World(), AttackSuite(["residual"])
+    for noisy_class in (True, False, False, True):
+        rows = world.draw(512)
+        noise = world.rng.normal(size=rows["clean"].shape) * (rows["labels"] == noisy_class)[:, None]
+        suite.observe(Batch(rows["clean"] + 1e-4 * noise, rows["labels"]))
+    assert suite.results()["residual"].auc > 0.99
+
+
 def test_residual_pools_batches_narrower_than_the_cut():
     world = World(width=128, rate=0.3)
     assert not attack(["residual"], sum_kl(0), world, batches=2, rows=64).results()

@@ -26,7 +26,10 @@ def log(tmp_path):
     rng = np.random.default_rng(0)
     theirs, mine = rng.integers(20, size=6000), rng.normal(size=6000)
     clicks = rng.random(6000) < np.where(theirs < 3, 0.6, 0.05)
-    rows = [f"{5999 - i},c{t},{m:.3f},{int(c)}" for i, (t, m, c) in enumerate(zip(theirs, mine, clicks, strict=True))]
+    rows = [
+        f"{5999 - i},c{t},{m:.3f},{int(c)}"
+        for i, (t, m, c) in enumerate(zip(theirs, mine, clicks, strict=True))
+    ]
     (tmp_path / "log.csv").write_text("\n".join(["when,theirs,mine,click", *rows]))
     return tmp_path / "log.csv"
 
@@ -39,7 +42,18 @@ def test_with_no_file_it_says_that_the_data_is_synthetic(tmp_path, capsys):
 
 
 def test_both_parties_features_and_a_time_split(log, tmp_path):
-    options = ["--label", "click", "--partner", "theirs", "--time", "when", "--epochs", 3, "--batch-size", 256]
+    options = [
+        "--label",
+        "click",
+        "--partner",
+        "theirs",
+        "--time",
+        "when",
+        "--epochs",
+        3,
+        "--batch-size",
+        256,
+    ]
     document, runs = evaluate(tmp_path, log, *options, guards=["none", "max-norm"])
     assert (document["partner_columns"], document["own_columns"]) == (["theirs"], ["when", "mine"])
     assert runs["none"]["test_auc"] > 0.75
@@ -92,7 +106,9 @@ def test_what_each_guard_stops_on_the_bank_data(data_dir, tmp_path):
     assert all(leaks[guard]["norm"] < 0.6 for guard in guards[1:])
     assert all(leaks["sum-kl:0.16"][attack] < 0.65 for attack in GRADIENT_ATTACKS)
     assert leaks["sum-kl-paper:0.16"]["residual"] > 0.95
-    assert runs["sum-kl:0.16"]["canary_auc"]["probe"] < 0.65 < runs["sum-kl-paper:0.16"]["canary_auc"]["probe"]
+    assert (
+        runs["sum-kl:0.16"]["canary_auc"]["probe"] < 0.65 < runs["sum-kl-paper:0.16"]["canary_auc"]["probe"]
+    )
 
 
 def test_gain_kept_on_movielens(data_dir):
@@ -105,3 +121,31 @@ def test_gain_kept_on_movielens(data_dir):
     assert auc["none"] - auc["frozen"] > 0.1, "a guard that sends zeros must lose the partner's gain"
     for guard, share in least.items():
         assert (auc[guard] - auc["frozen"]) / (auc["none"] - auc["frozen"]) >= share
+
+
+def test_the_report_is_self_contained_and_escapes_names(log, tmp_path):
+    log.write_text(log.read_text().replace("mine", "<script>alert(1)</script>"))
+    options = [
+        "--label",
+        "click",
+        "--epochs",
+        2,
+        "--seeds",
+        2,
+        "--max-leak",
+        1,
+        "--report",
+        tmp_path / "out.html",
+    ]
+    document, runs = evaluate(tmp_path, log, *options, guards=["isotropic:25", "sum-kl:0.16"])
+    page = (tmp_path / "out.html").read_text()
+    assert "<script" not in page
+    assert "&lt;script&gt;alert(1)" in page
+    assert page.count("src=") == page.count('src="data:image/svg+xml') == 4
+    assert "http:" not in page and "https:" not in page
+    assert document["recommended"] == "sum-kl:0.16"
+    assert "Use sum-kl:0.16" in page
+    first, second = (trial["utility"]["test_auc"] for trial in runs["sum-kl:0.16"]["trials"])
+    assert runs["sum-kl:0.16"]["margins"]["test_auc"] == pytest.approx(
+        12.706 * abs(first - second) / 2, rel=1e-3
+    )

@@ -10,6 +10,7 @@ from tf_labelguard.attacks._linalg import dots
 _ROWS_PER_COLUMN = 8
 _MOST_VALUES = 2**24  # Held back at once. From width 4,096 that leaves too few rows for a figure.
 _EMPTY = 1e-12  # A direction with less of the top one's energy holds only float32 rounding.
+_CLEAR_SKEW = 3.0  # In standard errors.
 
 
 class Residual(Attack):
@@ -21,6 +22,7 @@ class Residual(Attack):
         self._rows = 0
         self._gram: np.ndarray | float = 0.0
         self._last_gram: np.ndarray | None = None
+        self._sign = 1.0
 
     def observe(self, step: Step) -> list[Scored]:
         rows, width = step.gradients.values.shape
@@ -34,6 +36,7 @@ class Residual(Attack):
             return []
         scored = self._score(*(step.gradients.spectrum if len(self._held) == 1 else np.linalg.eigh(gram)))
         self._held, self._rows, self._gram, self._last_gram = [], 0, 0.0, gram
+        self._sign = -1.0 if (scored[-1].scores < 0).any() else 1.0
         return scored
 
     def held_back(self) -> list[Scored]:
@@ -47,5 +50,18 @@ class Residual(Attack):
     def _score(self, energies: np.ndarray, directions: np.ndarray) -> list[Scored]:
         live = directions[:, energies > _EMPTY * energies[-1]]
         weak = np.ascontiguousarray(live[:, : max(1, live.shape[1] // 2)])
-        parts = ((values @ weak, blank) for values, blank in self._held)
-        return [replace(blank, scores=np.sqrt(dots(part, part))) for part, blank in parts]
+        batches = [np.sqrt(dots(part, part)) for part in (values @ weak for values, _ in self._held)]
+        together = np.concatenate([lengths / (lengths.mean() or 1.0) for lengths in batches])
+        scored, sign = [], _minority_side(together) or self._sign
+        for lengths, (_, blank) in zip(batches, self._held, strict=True):
+            sign = _minority_side(lengths) or sign
+            scored.append(replace(blank, scores=sign * lengths))
+        return scored
+
+
+def _minority_side(scores: np.ndarray) -> float:
+    """1 or -1 for a clear tail, else 0. sumKL's noise moves from one class to the other as training goes."""
+    if len(scores) < 2 or not (spread := scores.std()):
+        return 0.0
+    skew = np.mean(((scores - scores.mean()) / spread) ** 3)
+    return float(np.sign(skew)) if abs(skew) > _CLEAR_SKEW * np.sqrt(6 / len(scores)) else 0.0

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tf_labelguard._errors import InputError
-from tf_labelguard._files import check_writable, write_json
+from tf_labelguard._files import check_writable, write_json, write_text
 from tf_labelguard.cli._table_options import add_table_options, comma_list, load_table
-from tf_labelguard.evaluate._guard_specs import DEFAULT_GUARDS, parse_guard
+from tf_labelguard.evaluate._guard_specs import DEFAULT_GUARDS, SWEEP, parse_guard
 
 if TYPE_CHECKING:
     from tf_labelguard.evaluate._dataset import Task
 
 _DEMO_ROWS = 30_000
 _CANARY_SHARE = 0.1
+_REPORT_MAX_LEAK = 0.75
 
 
 def _within(kind: type, low: float, high: float) -> Callable[[str], float]:
@@ -60,6 +61,11 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         type=_within(float, 0.5, 1),
         help="recommend the best guard whose worst attack on canaries stays within this",
     )
+    add(
+        "--report",
+        metavar="PATH",
+        help=f"write an HTML page; implies a sweep of strengths and --max-leak {_REPORT_MAX_LEAK}",
+    )
     add("--json", metavar="PATH", help="also write the result as JSON")
     add_table_options(parser)
     parser.set_defaults(run=_run)
@@ -85,9 +91,15 @@ def _run(arguments: argparse.Namespace) -> None:
     from tf_labelguard.evaluate._results import Settings
 
     synthetic, max_leak, canaries = arguments.file is None, arguments.max_leak, arguments.canaries
-    guards = [parse_guard(text) for text in dict.fromkeys(arguments.guard or DEFAULT_GUARDS)]
-    if arguments.json is not None:
-        check_writable(arguments.json, source=arguments.file)
+    names = arguments.guard or (SWEEP if arguments.report else DEFAULT_GUARDS)
+    guards = [parse_guard(text) for text in dict.fromkeys(names)]
+    outputs = [path for path in (arguments.json, arguments.report) if path is not None]
+    for path in outputs:
+        check_writable(path, source=arguments.file)
+    if len({os.path.realpath(path) for path in outputs}) < len(outputs):
+        raise InputError("--json and --report name the same file. Give each its own.")
+    if arguments.report and max_leak is None and canaries != 0:
+        max_leak = _REPORT_MAX_LEAK
     if max_leak is not None and canaries == 0:
         raise InputError(
             "--max-leak is judged on canaries. Give --canaries a share above 0, or leave it out."
@@ -109,3 +121,7 @@ def _run(arguments: argparse.Namespace) -> None:
     show(comparison)
     if arguments.json is not None:
         write_json(arguments.json, comparison.document())
+    if arguments.report is not None:
+        from tf_labelguard.evaluate._report import render
+
+        write_text(arguments.report, render(comparison))

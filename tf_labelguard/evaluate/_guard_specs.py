@@ -16,6 +16,11 @@ _STRENGTHS = {
     "sum-kl-paper": 0.16,
 }
 DEFAULT_GUARDS = ("none", "frozen", "max-norm", "sum-kl-paper:0.16", "sum-kl:0.16")
+SWEEP = (
+    *("none", "frozen", "max-norm", "sum-kl-paper:0.16"),
+    *(f"isotropic:{power}" for power in (25, 250, 2500)),
+    *(f"sum-kl:{target}" for target in (0.64, 0.16, 0.04)),
+)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class _Trainer:
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in model.inputs]
         self.step = tf.function(self._step, [specs, tf.TensorSpec([None, 1])], autograph=False)
         self._predict = tf.function(lambda inputs: model(inputs)[:, 0], [specs], autograph=False)
+        self._predict = self._predict.get_concrete_function()  # Spares a false warning about retracing.
 
     def _step(self, inputs: list[tf.Tensor], labels: tf.Tensor) -> list[tf.Tensor]:
         crossings: list[Crossing] = []
@@ -49,7 +50,9 @@ class _Trainer:
 
     def logits(self, data: Dataset, rows: np.ndarray) -> np.ndarray:
         parts = np.array_split(rows, len(rows) // _PREDICT_ROWS + 1)
-        return np.concatenate([self._predict(data.inputs(part)) for part in parts]).astype(np.float64)
+        return np.concatenate(
+            [self._predict([*map(tf.constant, data.inputs(part))]) for part in parts]
+        ).astype(np.float64)
 
 
 def _as_batch(data: Dataset, rows: np.ndarray, outputs: list[tf.Tensor], sampled: bool) -> Batch:

@@ -26,8 +26,8 @@ class SumKLNoise(NoiseGuard):
         power_scale: In place of a target, a fixed noise power, as a multiple of the squared distance
             between the class means.
         noise_floor: Variance added in every direction, as a multiple of the larger class variance. The
-            default is half the cut's width. 0 is the published method, which gives every label away to
-            the residual attack.
+            default is the cut's width, and at least 64. 0 is the published method, which
+            gives every label away to the residual attack.
         enabled: False passes the gradient on untouched.
         path: "auto", "native" or "portable".
         seed: Makes the noise predictable, so only for tests and experiments. It is never saved.

@@ -13,6 +13,7 @@ from tf_labelguard.ops._inputs import nan_unless, require
 from tf_labelguard.ops._solver import Problem
 
 _JITTER = 0.5
+_LEAST_FLOOR = 64.0
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,10 @@ class SumKLSettings:
     def floor(self, rows: tf.Tensor) -> tf.Tensor:
         if self.noise_floor is not None:
             return double(self.noise_floor)
-        # Gradients crowd into a few directions, whose variance is about `width` times the mean one.
-        return 0.5 * double(tf.shape(rows)[1] if rows.shape[1] is None else rows.shape[1])
+        # Gradients crowd into a few directions, whose variance grows with the width; see docs/results.md.
+        if rows.shape[1] is None:
+            return tf.maximum(double(tf.shape(rows)[1]), _LEAST_FLOOR)
+        return double(max(rows.shape[1], _LEAST_FLOOR))
 
 
 def require_both_classes(labels: tf.Tensor) -> None:

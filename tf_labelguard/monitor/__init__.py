@@ -1,0 +1,17 @@
+"""Attacks during training, a leak budget, and the places that reports go."""
+
+from tf_labelguard.monitor._budget import Breach, LeakBudgetExceeded
+from tf_labelguard.monitor._monitor import LeakageMonitor
+from tf_labelguard.monitor._prometheus import PrometheusSink
+from tf_labelguard.monitor._report import Report
+from tf_labelguard.monitor._sinks import JsonLinesSink, TensorBoardSink
+
+__all__ = [
+    "Breach",
+    "JsonLinesSink",
+    "LeakBudgetExceeded",
+    "LeakageMonitor",
+    "PrometheusSink",
+    "Report",
+    "TensorBoardSink",
+]

@@ -1,0 +1,89 @@
+"""The Prometheus sink."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tf_labelguard import _checks
+from tf_labelguard.monitor._report import Report
+
+_PER_ATTACK = {
+    "auc": ("leak_auc", "AUC of the attack on the gradient that was sent."),
+    "chance": ("leak_chance_auc", "AUC that random scores stay under at this sample size."),
+    "tpr_at_1pct_fpr": ("leak_tpr", "Share of positives found at 1% false positives."),
+}
+
+
+class PrometheusSink:
+    """Serves the latest report at `http://address:port/metrics`, until `close` or the process ends.
+
+    Args:
+        port: 0 picks a free one, which `port` then holds.
+        address: Loopback by default. The endpoint has no authentication.
+    """
+
+    def __init__(self, port: int = 9464, *, address: str = "127.0.0.1") -> None:
+        self.port, self._address = _checks.count("port", port, least=0), address
+        self._collector = _Collector()
+        self._server: Any = None
+        with contextlib.suppress(OSError):  # Each report tries again, and the monitor then warns.
+            self._listen()
+
+    def __call__(self, report: Report) -> None:
+        self._collector.latest = report, time.time()
+        self._listen()
+
+    def close(self) -> None:
+        if server := self._server:
+            self._server = None
+            server.shutdown()
+            server.server_close()
+
+    def _listen(self) -> None:
+        import prometheus_client
+
+        if self._server is None:
+            registry = prometheus_client.CollectorRegistry()
+            registry.register(self._collector)
+            self._server, _ = prometheus_client.start_http_server(self.port, self._address, registry)
+            self.port = self._server.server_port
+
+
+class _Collector:
+    """Builds the metrics anew at each scrape, so that a figure with no value has no series."""
+
+    latest: tuple[Report, float] | None = None
+
+    def collect(self) -> Iterator[Any]:
+        if self.latest is None:
+            return
+        report, when = self.latest
+        for field, (name, text) in _PER_ATTACK.items():
+            values = {attack: getattr(leak, field) for attack, leak in report.leaks.items()}
+            yield _metric(name, text, values, "attack")
+        yield _metric("path", "The path that the guard runs on.", {report.path: 1}, "path")
+        for name, text, value in (
+            ("clean_norm_auc", "AUC of the norm attack before the guard.", report.clean_norm_auc),
+            ("noise_power", "Noise power over the clean gradient's power.", report.noise_power),
+            ("sum_kl", "The sumKL that the guard reached.", report.sum_kl),
+            ("budget_auc", "The leak budget.", report.budget),
+            ("over_budget", "1 while an attack stays above the budget.", report.over_budget),
+            ("last_report_timestamp_seconds", "When the monitor last reported.", when),
+            ("steps_total", "Training steps.", report.step),
+            ("batches_total", "Batches over all replicas.", report.batches),
+            ("fallback_batches_total", "Batches guarded from running statistics.", report.fallback_batches),
+        ):
+            yield _metric(name, text, {"": value})
+
+
+def _metric(name: str, text: str, values: Mapping[str, float | None], label: str | None = None) -> Any:
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"labelguard_{name}", text, labels=[label] if label else [])
+    for key, value in values.items():
+        if value is not None and not math.isnan(value):
+            family.add_metric([key] if label else [], float(value))
+    return family

@@ -1,0 +1,82 @@
+"""What the monitor tells its sinks: aggregates only."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tf_labelguard.attacks import Leak
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The leak over the monitor's window. A figure that could not be measured is absent or None.
+
+    Attributes:
+        step: Training steps so far.
+        leaks: Each attack on the gradient that was sent. `embedding` and `completion` use no gradient.
+        clean_norm_auc: The norm attack on the gradient before the guard.
+        noise_power: The noise's power as a multiple of the clean gradient's.
+        sum_kl: The sumKL that the guard reached.
+        fallback_batches: Batches so far, over all replicas, that were guarded from running statistics.
+        batches: All batches so far, over all replicas.
+        path: "native" or "portable".
+        budget: The monitor's leak budget.
+        over_budget: Whether an attack has stayed above it.
+    """
+
+    step: int
+    leaks: dict[str, Leak]
+    clean_norm_auc: float | None
+    noise_power: float | None
+    sum_kl: float | None
+    fallback_batches: int
+    batches: int
+    path: str
+    budget: float | None = None
+    over_budget: bool = False
+
+    def scalars(self) -> dict[str, float]:
+        """The figures under the names that Keras's logs and TensorBoard use."""
+        figures = {
+            **{f"leak_auc/{name}": leak.auc for name, leak in self.leaks.items()},
+            "clean_auc/norm": self.clean_norm_auc,
+            "guard/noise_power": self.noise_power,
+            "guard/sum_kl": self.sum_kl,
+            "guard/fallback_batches": self.fallback_batches,
+            "guard/native_path": self.path == "native",
+        }
+        return {name: float(value) for name, value in figures.items() if value is not None}
+
+    def document(self) -> dict[str, Any]:
+        """The JSON form."""
+        document = {"format": _FORMAT, **asdict(self)}
+        document["leaks"] = {
+            name: {field: None if math.isnan(value) else value for field, value in asdict(leak).items()}
+            for name, leak in self.leaks.items()
+        }
+        return document
+
+
+def worst_of(reports: Sequence[Report]) -> Report:
+    """One report for several cuts, with each figure from the cut where it is worst."""
+
+    def known(name: str) -> list[float]:
+        return [value for report in reports if (value := getattr(report, name)) is not None]
+
+    leaks: dict[str, Leak] = {}
+    for name, leak in (item for report in reports for item in report.leaks.items()):
+        if name not in leaks or leak.auc > leaks[name].auc:
+            leaks[name] = leak
+    return Report(
+        step=reports[0].step,
+        leaks=leaks,
+        clean_norm_auc=max(known("clean_norm_auc"), default=None),
+        noise_power=min(known("noise_power"), default=None),
+        sum_kl=max(known("sum_kl"), default=None),
+        fallback_batches=max(report.fallback_batches for report in reports),
+        batches=max(report.batches for report in reports),
+        path=max(report.path for report in reports),
+    )
