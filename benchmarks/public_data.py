@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tf_labelguard.evaluate._dataset import Task
-from tf_labelguard.tabular import read_table
+from tf_labelguard.tabular import click_log, read_table
 
 
 def bank() -> Task:
@@ -15,3 +15,7 @@ def bank() -> Task:
 def movielens() -> Task:
     path = Path(os.environ["LABELGUARD_DATA"], "movielens-small-ratings.csv.gz")
     return Task.of(read_table(path), "rating", positive=">=4.5")
+
+
+def generated() -> Task:
+    return Task.of(click_log(2_000_000, 0), "click")

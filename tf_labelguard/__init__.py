@@ -12,10 +12,20 @@ from tf_labelguard._solver import SumKLSolution, solve_sum_kl
 
 if TYPE_CHECKING:
     from tf_labelguard import attacks, monitor, ops
-    from tf_labelguard.layers import LeakageTap, MaxNormAlignment, SumKLNoise, with_labels
+    from tf_labelguard.layers import (
+        DebiasedCrossentropy,
+        LabelDP,
+        LeakageTap,
+        MaxNormAlignment,
+        SumKLNoise,
+        randomize_labels,
+        with_labels,
+    )
     from tf_labelguard.monitor import LeakageMonitor
 
 __all__ = [
+    "DebiasedCrossentropy",
+    "LabelDP",
     "LeakageMonitor",
     "LeakageTap",
     "MaxNormAlignment",
@@ -24,6 +34,7 @@ __all__ = [
     "attacks",
     "monitor",
     "ops",
+    "randomize_labels",
     "solve_sum_kl",
     "with_labels",
 ]

@@ -1,8 +1,10 @@
 """Atomic file writing."""
 
+import contextlib
 import json
 import os
 import secrets
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,29 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def create_secret(path: Path, text: str) -> None:
+    """Creates a file that only its owner can read, whole or not at all. Of two racing writers one wins."""
+    try:
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=f".{path.name}.") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+            with contextlib.suppress(FileExistsError):
+                os.link(file.name, path)
+        sync_folder(path.parent)
+    except OSError as error:
+        raise InputError(f"Cannot create {path}: {error.strerror}. Choose another path.") from error
+
+
+def sync_folder(path: Path) -> None:
+    """Makes the folder's list of names survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_json(path: str | os.PathLike[str], document: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ struct KernelContext;
 struct ShapeContext;
 struct Shape;
 
-enum DataType { kFloat = 1, kDouble = 2, kBFloat16 = 14, kHalf = 19, kUint32 = 22 };
+enum DataType { kFloat = 1, kDouble = 2, kInt64 = 9, kBFloat16 = 14, kHalf = 19, kUint32 = 22 };
 enum Code { kOk = 0, kInvalidArgument = 3, kInternal = 13 };
 
 using ShapeFunction = void (*)(ShapeContext*, Status*);

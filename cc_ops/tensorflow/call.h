@@ -50,10 +50,12 @@ class Call {
     return static_cast<const T*>(TensorData(input.get()));
   }
 
+  int64_t Size(int index) { return TensorElementCount(Input(index).get()); }
+
   // An empty tensor stands for none, and gives null.
   template <class T>
   const T* Optional(int index, int64_t size, const char* name) {
-    return TensorElementCount(Input(index).get()) ? Required<T>(index, size, name) : nullptr;
+    return Size(index) ? Required<T>(index, size, name) : nullptr;
   }
 
   // Output 0, in input 0's own buffer if nothing else reads that.
@@ -65,11 +67,14 @@ class Call {
                                              status_.get()));
   }
 
+  template <class T>
+  T* NewVector(int index, DataType type, int64_t size) {
+    return static_cast<T*>(
+        Data(AllocateOutput(context_, index, type, &size, 1, size * sizeof(T), status_.get())));
+  }
+
   void OutputVector(int index, const std::vector<double>& values) {
-    const int64_t size = values.size();
-    void* out = Data(
-        AllocateOutput(context_, index, kDouble, &size, 1, size * sizeof(double), status_.get()));
-    std::copy(values.begin(), values.end(), static_cast<double*>(out));
+    std::copy(values.begin(), values.end(), NewVector<double>(index, kDouble, values.size()));
   }
 
  private:

@@ -3,6 +3,7 @@
 
 #include "cc_ops/core/auc.h"
 #include "cc_ops/core/class_memory.h"
+#include "cc_ops/core/keyed_draws.h"
 #include "cc_ops/core/max_norm.h"
 #include "cc_ops/core/sum_kl.h"
 #include "cc_ops/tensorflow/call.h"
@@ -66,6 +67,19 @@ void NormPairs(Call& call) {
   call.OutputVector(0, {counts.wins, counts.pairs});
 }
 
+void Draws(Call& call) {
+  KeyWords key;
+  if (const auto* words = call.Optional<uint32_t>(0, key.size(), "key words")) {
+    std::copy_n(words, key.size(), key.begin());
+  } else {
+    key = FreshKey().words;
+  }
+  const int64_t count = call.Size(1);
+  const auto* tags = call.Required<int64_t>(2, count, "tags");
+  KeyedDraws(key, call.Required<int64_t>(1, count, "ids"), tags, count, ChooseIsa(""),
+             call.NewVector<int64_t>(0, kInt64, 2 * count));
+}
+
 void CopyShape(ShapeContext* context, int input, int output, Status* status) {
   Shape* shape = NewShapeHandle();
   ShapeInferenceContextGetInput(context, input, shape, status);
@@ -117,6 +131,8 @@ const char* const missing = [] {
            guarded, true, GuardShapes, Call::Kernel<MaxNorm>);
   Register("LabelguardNormPairs", floats, {"gradients: T", "labels: float", "threads: int32"},
            {"counts: double"}, false, VectorShape<0, 2>, Call::Kernel<NormPairs>);
+  Register("LabelguardKeyedDraws", {}, {"key: uint32", "ids: int64", "tags: int64"},
+           {"draws: int64"}, true, VectorShape<0, -1>, Call::Kernel<Draws>);
   return static_cast<const char*>(nullptr);
 }();
 

@@ -113,7 +113,10 @@ def test_what_each_guard_stops_on_the_bank_data(data_dir, tmp_path):
 
 def test_gain_kept_on_movielens(data_dir):
     task = Task.of(read_table(data_dir / "movielens-small-ratings.csv.gz"), "rating", positive=">=4.5")
-    data, least = prepare(task, 0), {"max-norm": 0.7, "sum-kl-paper": 0.7, "sum-kl": 0.55}
+    data, least = (
+        prepare(task, 0),
+        {"max-norm": 0.7, "sum-kl-paper": 0.7, "sum-kl": 0.55, "label-dp:1": 0.55, "label-dp:2": 0.8},
+    )
     auc = {
         guard: train(data, parse_guard(guard), epochs=6, batch_size=1024, seed=0, recipe=Recipe()).test_auc
         for guard in ("none", "frozen", *least)
@@ -121,6 +124,16 @@ def test_gain_kept_on_movielens(data_dir):
     assert auc["none"] - auc["frozen"] > 0.1, "a guard that sends zeros must lose the partner's gain"
     for guard, share in least.items():
         assert (auc[guard] - auc["frozen"]) / (auc["none"] - auc["frozen"]) >= share
+
+
+@pytest.mark.parametrize("epochs", [1, 10])
+def test_on_canaries_the_best_attack_reaches_label_dps_bound_and_none_exceeds_it(log, tmp_path, epochs):
+    options = ["--label", "click", "--epochs", epochs, "--canaries", 0.5, "--batch-size", 512]
+    log.write_text(log.read_text().replace("0,0\n", "0,1\n").replace("5,0\n", "5,1\n"))  # More positives.
+    runs = evaluate(tmp_path, log, *options, guards=["label-dp:1", "none"][: 1 + (epochs == 1)])[1]
+    best = {guard: max(run["canary_auc"].values()) for guard, run in runs.items()}
+    assert best["label-dp:1"] == pytest.approx(0.731, abs=0.04)
+    assert best.get("none", 1) > 0.99
 
 
 def test_the_report_is_self_contained_and_escapes_names(log, tmp_path):

@@ -48,6 +48,7 @@ class Task:
 class Side:
     features: Features
     vocabulary_size: int
+    training_rows: int
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,9 @@ class Dataset:
     test: np.ndarray
 
     def inputs(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Both sides' IDs and numbers, then the example IDs."""
         sides = (self.partner.features, self.own.features)
-        return [array[rows] for side in sides for array in (side.ids, side.numeric)]
+        return [*(array[rows] for side in sides for array in (side.ids, side.numeric)), rows]
 
 
 def prepare(task: Task, seed: int, canary_share: float = 0.0) -> Dataset:
@@ -83,6 +85,6 @@ def prepare(task: Task, seed: int, canary_share: float = 0.0) -> Dataset:
 
     def side(names: list[str]) -> Side:
         encoder = Encoder.fit(task.table, names, train)
-        return Side(encoder.transform(task.table), encoder.vocabulary_size)
+        return Side(encoder.transform(task.table), encoder.vocabulary_size, len(train))
 
     return Dataset(side(task.partner), side(task.own), labels, canaries, train, validation, test)

@@ -14,12 +14,14 @@ _STRENGTHS = {
     "isotropic": 25.0,
     "sum-kl": 0.16,
     "sum-kl-paper": 0.16,
+    "label-dp": 1.0,
 }
-DEFAULT_GUARDS = ("none", "frozen", "max-norm", "sum-kl-paper:0.16", "sum-kl:0.16")
+DEFAULT_GUARDS = ("none", "frozen", "max-norm", "sum-kl-paper:0.16", "sum-kl:0.16", "label-dp:1")
 SWEEP = (
     *("none", "frozen", "max-norm", "sum-kl-paper:0.16"),
     *(f"isotropic:{power}" for power in (25, 250, 2500)),
     *(f"sum-kl:{target}" for target in (0.64, 0.16, 0.04)),
+    *(f"label-dp:{epsilon}" for epsilon in (0.4, 1, 2)),
 )
 
 

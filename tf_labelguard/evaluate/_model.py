@@ -20,8 +20,12 @@ class Recipe:
     width: int = 128
     embedding_size: int = 8
     learning_rate: float = 1e-3
-    wide_gain: float = 10.0  # Adam moves each weight at one pace; this lets the wide part keep up.
+    wide_gain: float = 30.0  # Adam moves each weight at one pace; this lets the wide part keep up.
     noise_floor: float | None = None
+    distance_correlation: float = 0.0
+    wide_shrinkage: float = 2.0  # The precision of a Gaussian prior on each ID's effect on the logit.
+    deep_shrinkage: float = 300.0  # The same for ID vectors.
+    averaging: bool = True  # Whether predictions use a moving average of the weights.
 
 
 def _inputs(side: Side) -> list[Any]:
@@ -32,11 +36,15 @@ def _inputs(side: Side) -> list[Any]:
 def _wide_and_dense(side: Side, inputs: list[Any], recipe: Recipe) -> tuple[list[Any], list[Any]]:
     """One party's linear terms, and its inputs to a deep network."""
     (ids, numeric), wide, dense = inputs, [], []
+
+    def table(size: int, initializer: str, precision: float) -> Any:
+        prior = keras.regularizers.L2(precision / 2 / side.training_rows) if precision else None
+        return keras.layers.Embedding(side.vocabulary_size, size, initializer, prior)(ids)
+
     if ids.shape[1]:
-        weights = keras.layers.Embedding(side.vocabulary_size, 1, embeddings_initializer="zeros")(ids)
-        wide.append(keras.ops.sum(weights, axis=1) * (recipe.wide_gain / ids.shape[1] ** 0.5))
-        vectors = keras.layers.Embedding(side.vocabulary_size, recipe.embedding_size)(ids)
-        dense.append(keras.layers.Flatten()(vectors))
+        gain = recipe.wide_gain / ids.shape[1] ** 0.5
+        wide.append(keras.ops.sum(table(1, "zeros", recipe.wide_shrinkage * gain**2), axis=1) * gain)
+        dense.append(keras.layers.Flatten()(table(recipe.embedding_size, "uniform", recipe.deep_shrinkage)))
     if numeric.shape[1]:
         wide.append(keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")(numeric))
         dense.append(numeric)
@@ -50,7 +58,7 @@ def _deep(parts: list[Any], widths: list[int]) -> Any:
     return x
 
 
-def _partner(side: Side, recipe: Recipe) -> keras.Model:
+def build_partner(side: Side, recipe: Recipe) -> keras.Model:
     """Its wide part crosses the cut as one more column, so that the guard covers it too."""
     inputs = _inputs(side)
     wide, dense = _wide_and_dense(side, inputs, recipe)
@@ -58,7 +66,7 @@ def _partner(side: Side, recipe: Recipe) -> keras.Model:
     return keras.Model(inputs, cut, name="partner")
 
 
-def _head(side: Side, recipe: Recipe) -> keras.Model:
+def build_head(side: Side, recipe: Recipe) -> keras.Model:
     cut, inputs = keras.Input([recipe.width + 1]), _inputs(side)
     wide, dense = _wide_and_dense(side, inputs, recipe)
     logit = keras.layers.Dense(1)(_deep([cut[:, :-1], *dense], [128, 128, 128]))
@@ -66,9 +74,12 @@ def _head(side: Side, recipe: Recipe) -> keras.Model:
     return keras.Model([cut, *used] if used else cut, sum(wide, logit + cut[:, -1:]), name="head")
 
 
-def _noise_guard(spec: GuardSpec, seed: int, noise_floor: float | None) -> Guard:
+def build_guard(spec: GuardSpec, head: keras.Model, recipe: Recipe, **options: Any) -> Guard:
+    """`options` are `seed`, or what LabelDP needs to know of keys and IDs."""
+    dp_options = {"distance_correlation": recipe.distance_correlation, **options}
+    shared: dict[str, Any] = {name: dp_options.get(name) for name in ("seed", "distance_correlation")}
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "seed=")  # This is an experiment, and should repeat.
+        warnings.filterwarnings("ignore", "seed=")  # An experiment should repeat.
         match spec.name:
             case "none":
                 return layers.LeakageTap()
@@ -77,21 +88,25 @@ def _noise_guard(spec: GuardSpec, seed: int, noise_floor: float | None) -> Guard
             case "isotropic":
                 return IsotropicNoise(spec.strength)
             case "max-norm":
-                return layers.MaxNormAlignment(seed=seed)
+                return layers.MaxNormAlignment(**shared)
             case "max-norm-positives":
-                return layers.MaxNormAlignment(align="positives", seed=seed)
-            case "sum-kl-paper":
-                return layers.SumKLNoise(sum_kl=spec.strength, noise_floor=0, seed=seed)
+                return layers.MaxNormAlignment(align="positives", **shared)
+            case "label-dp":
+                return layers.LabelDP(head, epsilon=spec.strength, **dp_options)
             case _:
-                return layers.SumKLNoise(sum_kl=spec.strength, noise_floor=noise_floor, seed=seed)
+                floor = 0 if spec.name == "sum-kl-paper" else recipe.noise_floor
+                return layers.SumKLNoise(sum_kl=spec.strength, noise_floor=floor, **shared)
 
 
 def build_model(data: Dataset, spec: GuardSpec, recipe: Recipe, seed: int) -> tuple[keras.Model, Guard]:
     """A model from `Dataset.inputs` to a logit, and its guard. One seed gives one start for all guards."""
     keras.utils.set_random_seed(seed)
-    partner, head = _partner(data.partner, recipe), _head(data.own, recipe)
-    theirs, own = _inputs(data.partner), _inputs(data.own)
-    guard = _noise_guard(spec, seed, recipe.noise_floor)
-    used = [x for x in own if x.shape[1]]
-    cut = guard(partner(theirs))
-    return keras.Model([*theirs, *own], head([cut, *used] if used else cut)), guard
+    partner, head = build_partner(data.partner, recipe), build_head(data.own, recipe)
+    theirs, own, ids = _inputs(data.partner), _inputs(data.own), keras.Input([], dtype="int64")
+    guard = build_guard(spec, head, recipe, seed=seed, ledger_ids=0)  # No label changes here.
+    cut, used = partner(theirs), [x for x in own if x.shape[1]]
+    if isinstance(guard, layers.LabelDP):
+        logit = guard([cut, *used] if used else cut, ids=ids)
+    else:
+        logit = head([guard(cut), *used] if used else guard(cut))
+    return keras.Model([*theirs, *own, ids], logit), guard

@@ -1,6 +1,8 @@
 """Trains the reference model once, under one guard, with the partner attacking all the while."""
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
@@ -19,6 +21,7 @@ from tf_labelguard.layers import with_labels
 from tf_labelguard.layers._guard import Crossing, Guard
 
 _PREDICT_ROWS = 16_384
+_AVERAGED_EPOCHS, _MOST_AVERAGED_STEPS = 0.5, 50
 
 
 def _auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
@@ -27,52 +30,63 @@ def _auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
 
 
 class _Trainer:
-    def __init__(self, model: keras.Model, guard: Guard, recipe: Recipe) -> None:
-        self._model, self._guard = model, guard
+    def __init__(self, model: keras.Model, guard: Guard, recipe: Recipe, steps: int, watched: bool) -> None:
+        self.model, self._guard, self._watched = model, guard, watched
         self._optimizer = keras.optimizers.Adam(recipe.learning_rate)
         self._optimizer.build(model.trainable_variables)
         self._loss = with_labels(keras.losses.BinaryCrossentropy(from_logits=True))
+        self._momentum = math.exp(-1 / min(_AVERAGED_EPOCHS * steps, _MOST_AVERAGED_STEPS))
+        self._means = [tf.Variable(tf.zeros(v.shape)) for v in model.trainable_variables if recipe.averaging]
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in model.inputs]
         self.step = tf.function(self._step, [specs, tf.TensorSpec([None, 1])], autograph=False)
-        self._predict = tf.function(lambda inputs: model(inputs)[:, 0], [specs], autograph=False)
-        self._predict = self._predict.get_concrete_function()  # Spares a false warning about retracing.
+        predict = tf.function(lambda inputs: model(inputs)[:, 0], [specs], autograph=False)
+        self._predict = predict.get_concrete_function()  # Spares a false warning about retracing.
 
     def _step(self, inputs: list[tf.Tensor], labels: tf.Tensor) -> list[tf.Tensor]:
-        crossings: list[Crossing] = []
-        self._guard._runtime.observers[:] = [crossings.append]
+        seen: list[tf.Tensor] = []
+
+        def observe(crossing: Crossing) -> None:
+            seen.extend([crossing.embeddings, crossing.clean, crossing.sent])
+            seen.extend(crossing.candidates() if crossing.candidates else _candidates(crossing, logits))
+
+        self._guard._runtime.observers[:] = [observe] if self._watched else []
         with tf.GradientTape() as tape:
-            logits = self._model(inputs, training=True)
-            loss = self._loss(labels, logits)
-        variables = self._model.trainable_variables
+            logits = self.model(inputs, training=True)
+            loss = sum(self.model.losses, self._loss(labels, logits))
+        variables = self.model.trainable_variables
         self._optimizer.apply(tape.gradient(loss, variables), variables)
         self._guard._runtime.observers.clear()
-        return [crossings[0].embeddings, crossings[0].clean, crossings[0].sent, logits]
+        for mean, variable in zip(self._means, variables, strict=False):
+            mean.assign_sub((1 - self._momentum) * (mean - variable))
+        return seen
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        pairs = list(zip(self._means, self.model.trainable_variables, strict=False))
+        latest = [variable.numpy() for _, variable in pairs]
+        for mean, variable in pairs:
+            variable.assign(mean / (1 - self._momentum ** int(self._optimizer.iterations)))
+        yield
+        for value, (_, variable) in zip(latest, pairs, strict=True):
+            variable.assign(value)
 
     def logits(self, data: Dataset, rows: np.ndarray) -> np.ndarray:
         parts = np.array_split(rows, len(rows) // _PREDICT_ROWS + 1)
-        return np.concatenate(
-            [self._predict([*map(tf.constant, data.inputs(part))]) for part in parts]
-        ).astype(np.float64)
+        logits = [self._predict([*map(tf.constant, data.inputs(part))]) for part in parts]
+        return np.concatenate(logits).astype(np.float64)
+
+
+def _candidates(crossing: Crossing, logits: tf.Tensor) -> list[tf.Tensor]:
+    """A row's gradient is (p - y) J, so the other label's is -(1 - p) / p times this one, or the inverse."""
+    positive, clean = crossing.labels[:, None] == 1, crossing.clean
+    other = -clean * tf.exp(tf.clip_by_value(tf.where(positive, logits, -logits), -15, 15))
+    return [tf.where(positive, other, clean), tf.where(positive, clean, other)]
 
 
 def _as_batch(data: Dataset, rows: np.ndarray, outputs: list[tf.Tensor], sampled: bool) -> Batch:
-    embeddings, clean, sent, logits = (np.asarray(tensor) for tensor in outputs)
-    labels, canaries = data.labels[rows], data.canaries[rows]
-    if not sampled:
-        return Batch(sent, labels, ids=rows, canaries=canaries)
-    # A row's gradient is (p - y) J, so the other label's is -(1 - p) / p times this one, or the inverse.
-    positive = labels[:, None] == 1
-    other = -clean * np.exp(np.clip(np.where(positive, logits, -logits), -15, 15))
-    return Batch(
-        sent,
-        labels,
-        clean=clean,
-        embeddings=embeddings,
-        ids=rows,
-        canaries=canaries,
-        if_negative=np.where(positive, other, clean),
-        if_positive=np.where(positive, clean, other),
-    )
+    embeddings, clean, sent, if_negative, if_positive = (np.asarray(tensor) for tensor in outputs)
+    more = {"clean": clean, "embeddings": embeddings, "if_negative": if_negative, "if_positive": if_positive}
+    return Batch(sent, data.labels[rows], ids=rows, canaries=data.canaries[rows], **(more if sampled else {}))
 
 
 def train(
@@ -86,7 +100,8 @@ def train(
     watch: Watch | None = None,
     on_step: Callable[[], None] = lambda: None,
 ) -> Utility:
-    trainer = _Trainer(*build_model(data, spec, recipe, seed), recipe)
+    steps = -(-len(data.train) // batch_size)
+    trainer = _Trainer(*build_model(data, spec, recipe, seed), recipe, steps, watch is not None)
     rng = np.random.default_rng([seed, 1])
     best: tuple[float | None, int, np.ndarray] | None = None
     for epoch in range(1, epochs + 1):
@@ -95,14 +110,15 @@ def train(
         for step, rows in enumerate(batches):
             outputs = trainer.step(data.inputs(rows), data.labels[rows, None])
             if watch:
-                sampled = watch.wants(step, len(batches), epochs, batch_size)
+                sampled = watch.wants(step, steps, epochs, batch_size)
                 watch.observe(_as_batch(data, rows, outputs, sampled), sampled=sampled)
             on_step()
         if watch:
             watch.end_epoch()
-        score = _auc(trainer.logits(data, data.validation), data.labels[data.validation])
-        if best is None or best[0] is None or (score or 0) > best[0]:
-            best = score, epoch, trainer.logits(data, data.test)
+        with trainer.averaged():
+            score = _auc(trainer.logits(data, data.validation), data.labels[data.validation])
+            if best is None or best[0] is None or (score or 0) > best[0]:
+                best = score, epoch, trainer.logits(data, data.test)
 
     assert best is not None
     (score, epoch, logits), labels = best, data.labels[data.test]

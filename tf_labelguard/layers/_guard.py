@@ -1,5 +1,6 @@
 """The base of the guards: an identity going forward, a mechanism going backward."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import tensorflow as tf
 from tf_labelguard import _checks
 from tf_labelguard.layers import _handoff
 from tf_labelguard.layers._saving import read_format, require_tensorflow, with_format
-from tf_labelguard.ops import _keys
+from tf_labelguard.ops import _distance_correlation, _keys
 from tf_labelguard.ops._batch import Guarded
 from tf_labelguard.ops._cell import Cell, PerReplica
 from tf_labelguard.ops._inputs import as_rows, binary_labels, shaped_like
@@ -33,6 +34,8 @@ class Crossing(NamedTuple):
     report: tf.Tensor
     path: str
     use: int
+    # The rows that the other label would have sent: [if negative, if positive]. Only LabelDP knows them.
+    candidates: Callable[[], list[tf.Tensor]] | None = None
 
 
 @dataclass(eq=False)
@@ -46,12 +49,15 @@ class _Runtime:
 
 
 class Guard(keras.layers.Layer):
-    def __init__(self, *, enabled: bool, path: str, seed: int | None, **kwargs: Any) -> None:
+    def __init__(
+        self, *, enabled: bool, path: str, seed: int | None, distance_correlation: float = 0.0, **kwargs: Any
+    ) -> None:
         require_tensorflow()
         super().__init__(**{**kwargs, "autocast": False})
         if not isinstance(enabled, bool):
             raise ValueError(f"enabled must be True or False, but is {enabled!r}.")
         self.enabled = enabled
+        self.distance_correlation = _checks.number("distance_correlation", distance_correlation, zero=True)
         self._wanted_path = _checks.choice("path", path, PATHS)
         self.supports_masking = True
         self._runtime = _Runtime(_keys.check_seed(seed))
@@ -65,6 +71,8 @@ class Guard(keras.layers.Layer):
         # No seed: a reloaded model draws secret noise.
         config = keras.layers.Layer.get_config(self)
         kept = {name: config[name] for name in ("name", "trainable", "dtype") if name in config}
+        if self.distance_correlation:
+            kept["distance_correlation"] = self.distance_correlation
         return with_format({**kept, "enabled": self.enabled, "path": self._wanted_path})
 
     @classmethod
@@ -124,14 +132,26 @@ class NoiseGuard(Guard):
             raise ValueError(f"{type(self).__name__} guards one dense float tensor. Pad or cast the cut.")
         if not self._will_train(training):
             return self._for_inference(inputs) if self.enabled else inputs
-        ticket = _handoff.Ticket(self, labels, self._needs_labels or watched)
+        penalised = self.enabled and bool(self.distance_correlation)
+        ticket = _handoff.Ticket(self, labels, self._needs_labels or watched or penalised)
 
         def backward(gradient: tf.Tensor) -> tf.Tensor:
             gradient = tf.convert_to_tensor(gradient)
             gradient.set_shape(inputs.shape)
             return shaped_like(self._backward(as_rows(gradient), inputs, ticket), gradient)
 
-        return tf.custom_gradient(lambda cut: (tf.identity(cut), backward))(inputs)
+        outputs = tf.custom_gradient(lambda cut: (tf.identity(cut), backward))(inputs)
+        if penalised:  # On the outputs, so that its gradient passes through the guard.
+            if labels is None:
+                ticket.penalty = functools.partial(self._penalty, outputs)
+            else:
+                self.add_loss(self._penalty(outputs, labels))
+        return outputs
+
+    def _penalty(self, outputs: tf.Tensor, labels: Any) -> tf.Tensor:
+        rows = as_rows(outputs)
+        y = binary_labels(labels, rows, "portable")
+        return self.distance_correlation * _distance_correlation.penalty(rows, tf.stack([1 - y, y], 1))
 
     def _backward(self, clean: tf.Tensor, inputs: tf.Tensor, ticket: _handoff.Ticket) -> tf.Tensor:
         ticket.close()

@@ -7,7 +7,7 @@ so replicas cannot see each other's, and a traced function cannot keep an old ba
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,10 @@ _AMBIGUOUS = (
     "{name} cannot tell which labels belong to its forward pass. Wrap only the loss of the one label to "
     "protect in with_labels, and compute it before the next forward pass; or call the layer with labels=."
 )
+_UNPAIRED = (
+    "{name} has several outputs, and needs the labels of each. Wrap every output's loss in with_labels and "
+    "give it that output unchanged; or call the layer with labels=, in the structure of the outputs."
+)
 
 
 @dataclass
@@ -30,6 +34,9 @@ class Claim:
 
     labels: Any
     probabilities: Callable[[], tf.Tensor | None] = lambda: None
+    predictions: Any = None
+    from_logits: bool | None = None
+    binary: bool | None = None  # Whether each column is its own task.
     contested: bool = False  # Another loss came with other labels, and no forward pass of its own.
     shared: bool = False  # It filled several tickets, so one of them may be another batch's.
     backward_at: int = -1
@@ -40,9 +47,13 @@ def _graph() -> Any:
 
 
 class Ticket:
-    def __init__(self, owner: Any, labels: Any, wants_labels: bool) -> None:
+    def __init__(self, owner: Any, labels: Any, wants_labels: bool, outputs: Sequence[Any] = ()) -> None:
         self.owner, self.graph, self.wants_labels = owner, _graph(), wants_labels
         self.claim = None if labels is None else Claim(labels)
+        # With several outputs, each gets the labels of the loss that is given that very tensor.
+        self.outputs = outputs if len(outputs) > 1 else ()
+        self.claims: dict[int, Claim] = {}
+        self.penalty: Callable[[Any], tf.Tensor] | None = None  # Of the labels; it joins their loss.
         # Which call of the layer this is, within one step.
         self.use = sum(ticket.owner is owner for ticket in _desk.open_tickets())
         _desk.tickets.add(self)
@@ -51,8 +62,26 @@ class Ticket:
     def close(self) -> None:
         _desk.tickets.discard(self)
 
+    @property
+    def _name(self) -> str:
+        return f"{type(self.owner).__name__} '{self.owner.name}'"
+
+    def redeem_each(self, structure: Any) -> list[Claim]:
+        """One claim for each output. `structure` is how the outputs are nested."""
+        if not self.outputs:
+            return [self.redeem()]
+        if self.claim is None:
+            claims = [self.claims[index] for index in sorted(self.claims)]
+        elif isinstance(structure, dict) and isinstance(labels := self.claim.labels, dict):
+            claims = [Claim(labels[name]) for name in sorted(structure) if name in labels]
+        else:
+            claims = [Claim(labels) for labels in tf.nest.flatten(self.claim.labels)]
+        if len(claims) != len(self.outputs):
+            raise ValueError(_UNPAIRED.format(name=self._name))
+        return claims
+
     def redeem(self) -> Claim:
-        name = f"{type(self.owner).__name__} '{self.owner.name}'"
+        name = self._name
         if self.claim is None:
             raise ValueError(_NO_LABELS.format(name=name))
         if self.claim.contested or (self.claim.shared and self.claim.backward_at != _desk.clock):
@@ -82,7 +111,12 @@ def tape_is_recording() -> bool:
 
 def offer(claim: Claim, loss: tf.Tensor) -> tf.Tensor:
     """Fills the waiting tickets, and returns the loss to differentiate."""
-    tickets = [ticket for ticket in _desk.open_tickets() if ticket.wants_labels]
+    for ticket in _desk.open_tickets():
+        for index, output in enumerate(ticket.outputs):
+            if output is claim.predictions:
+                ticket.claims[index] = claim
+                return loss
+    tickets = [ticket for ticket in _desk.open_tickets() if ticket.wants_labels and not ticket.outputs]
     waiting = [ticket for ticket in tickets if ticket.claim is None]
     if not waiting:
         last = _desk.last()
@@ -92,6 +126,9 @@ def offer(claim: Claim, loss: tf.Tensor) -> tf.Tensor:
         return loss
     for ticket in waiting:
         ticket.claim = claim
+        if ticket.penalty:
+            penalty = tf.cast(ticket.penalty(claim.labels), loss.dtype)
+            loss += penalty - tf.stop_gradient(penalty)
     _desk.last = weakref.ref(claim)
     claim.shared = len(waiting) > 1
     if not claim.shared:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_labelguard.layers import _handoff
 from tf_labelguard.layers._saving import read_format, register, require_tensorflow, with_format
 
+_BINARY = (keras.losses.binary_crossentropy, keras.losses.binary_focal_crossentropy)
 _ON_PROBABILITIES = (
     keras.losses.binary_crossentropy,
     keras.losses.categorical_crossentropy,
@@ -37,8 +38,19 @@ class WithLabels(keras.losses.Loss):
         value = (self.loss if whole else super().__call__)(y_true, y_pred, sample_weight)
         # Under weights, a prediction no longer tells how long its row's gradient is.
         weighted = sample_weight is not None
-        claim = _handoff.Claim(y_true, lambda: None if weighted else self._probabilities(y_pred))
+        function = getattr(self.loss, "fn", self.loss)
+        claim = _handoff.Claim(
+            y_true,
+            lambda: None if weighted else self._probabilities(y_pred),
+            y_pred,
+            self._from_logits,
+            True if function in _BINARY else False if function in _ON_PROBABILITIES else None,
+        )
         return _handoff.offer(claim, value)
+
+    @property
+    def _from_logits(self) -> bool | None:
+        return getattr(self.loss, "from_logits", False if self.loss in _ON_PROBABILITIES else None)
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         if y_true.shape.rank == 1 and y_pred.shape[1:] == [1]:
@@ -49,8 +61,7 @@ class WithLabels(keras.losses.Loss):
 
     def _probabilities(self, y_pred: Any) -> tf.Tensor | None:
         """Each row's predicted chance of being positive, if the loss says what `y_pred` means."""
-        from_logits = getattr(self.loss, "from_logits", False if self.loss in _ON_PROBABILITIES else None)
-        if from_logits is None:
+        if (from_logits := self._from_logits) is None:
             return None
         scores = tf.cast(y_pred, tf.float32)
         if scores.shape[1:] == [2]:

@@ -23,6 +23,8 @@ class MaxNormAlignment(NoiseGuard):
         align: "all" aligns to the longest row and needs no labels (Algorithm 6). "positives" aligns to
             the worst-predicted positive (Algorithm 5), given an unweighted cross-entropy
             wrapped in `with_labels`. Otherwise it aligns to the longest positive row.
+        distance_correlation: The weight of a penalty on what the cut itself tells of the label. With
+            `labels=` it is added to the layer's `losses`.
         enabled: False passes the gradient on untouched.
         path: "auto", "native" or "portable".
         seed: Makes the noise predictable, so only for tests and experiments. It is never saved.
@@ -35,12 +37,15 @@ class MaxNormAlignment(NoiseGuard):
         self,
         *,
         align: str = "all",
+        distance_correlation: float = 0.0,
         enabled: bool = True,
         path: str = "auto",
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(enabled=enabled, path=path, seed=seed, **kwargs)
+        super().__init__(
+            enabled=enabled, path=path, seed=seed, distance_correlation=distance_correlation, **kwargs
+        )
         self.align = _checks.choice("align", align, _max_norm.ALIGNMENTS)
         self._needs_labels = align == "positives"
 

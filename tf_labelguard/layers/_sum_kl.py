@@ -28,6 +28,8 @@ class SumKLNoise(NoiseGuard):
         noise_floor: Variance added in every direction, as a multiple of the larger class variance. The
             default is the cut's width, and at least 64. 0 is the published method, which
             gives every label away to the residual attack.
+        distance_correlation: The weight of a penalty on what the cut itself tells of the label. With
+            `labels=` it is added to the layer's `losses`.
         enabled: False passes the gradient on untouched.
         path: "auto", "native" or "portable".
         seed: Makes the noise predictable, so only for tests and experiments. It is never saved.
@@ -43,12 +45,15 @@ class SumKLNoise(NoiseGuard):
         error_bound: float | None = None,
         power_scale: float | None = None,
         noise_floor: float | None = None,
+        distance_correlation: float = 0.0,
         enabled: bool = True,
         path: str = "auto",
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(enabled=enabled, path=path, seed=seed, **kwargs)
+        super().__init__(
+            enabled=enabled, path=path, seed=seed, distance_correlation=distance_correlation, **kwargs
+        )
         self._settings = _sum_kl.SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from tf_labelguard.layers import MaxNormAlignment, SumKLNoise
+from tf_labelguard.layers import LabelDP, MaxNormAlignment, SumKLNoise
 from tf_labelguard.layers._guard import Guard
 from tf_labelguard.monitor._report import Report
 
@@ -31,14 +31,14 @@ class LeakBudgetExceeded(RuntimeError):
 
 def _remedy(attack: str, guard: Guard) -> str:
     if attack in ("embedding", "completion"):
-        return "The partner's embedding itself predicts the label, and no noise on gradients hides that."
+        return "The embedding itself predicts the label, and no noise hides that. Try distance_correlation=."
     if not guard.enabled:
-        return "This cut has no guard. Put SumKLNoise() there."
+        return "This cut has no guard. Put SumKLNoise() or LabelDP there."
     if isinstance(guard, MaxNormAlignment):
-        return "Max-norm stops only the norm attack. Use SumKLNoise()."
+        return "Max-norm stops only the norm attack. Use SumKLNoise() or LabelDP."
     if isinstance(guard, SumKLNoise) and attack in ("residual", "probe"):
         return "Raise noise_floor to its default (leave it out) or above."
-    return "Lower the guard's strength setting."
+    return "Lower epsilon." if isinstance(guard, LabelDP) else "Lower sum_kl, or use LabelDP."
 
 
 class Budget:

@@ -36,8 +36,9 @@ def check_seed(seed: int | None) -> int | None:
     return _checks.count("seed", seed, least=0)
 
 
-def seeded_words(*parts: object) -> np.ndarray:
-    return np.frombuffer(hashlib.sha256(repr((*parts, replica_id())).encode()).digest(), "<u4")
+def seeded_words(seed: int, replica: int | None = None) -> np.ndarray:
+    parts = (seed, replica_id() if replica is None else replica)
+    return np.frombuffer(hashlib.sha256(repr(parts).encode()).digest(), "<u4")
 
 
 class KeyStream:

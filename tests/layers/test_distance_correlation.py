@@ -1,0 +1,69 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from scipy.spatial.distance import cdist
+from split import bce, click_data, fit, received, split_model
+from support import norm_leak
+
+import tf_labelguard as lg
+from tf_labelguard.ops import _distance_correlation
+
+X, Y = click_data()
+
+
+def by_definition(x, y):
+    a, b = (d - d.mean(0) - d.mean(1)[:, None] + d.mean() for d in (cdist(x, x), cdist(y, y)))
+    return (a * b).mean() / np.sqrt((a * a).mean() * (b * b).mean())
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
+def test_it_equals_the_definition_at_any_scale(scale):
+    value = _distance_correlation.squared(tf.constant(X * scale), np.hstack([1 - Y, Y]))
+    assert float(value) == pytest.approx(by_definition(X, Y), rel=0.01)
+
+
+def test_one_class_and_equal_rows_give_a_finite_gradient():
+    for x, y in ((tf.constant(X), 0 * Y), (tf.ones_like(X), Y)):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            value = _distance_correlation.penalty(x, np.hstack([1 - y, y]))
+        assert np.isfinite(tape.gradient(value, x)).all()
+
+
+@pytest.mark.parametrize("kind", ["sum-kl", "label-dp"])
+def test_the_penalty_lowers_what_the_cut_tells(kind):
+    def told(weight):
+        keras.utils.set_random_seed(0)
+        x, options = keras.Input([8]), {"seed": 0, "distance_correlation": weight}
+        cut, head = keras.layers.Dense(2)(x), keras.layers.Dense(1)
+        guarded = lg.LabelDP(head, epsilon=3, **options) if kind == "label-dp" else lg.SumKLNoise(**options)
+        model = keras.Model(x, guarded(cut) if kind == "label-dp" else head(guarded(cut)))
+        model.compile(keras.optimizers.Adam(0.03), bce())
+        fit(model, X, Y, epochs=10, batch_size=256)
+        return by_definition(keras.Model(x, cut)(X), Y)
+
+    assert told(1.0) < told(0.0) / 3
+
+
+def test_its_gradient_passes_through_the_guard():
+    def sent(guard):
+        model = split_model(guard)
+        return fit(model, X, Y).history["loss"], received(model)
+
+    (loss, plain), (same_loss, penalised) = (
+        sent(lg.SumKLNoise(seed=0, distance_correlation=weight)) for weight in (0, 100)
+    )
+    assert loss == same_loss
+    assert np.linalg.norm(penalised) > 10 * np.linalg.norm(plain)
+    assert norm_leak(penalised, Y) < 0.6
+    assert (
+        norm_leak(sent(lg.SumKLNoise(power_scale=1e-9, noise_floor=0, distance_correlation=100))[1], Y) > 0.9
+    )
+
+
+def test_with_explicit_labels_it_joins_the_layers_losses():
+    guard = lg.MaxNormAlignment(distance_correlation=2)
+    guard = lg.MaxNormAlignment.from_config(guard.get_config())
+    guard(tf.constant(X), labels=Y, training=True)
+    assert float(sum(guard.losses)) == pytest.approx(2 * np.log(by_definition(X, Y)), rel=0.01)

@@ -1,0 +1,91 @@
+"""Turns true labels into randomised ones: once per ID, or afresh at each call."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_labelguard.layers._label_dp._tasks import Task
+from tf_labelguard.ops import _response
+from tf_labelguard.ops._cell import Cell
+from tf_labelguard.ops._inputs import as_tensor
+
+_LEDGER_TAG = -1
+
+
+def digest(*parts: object) -> int:
+    """A positive int64."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little") + 1
+
+
+def id_numbers(ids: Any) -> tf.Tensor:
+    ids = tf.reshape(as_tensor("ids", ids), [-1])
+    if ids.dtype == tf.string:
+        return tf.bitcast(tf.fingerprint(ids), tf.int64)
+    if not ids.dtype.is_integer:
+        raise ValueError(
+            f"ids must be integers or strings, but are {ids.dtype.name}, which rounds large IDs together. "
+            'Use keras.Input([], dtype="int64").'
+        )
+    return tf.cast(ids, tf.int64)
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """Everything that a draw depends on, apart from the key, the ID and the label."""
+
+    epsilon: float  # For all tasks together.
+    tasks: tuple[Task, ...]
+    name: str
+    revision: int
+
+    @property
+    def task_epsilon(self) -> float:
+        return self.epsilon / sum(task.columns for task in self.tasks)
+
+    def identity(self) -> str:
+        shapes = ",".join(f"{task.columns}x{task.classes}" for task in self.tasks)
+        return f"{self.epsilon.hex()}/{shapes}/{self.revision}/{self.name}"
+
+    def randomize(
+        self, labels: Sequence[tf.Tensor], key: tf.Tensor, ids: tf.Tensor, path: str
+    ) -> list[tf.Tensor]:
+        """`labels` are each task's class numbers. A draw's tag is its label value and its column."""
+        responses, first = [], 0
+        for task, y in zip(self.tasks, labels, strict=True):
+            columns = np.arange(first, first + task.columns, dtype=np.int64) << 32
+            tags = tf.reshape(tf.reshape(y, [-1, task.columns]) + columns, [-1])
+            each = ids if task.columns == 1 else tf.reshape(tf.tile(ids[:, None], [1, task.columns]), [-1])
+            draws = _response.keyed_draws(key, each, tags, path)
+            responses.append(_response.respond(y, draws, self.task_epsilon, task.classes))
+            first += task.columns
+        return responses
+
+    def randomize_afresh(self, labels: Sequence[tf.Tensor], key: tf.Tensor, path: str) -> list[tf.Tensor]:
+        """`key` is from `ops._keys`: empty, or with a nonce that counts calls."""
+        ids = tf.range(tf.size(labels[0], tf.int64) // self.tasks[0].columns)
+        if key.shape[0]:
+            nonce = tf.fill([2], tf.bitcast(key[8:], tf.int64))
+            words = _response.keyed_draws(key[:8], nonce, tf.range(2, dtype=tf.int64), path)
+            key = tf.reshape(tf.bitcast(words, tf.uint32), [8])
+        return self.randomize(labels, key, ids, path)
+
+
+class Key:
+    """A mechanism's own key, derived from the secret, and held where no graph or checkpoint shows it."""
+
+    def __init__(self, secret: bytes, mechanism: Mechanism) -> None:
+        derived = hmac.digest(secret, f"draws/{mechanism.identity()}".encode(), "sha256")
+        self.words = Cell(np.frombuffer(derived, "<u4").copy())
+
+    def pseudonyms(self, ids: tf.Tensor, path: str) -> tf.Tensor:
+        """128 bits for each ID, unrelated to its draws."""
+        return _response.keyed_draws(self.words.read(), ids, tf.zeros_like(ids) + _LEDGER_TAG, path)
+
+
+def fingerprint(secret: bytes) -> int:
+    return digest(hmac.digest(secret, b"fingerprint", "sha256"))
