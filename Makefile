@@ -16,6 +16,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror cc_ops/*/*
 
+protocol: install
+	$(BIN)/python -m grpc_tools.protoc -I tf_labelguard/parties -o tf_labelguard/parties/party.binpb party.proto
+
 install: .venv/installed
 
 .venv/installed: $(BUILD_INPUTS)

@@ -13,7 +13,7 @@ from tf_labelguard.evaluate._watch import Watch
 for name in sys.argv[1:] or ("bank", "movielens"):
     data = prepare(getattr(public_data, name)(), seed=0, canary_share=0.2)
     for width in (8, 32, 128, 512):
-        for floor in sorted({0, 16, 64, max(width, 64)}):
+        for floor in sorted({0, 16, 64, max(width, 64), max(2 * width, 64)}):
             watch = Watch(["residual", "probe", "informed"])
             recipe = Recipe(width=width - 1, noise_floor=floor)  # The wide part adds one column.
             options = {"epochs": 1, "batch_size": 1024, "seed": 0}

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tf_labelguard.evaluate._dataset import Task
-from tf_labelguard.tabular import click_log, read_table
+from tf_labelguard.tabular import Table, click_log, read_table
 
 
 def bank() -> Task:
@@ -19,3 +19,9 @@ def movielens() -> Task:
 
 def generated() -> Task:
     return Task.of(click_log(2_000_000, 0), "click")
+
+
+def adult() -> Table:
+    names = "age workclass fnlwgt education education-num marital-status occupation relationship race sex"
+    names += " capital-gain capital-loss hours-per-week native-country income"
+    return read_table(Path(os.environ["LABELGUARD_DATA"], "adult.data.gz"), columns=names.split())

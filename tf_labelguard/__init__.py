@@ -11,7 +11,7 @@ import wrapt
 from tf_labelguard._solver import SumKLSolution, solve_sum_kl
 
 if TYPE_CHECKING:
-    from tf_labelguard import attacks, monitor, ops
+    from tf_labelguard import attacks, monitor, ops, parties, serving, tiprdc
     from tf_labelguard.layers import (
         DebiasedCrossentropy,
         LabelDP,
@@ -22,29 +22,36 @@ if TYPE_CHECKING:
         with_labels,
     )
     from tf_labelguard.monitor import LeakageMonitor
+    from tf_labelguard.parties import ActiveParty, PassiveParty
 
 __all__ = [
+    "ActiveParty",
     "DebiasedCrossentropy",
     "LabelDP",
     "LeakageMonitor",
     "LeakageTap",
     "MaxNormAlignment",
+    "PassiveParty",
     "SumKLNoise",
     "SumKLSolution",
     "attacks",
     "monitor",
     "ops",
+    "parties",
     "randomize_labels",
+    "serving",
     "solve_sum_kl",
+    "tiprdc",
     "with_labels",
 ]
+_ELSEWHERE = {"LeakageMonitor": "monitor", "ActiveParty": "parties", "PassiveParty": "parties"}
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("attacks", "monitor", "ops"):
+    if name in ("attacks", "monitor", "ops", "parties", "serving", "tiprdc"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
-        package = "monitor" if name == "LeakageMonitor" else "layers"
+        package = _ELSEWHERE.get(name, "layers")
         return getattr(importlib.import_module(f"{__name__}.{package}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

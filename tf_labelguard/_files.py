@@ -25,22 +25,33 @@ def check_writable(path: str | os.PathLike[str], *, source: str | None = None) -
         raise InputError(f"Cannot write {target}: the folder is read-only. Choose another.")
 
 
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """Replaces `path` in one step, so that a reader sees the old file or the new one, whole."""
+def write_bytes(path: str | os.PathLike[str], *parts: bytes, durable: bool = False) -> None:
+    """Replaces `path` in one step, so that a reader sees the old file or the new one, whole.
+
+    With `durable`, the new one survives a power cut from the moment that this returns.
+    """
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
         if target.exists() and not target.is_file():  # A pipe or device cannot be replaced.
-            target.write_text(text, encoding="utf-8")
+            target.write_bytes(b"".join(parts))
             return
-        with draft.open("x", encoding="utf-8") as file:
-            file.write(text)
+        with draft.open("xb") as file:
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
+        if durable:
+            sync_folder(target.parent)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def create_secret(path: Path, text: str) -> None:
@@ -66,5 +77,5 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_json(path: str | os.PathLike[str], document: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
+def write_json(path: str | os.PathLike[str], document: Mapping[str, Any], *, durable: bool = False) -> None:
+    write_bytes(path, json.dumps(document, indent=2, allow_nan=False).encode(), b"\n", durable=durable)

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._errors import InputError, LimitExceeded
 
 __all__ = ["main"]
 
 # Each module has `register(commands)`, which adds a parser whose `run` default does the work.
-_COMMANDS = ("_inspect", "_evaluate", "_audit")
+_COMMANDS = ("_inspect", "_evaluate", "_extractor", "_serve", "_party", "_audit")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,9 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         arguments.run(arguments)
-    except InputError as error:
+    except (InputError, LimitExceeded) as error:
         print(f"labelguard: {error}", file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130
     return 0

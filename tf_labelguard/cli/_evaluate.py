@@ -2,11 +2,11 @@
 
 import argparse
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tf_labelguard._errors import InputError
 from tf_labelguard._files import check_writable, write_json, write_text
+from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
 from tf_labelguard.cli._table_options import add_table_options, comma_list, load_table
 from tf_labelguard.evaluate._guard_specs import DEFAULT_GUARDS, SWEEP, parse_guard
 
@@ -18,24 +18,13 @@ _CANARY_SHARE = 0.1
 _REPORT_MAX_LEAK = 0.75
 
 
-def _within(kind: type, low: float, high: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        value: float = kind(text)
-        if not low <= value <= high:
-            raise argparse.ArgumentTypeError(f"give a number from {low:,} to {high:,}, not {text}")
-        return value
-
-    parse.__name__ = "whole number" if kind is int else "number"
-    return parse
-
-
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "evaluate",
         help="compare the guards' cost and leak",
         description="Train a split Wide & Deep model once per guard, and attack the gradients it sends.",
     )
-    add, count = parser.add_argument, _within(int, 1, 10**9)
+    add = parser.add_argument
     add("file", metavar="FILE", nargs="?", help="CSV, TSV or Parquet (default: a generated click log)")
     add("--partner", metavar="COLS", type=comma_list, action="extend", help="its features (default: all)")
     add("--time", metavar="COL", help="test on the latest rows by this column")
@@ -45,20 +34,20 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         action="append",
         help=f"repeatable (default: {', '.join(DEFAULT_GUARDS)}); also max-norm-positives, isotropic:POWER",
     )
-    add("--epochs", metavar="N", type=count, default=6, help="default: 6")
-    add("--batch-size", metavar="N", type=count, default=1024, help="default: 1024")
-    add("--seed", metavar="N", type=_within(int, 0, 2**31), default=0, help="the first seed (default: 0)")
-    add("--seeds", metavar="N", type=_within(int, 1, 1000), default=1, help="repeat, for 95%% intervals")
+    add("--epochs", metavar="N", type=COUNT, default=6, help="default: 6")
+    add("--batch-size", metavar="N", type=COUNT, default=1024, help="default: 1024")
+    add("--seed", metavar="N", type=SEED, default=0, help="the first seed (default: 0)")
+    add("--seeds", metavar="N", type=within(int, 1, 1000), default=1, help="repeat, for 95%% intervals")
     add(
         "--canaries",
         metavar="SHARE",
-        type=_within(float, 0, 0.5),
+        type=within(float, 0, 0.5),
         help=f"training labels to replace by random ones (default: 0, or {_CANARY_SHARE} with --max-leak)",
     )
     add(
         "--max-leak",
         metavar="AUC",
-        type=_within(float, 0.5, 1),
+        type=within(float, 0.5, 1),
         help="recommend the best guard whose worst attack on canaries stays within this",
     )
     add(
@@ -113,8 +102,7 @@ def _run(arguments: argparse.Namespace) -> None:
         attacked_rows=_DEMO_ROWS if synthetic else Settings.attacked_rows,
     )
     task = _task(arguments)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ["KERAS_BACKEND"] = "tensorflow"
+    quiet_tensorflow()
     source = "A synthetic click log" if synthetic else os.path.basename(arguments.file)
     with progress_bars(guards) as advance:
         comparison = compare(task, guards, settings, source=source, synthetic=synthetic, on_progress=advance)

@@ -16,9 +16,10 @@ def comma_list(text: str) -> list[str]:
     return [item.strip() for item in items if item.strip()]
 
 
-def add_table_options(parser: argparse.ArgumentParser) -> None:
+def add_table_options(parser: argparse.ArgumentParser, *, label: bool = True) -> None:
     group = parser.add_argument_group("reading the file")
-    group.add_argument("--label", metavar="COL", help="the column that holds the label")
+    if label:
+        group.add_argument("--label", metavar="COL", help="the column that holds the label")
     group.add_argument(
         "--positive",
         metavar="VALUES",
@@ -35,13 +36,19 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def load_table(arguments: argparse.Namespace) -> "Table":
+def read_file(arguments: argparse.Namespace) -> "Table":
     from tf_labelguard.tabular import read_table  # Not at the top, to keep --help quick.
-    from tf_labelguard.tabular._table import listing
 
-    table = read_table(
+    return read_table(
         arguments.file, columns=arguments.columns, drop=arguments.drop, categorical=arguments.categorical
     )
+
+
+def load_table(arguments: argparse.Namespace) -> "Table":
+    """Also requires --label."""
+    from tf_labelguard.tabular._table import listing
+
+    table = read_file(arguments)
     if arguments.label is None:
         raise InputError(f"Name the label with --label COL. The columns are {listing(table.columns)}.")
     return table

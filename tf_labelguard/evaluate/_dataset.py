@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tf_labelguard._errors import InputError
-from tf_labelguard.tabular import Encoder, Features, Table, binary_labels, time_order
-
-_TRAIN_SHARE, _VALIDATION_SHARE = 0.7, 0.1
+from tf_labelguard.tabular import Encoder, Features, Table, binary_labels, split_rows, time_order
 
 
 @dataclass(frozen=True)
@@ -70,8 +68,7 @@ class Dataset:
 def prepare(task: Task, seed: int, canary_share: float = 0.0) -> Dataset:
     rng, count = np.random.default_rng([seed, 0]), task.table.rows
     order = rng.permutation(count) if task.oldest_first is None else task.oldest_first
-    ends = [round(count * _TRAIN_SHARE), round(count * (_TRAIN_SHARE + _VALIDATION_SHARE))]
-    train, validation, test = np.split(order, ends)
+    train, validation, test = split_rows(order)
     for name, rows in (("training", train), ("test", test)):
         if len(np.unique(task.labels[rows])) < 2:
             raise InputError(

@@ -1,14 +1,13 @@
 """The report's plots, as SVG text."""
 
-import io
 import math
 from collections.abc import Iterator
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from tf_labelguard._svg import svg
 from tf_labelguard.evaluate._results import Comparison, Run, worst_attack
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, each with its own marker.
@@ -22,15 +21,6 @@ _STYLES = {
     "label-dp": ("#009E73", "D"),
 }
 _LINES = ("-", "--", ":", "-.")
-
-
-def _svg(figure: Figure) -> str:
-    for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-    text = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "labelguard"}):
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return text.getvalue()
 
 
 def _families(comparison: Comparison) -> Iterator[tuple[str, list[Run]]]:
@@ -63,7 +53,7 @@ def frontier(comparison: Comparison) -> str:
     rows = "canaries" if canaries else "true labels"
     axes.set(xlim=(0.49, 1.03), xlabel=f"Worst leak AUC on {rows} (0.5 is chance)", ylabel="Test AUC")
     figure.legend(loc="outside right center", frameon=False)
-    return _svg(figure)
+    return svg(figure)
 
 
 def leak_over_training(comparison: Comparison) -> str:
@@ -82,7 +72,7 @@ def leak_over_training(comparison: Comparison) -> str:
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     if axes.lines:
         figure.legend(loc="outside right center", frameon=False, fontsize=9, handlelength=3.5)
-    return _svg(figure)
+    return svg(figure)
 
 
 def _histogram(axes: Axes, histograms: dict[str, list[float]], stage: str) -> None:
@@ -105,4 +95,4 @@ def norm_histograms(run: Run) -> str | None:
         _histogram(axes, histograms, stage)
         axes.set_title(title, fontsize=9)
         axes.tick_params(labelsize=8)
-    return _svg(figure)
+    return svg(figure)

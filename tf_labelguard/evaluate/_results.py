@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
+from tf_labelguard import _core
+from tf_labelguard._errors import InputError
 from tf_labelguard.attacks import Leak
 from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS
 from tf_labelguard.evaluate._guard_specs import GuardSpec
@@ -34,6 +36,22 @@ class Utility:
     calibration: float  # The mean prediction over the true rate.
     validation_auc: float | None
     best_epoch: int
+
+    @classmethod
+    def of(
+        cls, logits: np.ndarray, labels: np.ndarray, validation_auc: float | None, epoch: int
+    ) -> "Utility":
+        if (test_auc := auc(logits := logits.astype(np.float64), labels)) is None:
+            raise InputError("Training diverged. Choose a milder strength for the guard.")
+        log_loss = float(np.mean(np.logaddexp(0, logits) - labels * logits))
+        return cls(
+            test_auc, log_loss, float(special.expit(logits).mean() / labels.mean()), validation_auc, epoch
+        )
+
+
+def auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
+    wins, pairs = _core.count_pairs(scores, labels)
+    return wins / pairs if pairs else None
 
 
 @dataclass(frozen=True)

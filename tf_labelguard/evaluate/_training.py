@@ -7,26 +7,18 @@ from collections.abc import Callable, Iterator
 import keras
 import numpy as np
 import tensorflow as tf
-from scipy.special import expit
 
-from tf_labelguard import _core
-from tf_labelguard._errors import InputError
 from tf_labelguard.attacks import Batch
 from tf_labelguard.evaluate._dataset import Dataset
 from tf_labelguard.evaluate._guard_specs import GuardSpec
 from tf_labelguard.evaluate._model import Recipe, build_model
-from tf_labelguard.evaluate._results import Utility
+from tf_labelguard.evaluate._results import Utility, auc
 from tf_labelguard.evaluate._watch import Watch
 from tf_labelguard.layers import with_labels
 from tf_labelguard.layers._guard import Crossing, Guard
 
 _PREDICT_ROWS = 16_384
 _AVERAGED_EPOCHS, _MOST_AVERAGED_STEPS = 0.5, 50
-
-
-def _auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
-    wins, pairs = _core.count_pairs(scores, labels)
-    return wins / pairs if pairs else None
 
 
 class _Trainer:
@@ -116,13 +108,9 @@ def train(
         if watch:
             watch.end_epoch()
         with trainer.averaged():
-            score = _auc(trainer.logits(data, data.validation), data.labels[data.validation])
+            score = auc(trainer.logits(data, data.validation), data.labels[data.validation])
             if best is None or best[0] is None or (score or 0) > best[0]:
                 best = score, epoch, trainer.logits(data, data.test)
 
     assert best is not None
-    (score, epoch, logits), labels = best, data.labels[data.test]
-    if (test_auc := _auc(logits, labels)) is None:
-        raise InputError(f"Training diverged under {spec.text}. Choose a milder strength.")
-    log_loss = float(np.mean(np.logaddexp(0, logits) - labels * logits))
-    return Utility(test_auc, log_loss, float(expit(logits).mean() / labels.mean()), score, epoch)
+    return Utility.of(best[2], data.labels[data.test], *best[:2])

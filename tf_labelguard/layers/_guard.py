@@ -1,7 +1,7 @@
 """The base of the guards: an identity going forward, a mechanism going backward."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_labelguard import _checks
 from tf_labelguard.layers import _handoff
 from tf_labelguard.layers._saving import read_format, require_tensorflow, with_format
-from tf_labelguard.ops import _distance_correlation, _keys
+from tf_labelguard.ops import _distance_correlation, _keys, _replicas
 from tf_labelguard.ops._batch import Guarded
 from tf_labelguard.ops._cell import Cell, PerReplica
 from tf_labelguard.ops._inputs import as_rows, binary_labels, shaped_like
@@ -93,17 +93,46 @@ class Guard(keras.layers.Layer):
         self._runtime.last_path = path = active_path(self._wanted_path)
         return path
 
+    def _running_state(self) -> dict[str, np.ndarray]:
+        """One replica's running statistics and a seeded stream's place, which no Keras file holds."""
+        state = {}
+        for name, made in self._runtime.cells.items():
+            if name == "key":
+                state["guard/draws"] = made.counter.read().numpy()
+            elif isinstance(made, Cell):
+                state["guard/memory/{}/{}".format(*name)] = made.read().numpy()
+        return state
+
+    def _restore_running_state(self, state: Mapping[str, np.ndarray]) -> None:
+        for name, value in state.items():
+            if name == "guard/draws" and self._runtime.seed is not None:
+                self._seeded_stream(self._runtime.seed).counter.write(value)
+            elif name.startswith("guard/memory/"):
+                place = tuple(map(int, name.split("/")[2:]))
+                self._runtime.cells.get(place, functools.partial(Cell, value)).write(value)
+
+    def _seeded_stream(self, seed: int) -> Any:
+        return self._runtime.cells.get("key", lambda: _keys.KeyStream(_keys.seeded_words(seed)))
+
     def _key(self, path: str) -> tf.Tensor:
         seed = self._runtime.seed
         if seed is None:
             return _keys.secret_key(path)
-        return self._runtime.cells.get("key", lambda: _keys.KeyStream(_keys.seeded_words(seed))).draw()
+        return self._seeded_stream(seed).draw()
 
 
 class NoiseGuard(Guard):
     """A guard that changes the gradient which reaches it."""
 
     _needs_labels = True
+
+    def _choose_path(self) -> str:
+        if not self.enabled or _replicas.replica_count() == 1:
+            return super()._choose_path()
+        if self._wanted_path == "native":
+            raise ValueError("The native path cannot pool statistics over replicas. Use path='auto'.")
+        self._runtime.last_path = "portable"
+        return "portable"
 
     def _memory_size(self, width: int) -> int:
         raise NotImplementedError

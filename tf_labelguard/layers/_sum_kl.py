@@ -26,7 +26,7 @@ class SumKLNoise(NoiseGuard):
         power_scale: In place of a target, a fixed noise power, as a multiple of the squared distance
             between the class means.
         noise_floor: Variance added in every direction, as a multiple of the larger class variance. The
-            default is the cut's width, and at least 64. 0 is the published method, which
+            default is twice the cut's width, and at least 64. 0 is the published method, which
             gives every label away to the residual attack.
         distance_correlation: The weight of a penalty on what the cut itself tells of the label. With
             `labels=` it is added to the layer's `losses`.

@@ -61,8 +61,8 @@ class Cut:
             clean_norm_auc=clean.auc if clean else None,
             noise_power=counts.noise_power / counts.with_power if counts.with_power else None,
             sum_kl=counts.sum_kl / counts.with_sum_kl if counts.with_sum_kl else None,
-            fallback_batches=int(Counts(*self._total).fallbacks),
-            batches=int(Counts(*self._total).batches),
+            fallback_batches=round(Counts(*self._total).fallbacks),
+            batches=round(Counts(*self._total).batches),
             path=self._path,
         )
 

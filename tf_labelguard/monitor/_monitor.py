@@ -118,6 +118,13 @@ class LeakageMonitor(keras.callbacks.Callback):
             raise LeakBudgetExceeded(str(self.breach))
         return report
 
+    def flush(self) -> Report | None:
+        """Reports on the steps since the last report, as at the end of a custom loop. Returns the latest."""
+        if self._steps > self._reported_at:
+            self._sample()
+            self._publish()
+        return self.report
+
     def on_train_begin(self, logs: Any = None) -> None:
         self.attach(self.model)
         self.breach = None
@@ -132,9 +139,8 @@ class LeakageMonitor(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         stopped = self.breach and self._on_breach == "stop"
-        if self._steps > self._reported_at and not stopped:
-            self._sample()
-            self._publish()
+        if not stopped:
+            self.flush()
         if self.report:
             self._after_report(self.report, logs)
 

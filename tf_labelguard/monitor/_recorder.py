@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_labelguard.attacks import Batch
 from tf_labelguard.layers._guard import Crossing
+from tf_labelguard.ops import _replicas
 from tf_labelguard.ops._auc import norm_pairs
 from tf_labelguard.ops._batch import double
 from tf_labelguard.ops._cell import Cell
@@ -31,6 +32,17 @@ class Counts(NamedTuple):
     batches: float
     positives: float  # Rows of the batches that gave pairs.
     rows: float
+
+
+def _over_all_workers(counts: tf.Tensor) -> tf.Tensor:
+    """Each of this process's replicas takes an even share of the total, and the monitor adds those up."""
+    strategy = tf.distribute.get_strategy()
+    if (
+        _replicas.replica_count() == 1
+        or (local := len(strategy.extended.worker_devices)) == _replicas.replica_count()
+    ):
+        return counts
+    return _replicas.summed(counts) / local
 
 
 class Recorder:
@@ -59,7 +71,7 @@ class Recorder:
             double(known),
             tf.where(sent[1] > 0, sizes, double(0)),
         ]
-        self._counts.add(tf.concat([sent, clean, *parts], 0))
+        self._counts.add(_over_all_workers(tf.concat([sent, clean, *parts], 0)))
         self._shape.write(shape)
         for cell, tensor in zip(self._latest, crossing[:4], strict=True):
             if self._capacity:

@@ -56,3 +56,7 @@ class PerReplica:
 
     def values(self) -> list[Any]:
         return list(self._made.values())
+
+    def items(self) -> list[tuple[Any, Any]]:
+        """This replica's."""
+        return [(key[1], made) for key, made in self._made.items() if key[0] == replica_id()]

@@ -28,9 +28,13 @@ def _shift(rows: list[tf.Tensor], sign: int) -> list[tf.Tensor]:
 
 
 def blocks(key: tf.Tensor, inputs: tf.Tensor, rounds: int) -> tf.Tensor:
-    """Maps counter and nonce words, shaped (4, n), to n ChaCha blocks, shaped (16, n)."""
-    fixed = (tf.constant(_CONSTANTS, tf.uint32), key[:4], key[4:8])
-    start = [*(words[:, None] + tf.zeros_like(inputs) for words in fixed), inputs]
+    """Maps counter and nonce words, shaped (4, n), to n ChaCha blocks, shaped (16, n).
+
+    `key` is one for all, or shaped (8, n).
+    """
+    key = key[:8, None] if key.shape.rank == 1 else key
+    fixed = (tf.constant(_CONSTANTS, tf.uint32)[:, None], key[:4], key[4:])
+    start = [*(words + tf.zeros_like(inputs) for words in fixed), inputs]
 
     def double_round(*rows: tf.Tensor) -> list[tf.Tensor]:
         return _shift(_quarter_rounds(*_shift(_quarter_rounds(*rows), 1)), -1)
@@ -51,13 +55,26 @@ def normals(key: tf.Tensor, stream: int, count: tf.Tensor | int) -> tf.Tensor:
     zeros = tf.zeros_like(counter)
     inputs = tf.stack([counter, zeros + stream, zeros + key[8], zeros + key[9]])
     words = tf.reshape(blocks(key, inputs, _NOISE_ROUNDS), [8, 2, groups, 8])
-    uniform = (
-        tf.cast(tf.bitcast(tf.bitwise.right_shift(words[:, 0], 1), tf.int32), tf.float32) + 0.5
-    ) * 2**-31
-    radius = tf.sqrt(tf.abs(2 * tf.math.log(uniform)))
+    return tf.reshape(tf.transpose(_box_muller(words), [2, 0, 1, 3]), [-1])[:count]
+
+
+def normals_by_row(seeds: tf.Tensor, width: int) -> tf.Tensor:
+    """`width` draws for each row of int64 (n, 2) `seeds`, from ChaCha20 keyed by that row twice over."""
+    count, rows = -(-width // 16), tf.shape(seeds)[0]
+    key = tf.tile(tf.transpose(tf.reshape(tf.bitcast(seeds, tf.int32), [-1, 4])), [2, count])
+    key = tf.bitcast(key, tf.uint32)  # Tile has no GPU kernel for uint32.
+    counter = tf.cast(tf.reshape(tf.tile(tf.range(count)[:, None], [1, rows]), [1, -1]), tf.uint32)
+    words = blocks(key, counter * tf.constant([[1], [0], [0], [0]], tf.uint32), 20)
+    pairs = _box_muller(tf.reshape(words, [8, 2, count, rows]))
+    return tf.reshape(tf.transpose(pairs, [3, 2, 0, 1]), [rows, 16 * count])[:, :width]
+
+
+def _box_muller(words: tf.Tensor) -> tf.Tensor:
+    """Turns each pair of words along the second axis into a pair of normals."""
+    top = tf.cast(tf.bitcast(tf.bitwise.right_shift(words[:, 0], 1), tf.int32), tf.float32)
+    radius = tf.sqrt(tf.abs(2 * tf.math.log((top + 0.5) * 2**-31)))
     angle = tf.cast(tf.bitcast(words[:, 1], tf.int32), tf.float32) * (math.pi * 2**-31)
-    pairs = tf.stack([radius * tf.cos(angle), radius * tf.sin(angle)], 1)
-    return tf.reshape(tf.transpose(pairs, [2, 0, 1, 3]), [-1])[:count]
+    return tf.stack([radius * tf.cos(angle), radius * tf.sin(angle)], 1)
 
 
 def to_uniform(normal: tf.Tensor) -> tf.Tensor:

@@ -46,7 +46,7 @@ class KeyStream:
 
     def __init__(self, words: np.ndarray) -> None:
         self._key = Cell(words.copy())
-        self._counter = Cell(np.zeros(3, np.int64))
+        self.counter = Cell(np.zeros(3, np.int64))
         with tf.init_scope():
             stored = self._key.read()  # On a CPU this is the resource's own memory, not a copy.
             self.buffer = np.asarray(memoryview(stored)) if "CPU" in stored.backing_device else None
@@ -54,7 +54,7 @@ class KeyStream:
     def draw(self) -> tf.Tensor:
         # This op reads and advances under one lock, so concurrent steps never share a nonce.
         count = tf.raw_ops.RngReadAndSkip(
-            resource=self._counter.handle,
+            resource=self.counter.handle,
             alg=tf.random.Algorithm.PHILOX.value,
             delta=tf.constant(1, tf.uint64),
         )[0]

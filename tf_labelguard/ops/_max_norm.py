@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from tf_labelguard.ops import _chacha, _path
+from tf_labelguard.ops import _chacha, _path, _replicas
 from tf_labelguard.ops._batch import UNIT_JUMP, Guarded, double, make_report, scaled, unit_change
 from tf_labelguard.ops._inputs import nan_unless
 
@@ -28,11 +28,8 @@ def guard(
 
 
 def _recall(
-    target: tf.Tensor, sizes: tf.Tensor, normal: tf.Tensor, memory: tf.Tensor
+    target: tf.Tensor, typical: tf.Tensor, rows: tf.Tensor, normal: tf.Tensor, memory: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    rows = double(tf.size(sizes))
-    logs = tf.where(sizes > 0, tf.math.log(sizes), double(0))
-    typical = tf.exp(tf.reduce_sum(logs) / tf.reduce_sum(double(sizes > 0)))
     usual = memory[2] * unit_change(typical / memory[1], rows, memory[0])
     odd = target * UNIT_JUMP < usual
     moved = usual * (target / usual) ** tf.where(odd, double(0.001), double(0.3))
@@ -55,19 +52,25 @@ def _portable(
         sizes = tf.abs(double(predictions) - double(labels))
         sendable &= tf.reduce_all(sizes <= 1)
         sizes = tf.where(sizes == 0, double(2**-24), sizes)
-    own, fallback = tf.reduce_max(sizes), tf.constant(False)
     if labels is not None:
         sendable &= tf.reduce_all((labels == 0) | (labels == 1))
-        largest_positive = tf.reduce_max(sizes * double(labels))
-        own, fallback = tf.where(largest_positive > 0, largest_positive, own), largest_positive == 0
+    peaks = [tf.reduce_max(sizes), double(0) if labels is None else tf.reduce_max(sizes * double(labels))]
+    logs = tf.reduce_sum(tf.where(sizes > 0, tf.math.log(sizes), double(0)))
+    sums = [logs, tf.reduce_sum(double(sizes > 0)), double(size), double(~sendable)]
+    summary = tf.concat([tf.maximum(tf.stack(peaks), 0), tf.stack(sums)], 0)
+    table = summary[None] if memory is None else _replicas.stacked(summary)  # A layer sees the global batch.
+    own, largest_positive = tf.unstack(tf.reduce_max(table[:, :2], 0))
+    logs, counted, total, spoilt = tf.unstack(tf.reduce_sum(table[:, 2:], 0))
+    sendable, fallback = spoilt == 0, tf.constant(labels is not None) & (largest_positive == 0)
+    own = tf.where(largest_positive > 0, largest_positive, own)
 
     normals = _chacha.normals(key, _chacha.ROWS, size + 1)
     if memory is None:
         target, memory = own, double([])
     else:
-        target, updated = _recall(own, sizes, normals[size], memory)
+        target, updated = _recall(own, tf.exp(logs / counted), total, normals[size], memory)
         target, memory = tf.where(own > 0, target, own), tf.where(sendable & (own > 0), updated, memory)
-    target = tf.where(size == 1, tf.maximum(target, 2 * own), target)
+    target = tf.where(total == 1, tf.maximum(target, 2 * own), target)
 
     # A difference, not a ratio: a compiler may round x / x to a hair above 1.
     variance = tf.where(sizes > 0, tf.maximum(target - sizes, 0) * (target + sizes) / sizes**2, double(0))

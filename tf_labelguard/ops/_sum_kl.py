@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_labelguard import _checks
 from tf_labelguard._solver import DEFAULT_SUM_KL
-from tf_labelguard.ops import _chacha, _path
+from tf_labelguard.ops import _chacha, _path, _replicas
 from tf_labelguard.ops._batch import Guarded, Scaled, double, make_report, scaled
 from tf_labelguard.ops._class_memory import ENOUGH_ROWS, Moments, top_up
 from tf_labelguard.ops._inputs import nan_unless, require
@@ -43,8 +43,8 @@ class SumKLSettings:
             return double(self.noise_floor)
         # Gradients crowd into a few directions, whose variance grows with the width; see docs/results.md.
         if rows.shape[1] is None:
-            return tf.maximum(double(tf.shape(rows)[1]), _LEAST_FLOOR)
-        return double(max(rows.shape[1], _LEAST_FLOOR))
+            return tf.maximum(double(2 * tf.shape(rows)[1]), _LEAST_FLOOR)
+        return double(max(2 * rows.shape[1], _LEAST_FLOOR))
 
 
 def require_both_classes(labels: tf.Tensor) -> None:
@@ -81,15 +81,29 @@ def _class_statistics(batch: Scaled, positive: tf.Tensor) -> Moments:
     return Moments(double(count), double(variance) * batch.unit**2, double(mean) * batch.unit)
 
 
+def _over_replicas(own: Moments, sendable: tf.Tensor) -> tuple[Moments, tf.Tensor]:
+    """The global batch's moments, from one all-reduce of about twice the width."""
+    count = own.count[:, None]
+    second = own.variance[:, None] + tf.reduce_mean(tf.square(own.mean), 1, keepdims=True)
+    spoilt = tf.fill([2, 1], double(~sendable))
+    sums = _replicas.summed(tf.concat([count, spoilt, count * second, count * own.mean], 1))
+    means = sums[:, 2:] / tf.maximum(sums[:, :1], 1)
+    variance = tf.maximum(means[:, 0] - tf.reduce_mean(tf.square(means[:, 1:]), 1), 0)
+    return Moments(sums[:, 0], variance, means[:, 1:]), sums[0, 1] == 0
+
+
 def _portable(
     rows: tf.Tensor, labels: tf.Tensor, settings: SumKLSettings, key: tf.Tensor, memory: tf.Tensor | None
 ) -> Guarded:
     batch, positive = scaled(rows), labels == 1
     size, width = tf.shape(rows)[0], tf.shape(rows)[1]
     moments = _class_statistics(batch, positive)
-    fewest, rate = tf.reduce_min(moments.count), moments.count[1] / double(size)
-    signal = tf.reduce_sum(moments.count * moments.energy()) / double(size)
     sendable = batch.finite & tf.reduce_all(positive | (labels == 0))
+    if memory is not None and _replicas.replica_count() > 1:
+        moments, sendable = _over_replicas(moments, sendable)
+    total = tf.reduce_sum(moments.count)
+    fewest, rate = tf.reduce_min(moments.count), moments.count[1] / total
+    signal = tf.reduce_sum(moments.count * moments.energy()) / total
     if memory is None:
         sendable &= fewest > 0
         fallback, memory = tf.constant(False), double([])

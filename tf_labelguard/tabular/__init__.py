@@ -2,9 +2,9 @@
 
 from tf_labelguard.tabular._click_log import click_log
 from tf_labelguard.tabular._encoder import Encoder, Features
-from tf_labelguard.tabular._labels import Labels, binary_labels
+from tf_labelguard.tabular._labels import Labels, binary_labels, class_labels
 from tf_labelguard.tabular._read import read_table
-from tf_labelguard.tabular._table import Column, Table, time_order
+from tf_labelguard.tabular._table import Column, Table, split_rows, time_order
 
 __all__ = [
     "Column",
@@ -13,7 +13,9 @@ __all__ = [
     "Labels",
     "Table",
     "binary_labels",
+    "class_labels",
     "click_log",
     "read_table",
+    "split_rows",
     "time_order",
 ]

@@ -10,7 +10,7 @@ from tf_labelguard._errors import InputError
 from tf_labelguard.tabular._table import Column, Table
 
 _BUCKETS = 2**16
-_BOUND = 6.0
+BOUND = 6.0
 _LARGEST = 1e150  # Keeps differences and ratios of float64 values finite.
 
 
@@ -43,7 +43,7 @@ class _Scaler:
 
     def transform(self, values: np.ndarray) -> list[np.ndarray]:
         tamed = np.arcsinh((_widen(values) - self.centre) / self.spread)
-        scaled = np.nan_to_num(np.clip((tamed - self.mean) / self.deviation, -_BOUND, _BOUND))
+        scaled = np.nan_to_num(np.clip((tamed - self.mean) / self.deviation, -BOUND, BOUND))
         return [scaled, np.isnan(values)] if self.flags_missing else [scaled]
 
 
@@ -56,8 +56,10 @@ class _Vocabulary:
     rows: dict[str, int] = field(repr=False)
 
     @classmethod
-    def fit(cls, column: Column, rows: np.ndarray, offset: int) -> "_Vocabulary":
+    def fit(cls, column: Column, rows: np.ndarray, offset: int, most: int | None) -> "_Vocabulary":
         counts = np.bincount(column.values[rows].astype(np.intp) + 1)[1:]
+        if most is not None:
+            counts[np.argsort(-counts, kind="stable")[most:]] = 0
         seen = [column.levels[code] for code in np.flatnonzero(counts).tolist()]
         hashed = len(seen) > _BUCKETS
         slots = (zlib.crc32(level.encode()) % _BUCKETS for level in seen) if hashed else range(len(seen))
@@ -73,36 +75,41 @@ class Encoder:
     """Made by `Encoder.fit`. It encodes any table that has the same columns."""
 
     def __init__(self, scalers: dict[str, _Scaler], vocabularies: dict[str, _Vocabulary]) -> None:
-        self._scalers, self._vocabularies = scalers, vocabularies
+        self.scalers, self.vocabularies = scalers, vocabularies
         self.vocabulary_size = sum(vocabulary.size for vocabulary in vocabularies.values())
 
     @classmethod
-    def fit(cls, table: Table, names: Iterable[str], rows: np.ndarray) -> "Encoder":
-        """Learns the columns `names` from the row indices `rows`, and from no other row."""
+    def fit(
+        cls, table: Table, names: Iterable[str], rows: np.ndarray, *, most_levels: int | None = None
+    ) -> "Encoder":
+        """Learns the columns `names` from the row indices `rows`, and from no other row.
+
+        With `most_levels`, only that many of a column's commonest values are told apart.
+        """
         names = list(dict.fromkeys(names))
         table.require(names, "features")
         scalers, vocabularies, offset = {}, {}, 0
         for name in names:
             column = table.columns[name]
             if column.kind == "categorical":
-                vocabularies[name] = _Vocabulary.fit(column, rows, offset)
+                vocabularies[name] = _Vocabulary.fit(column, rows, offset, most_levels)
                 offset += vocabularies[name].size
             else:
                 scalers[name] = _Scaler.fit(column.values[rows])
         return cls(scalers, vocabularies)
 
     def transform(self, table: Table) -> Features:
-        width = sum(1 + scaler.flags_missing for scaler in self._scalers.values())
+        width = sum(1 + scaler.flags_missing for scaler in self.scalers.values())
         numeric = np.empty((table.rows, width), np.float32)
         parts = (
             part
-            for name, scaler in self._scalers.items()
+            for name, scaler in self.scalers.items()
             for part in scaler.transform(_column(table, name, categorical=False).values)
         )
         for index, part in enumerate(parts):
             numeric[:, index] = part
-        ids = np.empty((table.rows, len(self._vocabularies)), np.int32)
-        for index, (name, vocabulary) in enumerate(self._vocabularies.items()):
+        ids = np.empty((table.rows, len(self.vocabularies)), np.int32)
+        for index, (name, vocabulary) in enumerate(self.vocabularies.items()):
             ids[:, index] = vocabulary.transform(_column(table, name, categorical=True))
         return Features(numeric, ids)
 

@@ -17,6 +17,7 @@ _PAIRS: list[tuple[float | str, float | str]] = [  # Negative, positive.
     ("n", "y"),
     ("f", "t"),
 ]
+_MOST_CLASSES = 50
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
 
@@ -106,3 +107,17 @@ def _choose(label: str, texts: list[str], positive: str) -> np.ndarray:
             f"Choose among its {_describe(texts)}."
         )
     return np.array([_COMPARISONS[match[1]](meaning, bound) for meaning in meanings])
+
+
+def class_labels(table: Table, name: str, positive: str | None, flag: str, positive_flag: str) -> np.ndarray:
+    """Class numbers: 0 and 1 if `positive` is given, else one for each value. Missing is a class too."""
+    table.require([name], flag)
+    if positive is not None:
+        return binary_labels(table, name, positive).values.astype(np.int32)
+    values, numbers = np.unique(table.columns[name].values, return_inverse=True)
+    if not 2 <= len(values) <= _MOST_CLASSES:
+        raise InputError(
+            f"{flag}: the column {name!r} has {len(values):,} values, and needs 2 to {_MOST_CLASSES}. "
+            f"Name another, or split it in two with {positive_flag}."
+        )
+    return numbers.astype(np.int32)

@@ -95,3 +95,8 @@ def time_order(table: Table, name: str) -> np.ndarray:
             "Fill it in or remove those rows."
         )
     return np.argsort(column.values, kind="stable")
+
+
+def split_rows(order: np.ndarray) -> list[np.ndarray]:
+    """The first 70% to train on, 10% to choose settings on, and 20% to test on."""
+    return np.split(order, [round(len(order) * 0.7), round(len(order) * 0.8)])

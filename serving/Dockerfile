@@ -1,0 +1,14 @@
+# From the repository's root, with the exports in ./extractor:
+#   docker build -f serving/Dockerfile -t extractor-serving .
+FROM tensorflow/serving:2.20.0-gpu
+
+ARG EXPORTS=extractor
+COPY serving/models.config serving/batching.config /config/
+COPY ${EXPORTS} /models/extractor
+
+ENV TF_FORCE_GPU_ALLOW_GROWTH=true
+USER 65534
+EXPOSE 8500 8501
+ENTRYPOINT ["tensorflow_model_server", "--port=8500", "--rest_api_port=8501", \
+            "--model_config_file=/config/models.config", \
+            "--enable_batching=true", "--batching_parameters_file=/config/batching.config"]

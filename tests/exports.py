@@ -1,0 +1,44 @@
+"""Small models to export."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_labelguard import tiprdc
+from tf_labelguard.serving._table_inputs import TableInputs, raw_columns
+from tf_labelguard.tabular import Column, Encoder, Table
+
+
+def people(rows=300):
+    rng = np.random.default_rng(0)
+    columns = {
+        "Home town": Column.from_codes(rng.integers(-1, 3, rows), ["Åre", "b", "c"]),
+        "hours-per-week": Column.from_numbers(
+            np.where(rng.random(rows) < 0.1, np.nan, rng.integers(60, size=rows))
+        ),
+        "joined": Column("time", 1.7e9 + rng.random(rows) * 100),
+    }
+    return Table(rows, columns)
+
+
+def table_release():
+    """An untrained extractor on raw columns, and rows for it."""
+    keras.utils.set_random_seed(0)
+    table, rows = people(), np.arange(300)
+    preprocessing = TableInputs(Encoder.fit(table, table.columns, rows), dense=True)
+    release = tiprdc.TIPRDC(*tiprdc.for_tables(7)).release(preprocessing)
+    return release, {**raw_columns(table, list(table.columns), rows), "noise_seed": tiprdc.new_seeds(300)}
+
+
+def features(release, rows):
+    return release({name: tf.constant(x) for name, x in rows.items()})["features"].numpy()
+
+
+def constant(value, width=1):
+    x = keras.Input([1], name="x")
+    return keras.Model(
+        x, keras.layers.Dense(width, None, True, "zeros", keras.initializers.Constant(value))(x)
+    )
+
+
+ONE_ROW = np.ones((1, 1), np.float32)

@@ -1,0 +1,68 @@
+"""The two parties with no transport."""
+
+import keras
+import numpy as np
+import pytest
+from split import click_data, head
+from support import norm_leak
+
+import tf_labelguard as lg
+
+X, Y = click_data()
+
+
+def built_head():
+    keras.utils.set_random_seed(0)
+    return keras.Sequential([keras.Input([8]), head()])
+
+
+def test_sending_unguarded_gradients_takes_an_explicit_setting():
+    for guard in (None, lg.LeakageTap(), lg.SumKLNoise(enabled=False)):
+        with pytest.raises(ValueError, match="unguarded=True"):
+            lg.ActiveParty(built_head(), guard=guard)
+    assert norm_leak(lg.ActiveParty(built_head(), unguarded=True).train_step(X, Y), Y) > 0.95
+
+
+@pytest.mark.parametrize("kind", ["max-norm", "sum-kl", "label-dp"])
+def test_each_guard_protects_and_resumes_from_its_state(kind):
+    def party():
+        if kind == "label-dp":
+            return lg.ActiveParty(lg.LabelDP(built_head(), epsilon=0.5, seed=0), monitor=lg.LeakageMonitor())
+        guard = (lg.SumKLNoise if kind == "sum-kl" else lg.MaxNormAlignment)(seed=0)
+        return lg.ActiveParty(built_head(), guard=guard, monitor=lg.LeakageMonitor())
+
+    first, second, ids = party(), party(), np.arange(len(X))
+    sent = first.train_step(X, Y, ids=ids)
+    assert sent.any() and norm_leak(sent, Y) < 0.75
+    assert first.monitor.flush().leaks["norm"].auc == pytest.approx(norm_leak(sent, Y), abs=1e-6)
+    second.restore(first.state())
+    negatives = np.flatnonzero(Y == 0)[:900]  # Their noise comes from the running statistics.
+    after = [each.train_step(X[negatives], Y[negatives], ids=negatives) for each in (first, second)]
+    np.testing.assert_array_equal(*after)
+
+
+def test_under_mixed_precision_the_partner_gets_unscaled_gradients(mixed_precision):
+    plain = lg.ActiveParty(built_head(), unguarded=True).train_step(X, Y)
+    mixed_precision("mixed_float16")
+    half = lg.ActiveParty(built_head(), unguarded=True).train_step(X, Y)
+    assert half.dtype == np.float32
+    np.testing.assert_allclose(half, plain, atol=0.01 * np.abs(plain).max())
+
+
+def test_bad_matrices_are_refused_and_change_nothing():
+    active, passive = lg.ActiveParty(built_head(), guard=lg.SumKLNoise()), lg.PassiveParty(built_head())
+    before = active.state()
+    for bad, message in (
+        (X[:, :3], "shape"),
+        (X.astype(int), "floats"),
+        (X * np.nan, "NaN"),
+        (X * 1e30, "beyond"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            active.train_step(bad, Y)
+    np.testing.assert_equal(active.state(), before)
+    with pytest.raises(ValueError, match="embed first"):
+        passive.apply(X)
+    passive.embed(X)
+    with pytest.raises(ValueError, match="shape"):
+        passive.apply(X)

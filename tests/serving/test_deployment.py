@@ -1,0 +1,60 @@
+"""The files in serving/, against their schemas and against each other."""
+
+import subprocess
+import sys
+
+import dockerfile
+import kubernetes_validate
+import pytest
+import yaml
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format, wrappers_pb2
+from support import TESTS
+from tensorflow_serving.config import model_server_config_pb2
+
+FOLDER = TESTS.parent / "serving"
+
+
+def test_the_dockerfile_serves_the_configured_model_on_the_official_gpu_image():
+    steps = {step.cmd: step for step in dockerfile.parse_file(str(FOLDER / "Dockerfile"))}
+    (image,) = steps["FROM"].value
+    assert image.startswith("tensorflow/serving:") and image.endswith("-gpu")
+    assert steps["ENTRYPOINT"].json
+    configs = [flag.split("/config/")[1] for flag in steps["ENTRYPOINT"].value if "/config/" in flag]
+    assert [(FOLDER / name).exists() for name in configs] == [True, True]
+    config = text_format.Parse(
+        (FOLDER / "models.config").read_text(), model_server_config_pb2.ModelServerConfig()
+    )
+    assert config.model_config_list.config[0].base_path == steps["COPY"].value[-1]
+
+
+def test_the_compose_file():
+    command = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec"]
+    assert subprocess.run([*command, FOLDER / "compose.yaml"]).returncode == 0
+    ports = yaml.safe_load((FOLDER / "compose.yaml").read_text())["services"]["extractor"]["ports"]
+    assert all(port.startswith("127.0.0.1:") for port in ports)
+
+
+def test_the_kubernetes_manifest():
+    version = kubernetes_validate.utils.latest_version()
+    deployment, service = yaml.safe_load_all((FOLDER / "kubernetes.yaml").read_text())
+    for document in (deployment, service):
+        kubernetes_validate.validate(document, version, strict=True)
+    assert service["spec"]["selector"] == deployment["spec"]["template"]["metadata"]["labels"]
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate({**service, "spec": {"prots": []}}, version, strict=True)
+
+
+def test_the_batching_parameters():
+    """No package ships this message, so its fields are declared here, as in session_bundle_config.proto."""
+    file = descriptor_pb2.FileDescriptorProto(name="batching", dependency=[wrappers_pb2.DESCRIPTOR.name])
+    fields = file.message_type.add(name="BatchingParameters").field
+    wrapped = ("max_batch_size", "batch_timeout_micros", "max_enqueued_batches", "num_batch_threads")
+    for number, name in enumerate(wrapped, 1):
+        fields.add(name=name, number=number, type="TYPE_MESSAGE", type_name=".google.protobuf.Int64Value")
+    fields.add(name="allowed_batch_sizes", number=6, type="TYPE_INT64", label="LABEL_REPEATED")
+    (pool := descriptor_pool.Default()).Add(file)
+    message = message_factory.GetMessageClass(pool.FindMessageTypeByName("BatchingParameters"))
+    parameters = text_format.Parse((FOLDER / "batching.config").read_text(), message())
+    sizes = list(parameters.allowed_batch_sizes)
+    assert sizes == sorted(set(sizes))
+    assert sizes[-1] == parameters.max_batch_size.value

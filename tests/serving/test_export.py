@@ -1,0 +1,165 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from exports import ONE_ROW, constant, features, people, table_release
+from label_dp_support import IDS, OWN, X, Y, dp_model, make_head
+from split import fit, split_model
+from support import TESTS
+
+import tf_labelguard as lg
+from tf_labelguard import serving, tiprdc
+from tf_labelguard.serving._loaded import Loaded
+from tf_labelguard.serving._table_inputs import TableInputs, raw_columns
+from tf_labelguard.tabular import Encoder
+
+
+def test_preprocessing_in_the_graph_equals_the_encoder():
+    table = people()
+    encoder = Encoder.fit(table, table.columns, np.arange(100))
+    raw = raw_columns(table, list(table.columns), np.arange(300))
+    ids, numeric = TableInputs(encoder)({name: tf.constant(x) for name, x in raw.items()})
+    np.testing.assert_array_equal(ids, encoder.transform(table).ids)
+    np.testing.assert_allclose(numeric, encoder.transform(table).numeric, atol=1e-6)
+
+
+def test_an_export_holds_the_extractor_alone_with_only_text_on_the_host(tmp_path):
+    release, rows = table_release()
+    path = serving.export(release, tmp_path, rows, card={"attacker_auc": 0.6})
+    card = json.loads((path / "assets.extra" / "model_card.json").read_text())
+    assert (path.name, card["format"], card["attacker_auc"]) == ("1", 1, 0.6)
+    assert card["inputs"].keys() == rows.keys() == set(Loaded(path).signature("").inputs)
+    assert all("string" in op.lower() or "LookupTable" in op for op in card["host_ops"] or ())
+    stored = [shape for name, shape in tf.train.list_variables(str(path / "variables/variables")) if shape]
+    assert sorted(stored) == sorted(list(weight.shape) for weight in release.extractor.weights)
+    for file in (file for file in path.rglob("*") if file.is_file()):
+        assert rows["noise_seed"][0].tobytes() not in file.read_bytes()
+
+
+def every_kind(mixed_precision):
+    yield table_release()
+    seeds = tiprdc.new_seeds(4)
+    paper = tiprdc.Recipe.paper()
+    networks = tiprdc.for_images((9, 10, 1), recipe=paper, scale=0.02, features=None)
+    yield tiprdc.TIPRDC(*networks, recipe=paper).release(), {"x": np.ones((4, 9, 10, 1), "f")}
+    words = keras.layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=5)
+    text = tiprdc.TIPRDC(*tiprdc.for_text(4, 5, scale=0.02))
+    yield text.release(words), {"x": np.array(["a b", "", "c", "b b"], object), "noise_seed": seeds}
+
+    model = dp_model(guard := lg.LabelDP(make_head(), epsilon=1, seed=0))
+    yield model, [X, OWN, IDS]
+    yield guard.head, [np.hstack([X, X]), OWN]
+    mixed_precision("mixed_float16")
+    model = split_model(lg.MaxNormAlignment(), wire=False, jit_compile=True)
+    fit(model, X, Y)
+    yield model, X
+    yield keras.Model(model.inputs[0], model.get_layer("partner").output), X
+
+
+def test_every_kind_of_export_runs_in_cpp_without_python(tmp_path, mixed_precision):
+    library = Path(tf.sysconfig.get_lib())
+    command = ["c++", "-w", TESTS / "serving" / "load_saved_model.cc", *tf.sysconfig.get_compile_flags()]
+    command += ["-Wl,--no-as-needed", f"-Wl,-rpath,{library}", "-o", tmp_path / "load"]
+    compiler = subprocess.Popen(
+        [*command, *(library / f"libtensorflow_{n}.so.2" for n in ("cc", "framework"))]
+    )
+    expected = {}
+    for index, (model, rows) in enumerate(every_kind(mixed_precision)):
+        folder = tmp_path / str(index)
+        serving.export(model, folder, rows).rename(folder / "model")
+        card = json.loads((folder / "model/assets.extra/model_card.json").read_text())
+        named = (
+            rows if isinstance(rows, dict) else dict(zip(card["inputs"], tf.nest.flatten(rows), strict=True))
+        )
+        for name, values in named.items():
+            (folder / f"in.{name}").write_bytes(tf.io.serialize_tensor(tf.constant(values)).numpy())
+        (name,) = card["outputs"]
+        expected[folder / f"out.{name}"] = tf.nest.flatten(model(tf.nest.map_structure(tf.constant, rows)))[0]
+        assert not card["host_ops"] or any(x["dtype"] == "string" for x in card["inputs"].values())
+    assert compiler.wait() == 0
+    subprocess.run([tmp_path / "load", *(path.parent for path in expected)], check=True, timeout=300)
+    for path, values in expected.items():
+        tolerance = 1e-2 if values.dtype == tf.float16 else 1e-5
+        np.testing.assert_allclose(tf.io.parse_tensor(path.read_bytes(), tf.float32), values, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: tf.ensure_shape(tf.numpy_function(np.abs, [x], tf.float32), x.shape), "PyFunc"),
+        (tf.function(lambda x: lg.ops.max_norm_noise(x, path="native")), "LabelguardMaxNorm"),
+        (tf.function(lambda x: x + 1, jit_compile=True), "jit_compile"),
+        (lambda x: x + tf.random.normal(tf.shape(x)), "differs"),
+    ],
+)
+def test_what_tf_serving_cannot_run_is_refused(tmp_path, function, message):
+    model = keras.Sequential([keras.Input([1]), keras.layers.Lambda(function, output_shape=(1,))])
+    with pytest.raises(ValueError, match=message):
+        serving.export(model, tmp_path, ONE_ROW)
+    assert not list(tmp_path.iterdir())
+
+
+def test_rounded_and_label_only_outputs(tmp_path):
+    def served(model, **options):
+        return Loaded(serving.export(model, tmp_path, ONE_ROW, **options)).predict({"x": ONE_ROW})["output"]
+
+    assert served(constant(0.678), decimals=1) == pytest.approx(0.7)
+    assert served(constant(0.678), label_only=True) == 1
+    with pytest.raises(ValueError, match="probabilities"):
+        served(constant(-3), label_only=True)
+
+
+def test_killed_and_racing_exporters_leave_no_broken_version(tmp_path):
+    """Two processes export in a loop, and are paused at many moments to see what a kill would leave."""
+    code = f"""
+import exports, tf_labelguard as lg
+while True:
+    print(lg.serving.export(exports.constant(1), {str(tmp_path)!r}, exports.ONE_ROW).name, flush=True)"""
+    environment = {**os.environ, "PYTHONPATH": str(TESTS)}
+    start = lambda: subprocess.Popen([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE)  # noqa: E731
+    exporters, rng = [start(), start()], np.random.default_rng(0)
+    try:
+        names = [exporter.stdout.readline().strip() for exporter in exporters]
+        whole = {path.relative_to(tmp_path / "1") for path in (tmp_path / "1").rglob("*")}
+        for look in range(1000):
+            time.sleep(rng.uniform(0, 0.1))
+            for exporter in exporters:
+                exporter.send_signal(signal.SIGSTOP)
+                os.waitpid(exporter.pid, os.WUNTRACED)
+            for version in tmp_path.glob("[0-9]*"):
+                assert {path.relative_to(version) for path in version.rglob("*")} == whole
+            if look >= 30 and list(tmp_path.glob(".draft-*")):
+                break
+            for exporter in exporters:
+                exporter.send_signal(signal.SIGCONT)
+    finally:
+        for exporter in exporters:
+            exporter.kill()
+    names += [name for exporter in exporters for name in exporter.communicate()[0].split()]
+    assert len(names) == len(set(names))
+    serving.export(constant(1), tmp_path, ONE_ROW)
+    assert all(Loaded(version).predict({"x": ONE_ROW})["output"] == 1 for version in tmp_path.iterdir())
+
+
+def test_ten_releases_of_a_record_average_to_no_more_than_one(tmp_path):
+    release, rows = table_release()
+    predict = Loaded(serving.export(release, tmp_path, rows)).predict
+    quiet = tiprdc.Release(release.extractor, 1e-30, release.preprocessing)
+
+    def noise_left(seeds):
+        twins = [{**rows, "joined": rows["joined"] + 1e-3 * i, "noise_seed": seeds()} for i in range(10)]
+        with ThreadPoolExecutor(2) as pool:
+            mean = np.mean([out["features"] for out in pool.map(predict, twins)], 0)
+        return np.std(mean - features(quiet, rows))
+
+    assert noise_left(lambda: rows["noise_seed"]) == pytest.approx(release.noise, rel=0.07)
+    assert noise_left(lambda: tiprdc.new_seeds(300)) < release.noise / 2.5

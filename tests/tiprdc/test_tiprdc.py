@@ -1,0 +1,164 @@
+import json
+
+import keras
+import numpy as np
+import pytest
+from scipy import stats
+
+from tf_labelguard import tiprdc
+from tf_labelguard.cli import main
+from tf_labelguard.tiprdc import TIPRDC, Recipe, baselines
+
+RNG = np.random.default_rng(0)
+U = np.stack([RNG.integers(2, size=3000), RNG.integers(3, size=3000)], 1)
+X = np.hstack([2 * U + 0.3 * RNG.normal(size=U.shape), RNG.normal(size=(3000, 2))]).astype("f")
+TASK = X[:, 2] > 0
+
+
+def trained(budget, recipe, epochs=15):
+    keras.utils.set_random_seed(0)
+    model = TIPRDC(
+        *tiprdc.for_tables(4, [2, 3], recipe=recipe, features=4), classes=[2, 3], budget=budget, recipe=recipe
+    )
+    model.compile()
+    return model, model.fit(X, U, batch_size=100, epochs=epochs, verbose=0, validation_split=0.1).history
+
+
+def best(z, labels):
+    return max(tiprdc.judge(z[:2000], labels[:2000], z[2000:], labels[2000:]).values())
+
+
+def test_the_default_recipe_hides_two_attributes_and_keeps_the_rest():
+    model, _ = trained(0.75, Recipe(decay_steps=400))
+    z = model.release()({"x": X, "noise_seed": np.arange(6000).reshape(-1, 2)})["features"].numpy()
+    assert max(best(z, U[:, 0]), best(z, U[:, 1])) < 0.62
+    assert best(z, TASK) > 0.9
+    assert best(X, U[:, 1]) > 0.99, "an extractor that hides nothing must fail"
+    assert best(0 * z, TASK) == 0.5, "and so must one that sends zeros"
+
+
+def test_the_papers_recipe_pretrains_then_turns_on_its_adversary():
+    _, logs = trained(0.9, Recipe.paper(pretrain_steps=4 * 27), epochs=10)
+    assert logs["adversary_loss"][3] < 0.5 < 1.2 < max(logs["adversary_loss"][4:])
+    _, logs = trained(0, Recipe.paper(pretrain_steps=0), epochs=5)
+    assert logs["val_information"][-1] > -0.7  # An uninformed critic gives -2 log 2.
+
+
+def test_the_judge_finds_what_a_linear_attacker_misses():
+    labels = (X[:, 2] > 0) ^ (X[:, 3] > 0)
+    aucs = tiprdc.judge(X[:2000], labels[:2000], X[2000:], labels[2000:])
+    assert aucs["linear"] < 0.57 < 0.95 < min(aucs["neural"], aucs["trees"])
+
+
+def test_a_saved_model_resumes_where_it_stopped(tmp_path):
+    recipe = Recipe(adversary_steps=1, pretrain_steps=40, decay_steps=100)
+    model, _ = trained(0.5, recipe, epochs=1)
+    model.save(tmp_path / "model.keras")
+    resumed = keras.saving.load_model(tmp_path / "model.keras")
+    for each in (model, resumed):
+        each.fit(X, U, batch_size=100, verbose=0, shuffle=False)
+    assert resumed.extractor_optimizer.iterations == 57
+    np.testing.assert_allclose(resumed.extractor(X), model.extractor(X), atol=1e-5)
+
+
+def test_the_release_noise_is_gaussian_and_follows_the_seed_alone():
+    zero = keras.Sequential([keras.Input([4]), keras.layers.Dense(20, kernel_initializer="zeros")])
+    release, seeds = tiprdc.Release(zero, 1.0, None), np.arange(6000).reshape(-1, 2)
+    noise = release({"x": X, "noise_seed": seeds})["features"].numpy()
+    assert stats.kstest(noise.ravel(), "norm").pvalue > 0.001
+    assert np.abs(np.corrcoef(noise.T) - np.eye(20)).max() < 0.08
+    np.testing.assert_allclose(
+        release({"x": X[:5], "noise_seed": seeds[5:10]})["features"], noise[5:10], atol=1e-6
+    )
+    with pytest.raises(ValueError, match="new_seeds"):
+        release({"x": X})
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "image map",
+        "image vector",
+        "image vector, rebuilt",
+        "image map, rebuilt",
+        "text states",
+        "text vector",
+        "text vector, rebuilt",
+    ],
+)
+def test_the_ready_architectures_take_a_step(kind):
+    features = 4 if "vector" in kind else None
+    recipe = Recipe(adversary_steps=1) if "rebuilt" in kind else Recipe.paper()
+    if "image" in kind:
+        x, networks = (
+            RNG.random((8, 9, 10, 1)),
+            tiprdc.for_images((9, 10, 1), recipe=recipe, scale=0.03, features=features),
+        )
+    else:
+        x, networks = (
+            RNG.integers(9, size=(8, 3)),
+            tiprdc.for_text(9, 3, recipe=recipe, scale=0.03, features=features),
+        )
+    model, before = TIPRDC(*networks, recipe=recipe), [part.get_weights()[-1] for part in networks]
+    model.compile(run_eagerly=True)
+    assert np.isfinite(model.train_on_batch(x, U[:8, 0])).all()
+    assert all((part.get_weights()[-1] != old).any() for part, old in zip(networks, before, strict=True))
+
+
+def test_bad_private_labels_are_named():
+    model = TIPRDC(*tiprdc.for_tables(4))
+    model.compile(run_eagerly=True)
+    with pytest.raises(ValueError, match="class numbers"):
+        model.train_on_batch(X, U[:, 1])
+    with pytest.raises(ValueError, match="1 column"):
+        model.train_on_batch(X, U)
+
+
+def test_the_baselines_trade_utility_for_privacy():
+    keras.utils.set_random_seed(0)
+    train, test = np.arange(2000), np.arange(2000, 3000)
+    codes = baselines.encoder(X, train, features=4, epochs=5)
+    assert baselines.reconstruction_error(codes, X, train, test, epochs=5) < 0.1
+    assert np.std(baselines.noisy(X, deviation=2) - X) == pytest.approx(2, rel=0.03)
+    for z in (baselines.dp(X, train), baselines.hybrid(codes, train, components=3)):
+        assert best(z, U[:, 0]) < 0.75
+
+
+@pytest.fixture
+def staff(tmp_path):
+    rows = (f"{'fm'[u[0]]},{x[0]:.2f},{x[2]:.2f},{int(y)}" for x, u, y in zip(X, U, TASK, strict=True))
+    (tmp_path / "staff.csv").write_text("\n".join(["sex,height,skill,hired", *rows]))
+    return ["extractor", "train", str(tmp_path / "staff.csv"), "--out", str(tmp_path / "out"), "--task=hired"]
+
+
+def test_a_leak_over_the_limit_exports_nothing(staff, tmp_path, capsys):
+    assert main([*staff, "--private=sex", "--lambda=0", "--steps=10", "--max-leak=0.55"]) == 1
+    assert "nothing was exported" in capsys.readouterr().err
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["trade-off.svg"]
+
+
+@pytest.mark.parametrize(
+    ("private", "message"), [("sx", "'sex'"), ("hired", "both"), ("height", "--private-positive")]
+)
+def test_bad_columns_get_one_message(staff, capsys, private, message):
+    assert main([*staff, "--private", private]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_on_adult_the_export_hides_sex_and_keeps_income(data_dir, tmp_path):
+    columns = "age,workclass,fnlwgt,education,education-num,marital-status,occupation,relationship,race,sex,"
+    columns += "capital-gain,capital-loss,hours-per-week,native-country,income"
+    flags = [
+        f"--columns={columns}",
+        "--private=sex",
+        "--task=income",
+        "--lambda=0.6",
+        f"--json={tmp_path}/r.json",
+    ]
+    assert main(["extractor", "train", str(data_dir / "adult.data.gz"), f"--out={tmp_path}", *flags]) == 0
+    result = json.loads((tmp_path / "r.json").read_text())
+    assert result["attacker_auc"] <= 0.62 < 0.9 < result["raw"]["attacker_auc"]
+    assert result["task_auc"] >= 0.85
+    card = json.loads((tmp_path / "1/assets.extra/model_card.json").read_text())
+    assert card["attacker_auc"] == result["attacker_auc"]
+    assert not {"sex", "income"} & card["inputs"].keys()

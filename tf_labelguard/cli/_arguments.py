@@ -1,0 +1,32 @@
+"""What the commands share."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import TypeAlias
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def within(kind: type, low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        value: float = kind(text)
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(f"give a number from {low:,} to {high:,}, not {text}")
+        return value
+
+    parse.__name__ = "whole number" if kind is int else "number"
+    return parse
+
+
+COUNT, SEED = within(int, 1, 10**9), within(int, 0, 2**31)
+
+
+def quiet_tensorflow() -> None:
+    """Call before TensorFlow is imported."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    from absl import logging
+
+    logging.set_verbosity(logging.ERROR)
+    os.environ["KERAS_BACKEND"] = "tensorflow"

@@ -1,0 +1,21 @@
+"""Feature extractors that hide a private attribute (Li, Duan, Yang, Chen and Yang 2020)."""
+
+from tf_labelguard.tiprdc import baselines
+from tf_labelguard.tiprdc._architectures import Networks, for_images, for_tables, for_text
+from tf_labelguard.tiprdc._judge import judge
+from tf_labelguard.tiprdc._model import TIPRDC
+from tf_labelguard.tiprdc._recipe import Recipe
+from tf_labelguard.tiprdc._release import Release, new_seeds
+
+__all__ = [
+    "TIPRDC",
+    "Networks",
+    "Recipe",
+    "Release",
+    "baselines",
+    "for_images",
+    "for_tables",
+    "for_text",
+    "judge",
+    "new_seeds",
+]

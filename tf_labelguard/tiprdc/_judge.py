@@ -1,0 +1,48 @@
+"""Fresh models, trained on released features, as the judge of what those tell."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.neural_network import MLPClassifier
+from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
+
+_MOST_ROWS = 100_000
+_ROWS_TO_STOP_EARLY = 2000
+
+
+def judge(train: Any, train_labels: Any, test: Any, test_labels: Any, *, seed: int = 0) -> dict[str, float]:
+    """The held-out AUC of a "linear", a "neural" and a boosted-"trees" model. The highest is the answer.
+
+    With several classes it is the mean AUC of each against the rest. An AUC under 0.5 is folded.
+    """
+    known, unknown = (np.asarray(x, np.float32).reshape(len(x), -1)[:_MOST_ROWS] for x in (train, test))
+    y, truth = (np.ravel(labels)[:_MOST_ROWS] for labels in (train_labels, test_labels))
+    if len(classes := np.intersect1d(y, truth)) < 2:
+        raise ValueError("The judge needs at least two classes in both the training and the test rows.")
+    scaler = StandardScaler().fit(known)
+    known, unknown = scaler.transform(known), scaler.transform(unknown)
+    early = len(y) >= _ROWS_TO_STOP_EARLY and np.unique(y, return_counts=True)[1].min() > 1
+    options = {"random_state": seed, "early_stopping": bool(early)}
+    # The network's own early stop watches accuracy, which stands still on a weak signal.
+    epochs = int(np.clip(600_000 // len(y), 8, 100))
+    models = {
+        "linear": LogisticRegression(max_iter=300),
+        "neural": MLPClassifier(
+            (64, 64), alpha=1e-2, batch_size=min(256, len(y)), max_iter=epochs, random_state=seed
+        ),
+        "trees": HistGradientBoostingClassifier(max_iter=200 if early else 30, **options),
+    }
+    aucs = {}
+    with warnings.catch_warnings(), threadpool_limits(1):
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        for name, model in models.items():
+            scores = model.fit(known, y).predict_proba(unknown)[:, np.searchsorted(model.classes_, classes)]
+            auc = float(np.mean([roc_auc_score(truth == c, scores[:, i]) for i, c in enumerate(classes)]))
+            aucs[name] = max(auc, 1 - auc)
+    return aucs

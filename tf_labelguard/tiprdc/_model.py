@@ -1,0 +1,190 @@
+"""The hybrid learning method, under `fit`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_labelguard import _checks
+from tf_labelguard.layers._saving import read_format, register, require_tensorflow, with_format
+from tf_labelguard.ops._cell import replica_id
+from tf_labelguard.ops._inputs import nan_unless, require
+from tf_labelguard.tiprdc._recipe import Recipe
+from tf_labelguard.tiprdc._release import Release
+
+_PARTS = ("extractor", "adversary", "critic")
+
+
+def class_counts(classes: int | Sequence[int]) -> list[int]:
+    counts = classes if isinstance(classes, Sequence) else [classes]
+    return [_checks.count("classes", count, least=2) for count in counts]
+
+
+def _as_tensor(value: Any) -> tf.Tensor | None:
+    return None if value is None else tf.convert_to_tensor(value)
+
+
+@register
+class TIPRDC(keras.Model):
+    """Trains an extractor to maximise `budget * the adversary's loss + (1 - budget) * information kept`.
+
+    Call `compile()` and then `fit(x, u)`, where `u` has a column of class numbers for each private
+    attribute. The adversary trained here is no judge of the result: use `judge`.
+
+    Args:
+        extractor: Maps `x` to features `z`.
+        adversary: Maps `z` to `sum(classes)` logits.
+        critic: Maps `[z, u]` to a reconstruction of `x`, which for tokens is their bag of words. For the
+            Jensen-Shannon estimate it maps `[x, z, u]` to one score. Its `u` is one-hot.
+        classes: How many values each private attribute has.
+        budget: The paper's lambda, from 0 (keep everything) to 1 (only hide).
+
+    Example:
+        model = TIPRDC(*for_tables(x.shape[1], classes=2), classes=2)
+    """
+
+    def __init__(
+        self,
+        extractor: keras.Model,
+        adversary: keras.Model,
+        critic: keras.Model,
+        *,
+        classes: int | Sequence[int] = 2,
+        budget: float = 0.6,
+        recipe: Recipe | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_tensorflow()
+        super().__init__(**kwargs)
+        if _checks.number("budget", budget, zero=True) > 1:
+            raise ValueError(f"budget must be from 0 to 1, but is {budget!r}.")
+        self.extractor, self.adversary, self.critic = extractor, adversary, critic
+        self.classes, self.budget, self.recipe = tuple(class_counts(classes)), budget, recipe or Recipe()
+        if unbuilt := [name for name in _PARTS if not getattr(self, name).built]:
+            raise ValueError(f"The {unbuilt[0]} is not built. Start it with keras.Input, or call it once.")
+        self._means = [keras.metrics.Mean(name) for name in ("adversary_loss", "information")]
+        # Built now, so that every kind of checkpoint can be loaded into a new model.
+        self.extractor_optimizer = self._optimizer_for(extractor, 1)
+        self.adversary_optimizer = self._optimizer_for(adversary, self.recipe.adversary_steps)
+        self.critic_optimizer = self._optimizer_for(critic, 1)
+        self.built = True
+
+    def _optimizer_for(self, part: keras.Model, updates: int) -> keras.optimizers.Optimizer:
+        rate: Any = self.recipe.learning_rate
+        if self.recipe.decay_steps:
+            rate = keras.optimizers.schedules.CosineDecay(rate, self.recipe.decay_steps * updates, 0.01)
+        optimizer = keras.optimizers.Adam(rate)
+        optimizer.build(part.trainable_variables)
+        return optimizer
+
+    def compile(self, optimizer: Any = None, **kwargs: Any) -> None:
+        if optimizer is not None or kwargs.get("loss") is not None:
+            raise ValueError("TIPRDC has its own losses and optimizers. Set Recipe(learning_rate=) instead.")
+        super().compile(optimizer=None, **kwargs)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(jit_compile=config.get("jit_compile", "auto"))
+
+    def release(self, preprocessing: keras.layers.Layer | None = None) -> Release:
+        """The extractor alone, with its noise, for `serving.export`."""
+        return Release(self.extractor, self.recipe.noise, preprocessing)
+
+    def call(self, x: Any, training: Any = None) -> tf.Tensor:
+        """Features with noise that is neither secret nor tied to the record. Share only `release`'s."""
+        return self._noisy(self._clean(x, training))
+
+    def _clean(self, x: Any, training: Any) -> tf.Tensor:
+        z = tf.cast(self.extractor(x, training=training), tf.float32)
+        return tf.tanh(z) if self.recipe.noise else z
+
+    def _noisy(self, z: tf.Tensor, draw: int | None = None) -> tf.Tensor:
+        """Training noise need not be secret. It follows from the step, so that a resumed run repeats."""
+        if not self.recipe.noise:
+            return z
+        if draw is None:
+            return z + tf.random.normal(tf.shape(z), 0, self.recipe.noise)
+        seed = [tf.cast(self.extractor_optimizer.iterations.value, tf.int32), draw + 1000 * replica_id()]
+        return z + tf.random.stateless_normal(tf.shape(z), seed, 0, self.recipe.noise)
+
+    def _one_hot(self, data: Any) -> tuple[Any, tf.Tensor]:
+        x, u, weights = keras.utils.unpack_x_y_sample_weight(tf.nest.map_structure(_as_tensor, data))
+        if u is None or weights is not None or u.shape[1:].num_elements() != len(self.classes):
+            raise ValueError(f"Call fit(x, u), with {len(self.classes)} column(s) in u and no weights.")
+        u = tf.reshape(tf.cast(u, tf.float32), [-1, len(self.classes)])
+        parts = [
+            tf.cast(u[:, i : i + 1] == tf.range(float(n)), tf.float32) for i, n in enumerate(self.classes)
+        ]
+        valid = tf.reduce_all(tf.reduce_sum(one_hot := tf.concat(parts, 1), 1) == len(self.classes))
+        require(valid, "Private attributes must be class numbers from 0 to classes - 1. Convert them.")
+        return x, nan_unless(valid, one_hot)
+
+    def _adversary_loss(self, z: tf.Tensor, u: tf.Tensor, training: bool) -> tf.Tensor:
+        logits = tf.cast(self.adversary(z, training=training), tf.float32)
+        if logits.shape[1:] != u.shape[1:]:
+            raise ValueError(f"The adversary must give {u.shape[1]} logits, one for each class.")
+        logs = tf.concat([tf.nn.log_softmax(part) for part in tf.split(logits, self.classes, 1)], 1)
+        return -tf.reduce_mean(tf.reduce_sum(u * logs, 1))
+
+    def _information(self, x: Any, z: tf.Tensor, u: tf.Tensor, training: bool) -> tf.Tensor:
+        def critic(*inputs: Any) -> tf.Tensor:
+            return tf.cast(self.critic(list(inputs), training=training), tf.float32)
+
+        if self.recipe.information == "reconstruction":
+            rebuilt = critic(z, u)
+            if x.dtype.is_integer and rebuilt.shape[1:] != x.shape[1:]:  # Tokens: which words occur.
+                x = tf.reduce_max(tf.one_hot(x, rebuilt.shape[1]), 1)
+            x = tf.cast(x, tf.float32)
+            spread = tf.reduce_mean(tf.math.reduce_variance(x, 0))
+            return -tf.math.divide_no_nan(tf.reduce_mean(tf.square(rebuilt - x)), spread)
+        others = tf.nest.map_structure(lambda part: tf.concat([part[1:], part[:1]], 0), x)
+        return -tf.reduce_mean(tf.nn.softplus(-critic(x, z, u)) + tf.nn.softplus(critic(others, z, u)))
+
+    def _update(self, name: str, tape: tf.GradientTape, loss: tf.Tensor) -> None:
+        part, replicas = getattr(self, name), self.distribute_strategy.num_replicas_in_sync
+        gradients = tape.gradient(loss, part.trainable_variables, tf.constant(1 / replicas))
+        getattr(self, f"{name}_optimizer").apply(gradients, part.trainable_variables)
+
+    @tf.autograph.experimental.do_not_convert
+    def train_step(self, data: Any) -> dict[str, tf.Tensor]:
+        x, u = self._one_hot(data)
+        with tf.GradientTape() as tape:
+            z = self._clean(x, True)
+            with tape.stop_recording():
+                for draw in range(self.recipe.adversary_steps):
+                    with tf.GradientTape() as inner:
+                        loss = sum(self.adversary.losses, self._adversary_loss(self._noisy(z, draw), u, True))
+                    self._update("adversary", inner, loss)
+                with tf.GradientTape() as inner:
+                    loss = sum(self.critic.losses, -self._information(x, self._noisy(z, -1), u, True))
+                self._update("critic", inner, loss)
+            released = self._noisy(z, -2)
+            hidden, kept = self._adversary_loss(released, u, True), self._information(x, released, u, True)
+            pretraining = self.extractor_optimizer.iterations.value < self.recipe.pretrain_steps
+            loss = tf.where(pretraining, hidden, -self.budget * hidden - (1 - self.budget) * kept)
+            loss = sum(self.extractor.losses, loss)
+        self._update("extractor", tape, loss)
+        return self._logs(hidden, kept)
+
+    def test_step(self, data: Any) -> dict[str, tf.Tensor]:
+        x, u = self._one_hot(data)
+        z = self(x, training=False)
+        return self._logs(self._adversary_loss(z, u, False), self._information(x, z, u, False))
+
+    @property
+    def metrics(self) -> list[keras.metrics.Metric]:
+        return list(self._means)
+
+    def _logs(self, *values: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {mean.name: mean(value) for mean, value in zip(self._means, values, strict=True)}
+
+    def get_config(self) -> dict[str, Any]:
+        parts = {name: keras.saving.serialize_keras_object(getattr(self, name)) for name in _PARTS}
+        own = {"classes": list(self.classes), "budget": self.budget, "recipe": asdict(self.recipe)}
+        return with_format({"name": self.name, **parts, **own})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "TIPRDC":
+        parts = {name: keras.saving.deserialize_keras_object(config[name]) for name in _PARTS}
+        return cls(**{**read_format(config), **parts, "recipe": Recipe(**config["recipe"])})
