@@ -68,9 +68,7 @@ def main(folder: Path) -> None:
     )
     process.kill()
     for name, values in seconds.items():
-        print(
-            f"{name}: {np.median(values) / STEPS * 1e3:.0f} ms a step, speed {ratio(seconds['joined'], values)}"
-        )
+        print(f"{name}: {np.median(values) / STEPS * 1e3:.0f} ms, speed {ratio(seconds['joined'], values)}")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard import tiprdc
-from tf_labelguard.serving._table_inputs import TableInputs, raw_columns
-from tf_labelguard.tabular import Column, Encoder, Table
+from tf_labelguard.serving._table_inputs import TableInputs
+from tf_labelguard.tabular import Column, Encoder, Table, raw_columns
 
 
 def people(rows=300):

@@ -11,7 +11,7 @@ import wrapt
 from tf_labelguard._solver import SumKLSolution, solve_sum_kl
 
 if TYPE_CHECKING:
-    from tf_labelguard import attacks, monitor, ops, parties, serving, tiprdc
+    from tf_labelguard import attacks, audits, monitor, ops, parties, serving, tiprdc
     from tf_labelguard.layers import (
         DebiasedCrossentropy,
         LabelDP,
@@ -35,6 +35,7 @@ __all__ = [
     "SumKLNoise",
     "SumKLSolution",
     "attacks",
+    "audits",
     "monitor",
     "ops",
     "parties",
@@ -48,7 +49,7 @@ _ELSEWHERE = {"LeakageMonitor": "monitor", "ActiveParty": "parties", "PassivePar
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("attacks", "monitor", "ops", "parties", "serving", "tiprdc"):
+    if name in ("attacks", "audits", "monitor", "ops", "parties", "serving", "tiprdc"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
         package = _ELSEWHERE.get(name, "layers")

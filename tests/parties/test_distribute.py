@@ -28,10 +28,10 @@ for make in (lg.SumKLNoise, lg.MaxNormAlignment):
             out = guard(g, labels=y)
         return tape.gradient(out, g, g) - g
     alone, spread = make(), make()
-    send(alone, tf.constant(g), tf.constant(y))
+    whole = send(alone, tf.constant(g), tf.constant(y)).numpy()
     noise = tf.function(lambda: strategy.run(lambda g, y: send(spread, g, y), batch))().values
-    memories = [[cell.read().numpy().tolist() for cell in each._runtime.cells.values()] for each in (alone, spread)]
-    spreads = [float(np.std(n)) for n in (send(alone, tf.constant(g), tf.constant(y)).numpy()[order[:1000]], *noise[:2])]
+    memories = [[c.read().numpy().tolist() for c in each._runtime.cells.values()] for each in (alone, spread)]
+    spreads = [float(np.std(part)) for part in (whole[order[:1000]], *noise[:2])]
     print(json.dumps([*memories, spreads, np.corrcoef(noise[0][:, 0], noise[1][:, 0])[0, 1]]))"""
     lines = run_python(code, PYTHONPATH=str(TESTS)).splitlines()
     assert len(lines) == 2

@@ -44,9 +44,10 @@ def active(folder, guard="sum-kl", seed=None, epochs=1, every=100):
 
 @contextlib.contextmanager
 def connected(run, server=None, client=None):
-    with contextlib.closing(Listener(run.answerer, "127.0.0.1:0", server, 4 * 129 * 1024)) as listener:
-        with contextlib.closing(Caller(f"127.0.0.1:{listener.port}", client, 60)) as caller:
-            yield caller
+    listener = Listener(run.answerer, "127.0.0.1:0", server, 4 * 129 * 1024)
+    caller = Caller(f"127.0.0.1:{listener.port}", client, 60)
+    with contextlib.closing(listener), contextlib.closing(caller):
+        yield caller
 
 
 def step(run, number, values=None, /, **fields):
@@ -210,7 +211,7 @@ def write_halves(folder, table, theirs, mine):
 
 
 class Processes:
-    """Starts `labelguard party` from a process that has TensorFlow imported, which saves seconds each time."""
+    """Starts `labelguard party` from a process that has TensorFlow imported, which saves seconds."""
 
     def __init__(self, folder, out, *options):
         self.context = multiprocessing.get_context("forkserver")

@@ -19,8 +19,8 @@ from support import TESTS
 import tf_labelguard as lg
 from tf_labelguard import serving, tiprdc
 from tf_labelguard.serving._loaded import Loaded
-from tf_labelguard.serving._table_inputs import TableInputs, raw_columns
-from tf_labelguard.tabular import Encoder
+from tf_labelguard.serving._table_inputs import TableInputs
+from tf_labelguard.tabular import Encoder, raw_columns
 
 
 def test_preprocessing_in_the_graph_equals_the_encoder():

@@ -15,7 +15,7 @@ _blas_limited = threading.Lock()
 
 @cache
 def _pools(api: str) -> Any:
-    from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+    from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api=api)
 

@@ -4,12 +4,14 @@ import argparse
 from typing import TYPE_CHECKING
 
 from tf_labelguard._files import check_writable, write_json
+from tf_labelguard.cli import _audit_inference
+from tf_labelguard.cli._arguments import Commands
 
 if TYPE_CHECKING:
     from tf_labelguard.audits._gradients import GradientAudit
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser("audit", help="measure what a model or its gradients give away")
     audits = parser.add_subparsers(title="audits", metavar="AUDIT", required=True)
 
@@ -30,7 +32,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help="rows in one training step (default: the file is one step)",
     )
     gradients.add_argument("--json", metavar="PATH", help="also write the result as JSON")
+    _audit_inference.add_limit(gradients)
     gradients.set_defaults(run=_run_gradients)
+    _audit_inference.register(audits)
 
 
 def _run_gradients(arguments: argparse.Namespace) -> None:
@@ -42,6 +46,7 @@ def _run_gradients(arguments: argparse.Namespace) -> None:
     if arguments.json is not None:
         write_json(arguments.json, audit.document())
     _print_gradients(audit)
+    _audit_inference.enforce_limit(audit.leaks[audit.worst].auc, arguments)
 
 
 def _print_gradients(audit: "GradientAudit") -> None:

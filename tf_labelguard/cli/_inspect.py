@@ -4,13 +4,14 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from tf_labelguard._files import check_writable, write_json
+from tf_labelguard.cli._arguments import Commands
 from tf_labelguard.cli._table_options import add_table_options, load_table
 
 if TYPE_CHECKING:
     from tf_labelguard.tabular import Column
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "inspect",
         help="show how a file is read",

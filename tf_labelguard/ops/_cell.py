@@ -46,7 +46,7 @@ class PerReplica:
     """One object for each replica and name, made on first use, on that replica's device."""
 
     def __init__(self) -> None:
-        self._made: dict[Hashable, Any] = {}
+        self._made: dict[tuple[int, Hashable], Any] = {}
 
     def get(self, name: Hashable, make: Callable[[], Any]) -> Any:
         key = (replica_id(), name)

@@ -47,8 +47,8 @@ class Answerer:
         _check_protocol(request)
         if request.ids_digest != self._rows.digest:
             self.mismatch = (
-                f"The parties' IDs differ: {len(self._labels):,} rows at the active party, {request.rows:,} at "
-                "the passive one. Nothing was trained. Give both files the same IDs, in any order."
+                f"The parties' IDs differ: {len(self._labels):,} rows at the active party, and "
+                f"{request.rows:,} at the passive one. Nothing was trained. Give both files the same IDs."
             )
             raise Refusal(self.mismatch)
         self._plan.next_step = self.step

@@ -56,7 +56,7 @@ class Caller:
             self._channel.close()
             self._channel = self._connect()
         raise InputError(
-            f"No answer from {self._address} for {self._timeout:g} s. Check that the active party is running, "
+            f"No answer from {self._address} for {self._timeout:g} s. Check that the active party runs, "
             "then run the same command to resume."
         )
 

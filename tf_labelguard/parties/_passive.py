@@ -37,13 +37,16 @@ class PassiveParty:
         return np.asarray(outputs[0])
 
     def apply(self, gradient: Any) -> None:
+        self._update(self._weight_gradients(gradient))
+
+    def _weight_gradients(self, gradient: Any) -> list[Any]:
         if self._open is None:
             raise ValueError("No embedding is waiting for a gradient. Call embed first, and apply once.")
         tape, outputs = self._open
         gradient = checked_matrix("gradient", gradient, tuple(outputs[0].shape))
         self._open, scale = None, self.optimizer.scale_loss(1.0)
         upstream = [tf.constant(gradient) * scale, tf.ones([]) * scale]
-        self._update(tape.gradient(outputs, self.model.trainable_variables, upstream))
+        return list(tape.gradient(outputs, self.model.trainable_variables, upstream))
 
     def predict(self, features: Any) -> np.ndarray:
         """Embeddings for evaluation or serving. No gradient is expected."""

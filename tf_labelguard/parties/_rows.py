@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tf_labelguard._errors import InputError
 from tf_labelguard.evaluate._dataset import Side
-from tf_labelguard.serving._table_inputs import TableInputs, raw_columns
-from tf_labelguard.tabular import Encoder, Table
+from tf_labelguard.serving._table_inputs import TableInputs
+from tf_labelguard.tabular import Encoder, Table, raw_columns
 
 
 class Rows:

@@ -63,8 +63,8 @@ def run_passive(caller: Caller, rows: Rows, out: Path, seed: int | None, on_step
             party.restore(state)
         elif plan.next_step:
             raise InputError(
-                f"The active party has answered {plan.next_step} steps, and {out} has no state of that run for "
-                "this file. Use the earlier file and --out, or give the active party another --out."
+                f"The active party has answered {plan.next_step} steps, and {out} has no state of that run "
+                "for this file. Use the earlier file and --out, or give the active party another --out."
             )
         for step in range(first, schedule.steps):
             if step % plan.checkpoint_every == 0:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_labelguard import _checks
 from tf_labelguard._tls import Tls
 from tf_labelguard.serving._channels import GrpcChannel, RestChannel
-from tf_labelguard.serving._loaded import ServingError, invalid
+from tf_labelguard.serving._loaded import ServingError, input_specs, invalid
 
 _Result = TypeVar("_Result")
 
@@ -62,8 +62,7 @@ class Client:
 
     def inputs(self) -> dict[str, tf.TensorSpec]:
         self._refresh()
-        specs = self._signature.inputs.items()
-        return {name: tf.TensorSpec(tf.TensorShape(x.tensor_shape), x.dtype, name) for name, x in specs}
+        return input_specs(self._signature)
 
     def predict(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Maps arrays by input name, rows first, to arrays by output name."""

@@ -70,7 +70,8 @@ def _node_names(names: Iterable[str]) -> dict[str, str]:
 def _save(model: keras.Model, serve: Any, path: Path, nodes: Mapping[str, str]) -> None:
     """Tracks only what `serve` reads, so no adversary, shadow head or accountant is written."""
     root = tf.Module()
-    root.weights = list(serve.variables)
+    order = {id(variable.value): index for index, variable in enumerate(model.variables)}
+    root.weights = sorted(serve.variables, key=lambda variable: order.get(id(variable), len(order)))
     parts = tf.train.TrackableView(model).descendants()
     resources = [part for part in parts if isinstance(part, tf.saved_model.experimental.TrackableResource)]
     root.tables = [

@@ -50,6 +50,12 @@ def _text(value: Any) -> bytes:
     raise TypeError("expected string")
 
 
+def input_specs(signature: Any) -> dict[str, tf.TensorSpec]:
+    return {
+        name: tf.TensorSpec(tf.TensorShape(x.tensor_shape), x.dtype) for name, x in signature.inputs.items()
+    }
+
+
 class Loaded:
     def __init__(self, path: Path) -> None:
         saved = saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes())
@@ -116,7 +122,7 @@ def _check(request: predict_pb2.PredictRequest, definition: Any) -> None:
         raise invalid(f"input keys do not match signature. Inputs expected: {sorted(definition.inputs)}")
     if not set(request.output_filter) <= set(definition.outputs):
         raise invalid(f"output tensor alias not found in signature. Outputs: {sorted(definition.outputs)}")
-    rows, values = set(), 0
+    rows, values = set[int](), 0
     for name, spec in definition.inputs.items():
         given = request.inputs[name]
         shape, wanted = [dim.size for dim in given.tensor_shape.dim], [d.size for d in spec.tensor_shape.dim]

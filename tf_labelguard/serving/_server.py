@@ -129,12 +129,13 @@ class Server:
         options = [("grpc.max_receive_message_length", max_request_bytes), ("grpc.so_reuseport", 0)]
         self._grpc = grpc.server(ThreadPoolExecutor(8), handlers, options=options)
         try:
-            self._http: Any = ThreadingHTTPServer((host, rest_port), _Http)
-            self.port, self.rest_port = self._grpc.add_insecure_port(f"{host}:{port}"), self._http.server_port
+            http: Any = ThreadingHTTPServer((host, rest_port), _Http)
+            self.port, self.rest_port = self._grpc.add_insecure_port(f"{host}:{port}"), http.server_port
         except (OSError, RuntimeError, OverflowError) as error:
             raise InputError(
                 f"Cannot listen on {host}, ports {port} and {rest_port}. Choose free ones."
             ) from error
+        self._http: Any = http
         self._http.service, self._http.limit = service, max_request_bytes
         self._closed = threading.Event()
         self._grpc.start()

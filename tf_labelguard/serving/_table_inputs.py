@@ -1,26 +1,14 @@
 """A fitted `tabular.Encoder` in stock ops, so that an export takes raw columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.tabular import Encoder, Table
+from tf_labelguard.tabular import Encoder
 from tf_labelguard.tabular._encoder import BOUND
-
-
-def raw_columns(table: Table, names: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
-    """These rows as a caller would send them: text, with "" for missing, and floats, with NaN."""
-    raw = {}
-    for name in names:
-        column = table.columns[name]
-        values = column.values[rows]
-        if column.kind == "categorical":
-            values = np.array([*column.levels, ""], object)[values]
-        raw[name] = values.astype(np.float64) if column.kind == "time" else values
-    return raw
 
 
 class TableInputs(keras.layers.Layer):

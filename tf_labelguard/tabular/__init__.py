@@ -4,7 +4,7 @@ from tf_labelguard.tabular._click_log import click_log
 from tf_labelguard.tabular._encoder import Encoder, Features
 from tf_labelguard.tabular._labels import Labels, binary_labels, class_labels
 from tf_labelguard.tabular._read import read_table
-from tf_labelguard.tabular._table import Column, Table, split_rows, time_order
+from tf_labelguard.tabular._table import Column, Table, raw_columns, split_rows, time_order
 
 __all__ = [
     "Column",
@@ -15,6 +15,7 @@ __all__ = [
     "binary_labels",
     "class_labels",
     "click_log",
+    "raw_columns",
     "read_table",
     "split_rows",
     "time_order",

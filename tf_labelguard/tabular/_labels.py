@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tf_labelguard._errors import InputError
-from tf_labelguard.tabular._table import Table, listing
+from tf_labelguard.tabular._table import Table, listing, raw_columns
 
 _PAIRS: list[tuple[float | str, float | str]] = [  # Negative, positive.
     (0.0, 1.0),
@@ -121,3 +121,13 @@ def class_labels(table: Table, name: str, positive: str | None, flag: str, posit
             f"Name another, or split it in two with {positive_flag}."
         )
     return numbers.astype(np.int32)
+
+
+def shared_classes(tables: list[Table], label: str, positive: str | None) -> list[np.ndarray]:
+    """Class numbers that mean the same in each table. Over two classes are numbered in sorted order."""
+    for table in tables:
+        table.require([label], "--label")
+    if positive is not None or all(table.columns[label].distinct <= 2 for table in tables):
+        return [binary_labels(table, label, positive).values for table in tables]
+    values = [raw_columns(table, [label], np.arange(table.rows))[label] for table in tables]
+    return np.split(np.unique(np.concatenate(values), return_inverse=True)[1], [tables[0].rows])

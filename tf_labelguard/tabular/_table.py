@@ -1,7 +1,7 @@
 """A table in memory: typed NumPy columns."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -100,3 +100,15 @@ def time_order(table: Table, name: str) -> np.ndarray:
 def split_rows(order: np.ndarray) -> list[np.ndarray]:
     """The first 70% to train on, 10% to choose settings on, and 20% to test on."""
     return np.split(order, [round(len(order) * 0.7), round(len(order) * 0.8)])
+
+
+def raw_columns(table: Table, names: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
+    """These rows as a caller would send them: text, with "" for missing, and floats, with NaN."""
+    raw = {}
+    for name in names:
+        column = table.columns[name]
+        values = column.values[rows]
+        if column.kind == "categorical":
+            values = np.array([*column.levels, ""], object)[values]
+        raw[name] = values.astype(np.float64) if column.kind == "time" else values
+    return raw

@@ -1,0 +1,148 @@
+"""Black-box membership inference against a classifier."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.neural_network import MLPClassifier
+
+from tf_labelguard import _checks
+from tf_labelguard._errors import InputError
+from tf_labelguard.audits import _socinf
+from tf_labelguard.audits._learners import attack_model, quietly
+from tf_labelguard.audits._records import Records, Vectoriser, require_alike, require_disjoint
+from tf_labelguard.audits._result import Audit, aucs, findings
+from tf_labelguard.audits._targets import query
+
+_LEAST_MEMBERS, _LEAST_BUDGET = 100, 1000
+_MOST_SCORED, _MOST_KNOWN, _MOST_SYNTHETIC = 5000, 4000, 10_000
+_REMEDY = "regularise or stop earlier to close the train-test gap, and export with decimals= or label_only=."
+# The export's options, as applied to answers that have been paid for already.
+_MITIGATIONS = {
+    "as served": lambda scores: scores,
+    "decimals=1": lambda scores: scores.round(1),
+    "label_only=True": lambda scores: np.eye(scores.shape[1])[scores.argmax(1)],
+}
+
+
+def _own_score(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The log-odds of each record's own label."""
+    own = np.clip(scores[np.arange(len(y)), y], 1e-9, 1 - 1e-9)
+    return np.asarray(np.log(own / (1 - own)))
+
+
+def _features(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    own = scores[np.arange(len(y)), y]
+    return np.column_stack([own, _own_score(scores, y), scores.max(1), np.eye(scores.shape[1])[y]])
+
+
+class _Shadows:
+    """Models of the attacker's own, each trained on half of its records (Shokri et al. 2017)."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, classes: int, seed: int) -> None:
+        first, self._classes, self._models = np.arange(len(y)) % 2 == 0, classes, []
+        kinds = (
+            lambda: MLPClassifier(
+                (128,), learning_rate_init=5e-3, max_iter=60, batch_size=64, random_state=seed
+            ),
+            lambda: RandomForestClassifier(50, random_state=seed),
+        )
+        with quietly():
+            self._models = [kind().fit(x[half], y[half]) for kind in kinds for half in (first, ~first)]
+        self.answers = np.concatenate(self.predict(x))
+        self.labels, self.inside = np.tile(y, 4), np.concatenate([first, ~first] * 2)
+
+    def predict(self, x: np.ndarray) -> list[np.ndarray]:
+        wide = np.eye(self._classes)
+        return [
+            model.predict_proba(x)[:, : len(model.classes_)] @ wide[model.classes_] for model in self._models
+        ]
+
+
+def _labelled(name: str, pair: Any) -> tuple[Records, np.ndarray]:
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        raise InputError(f"{name} must be a pair (records, labels).")
+    records, y = Records.of(pair[0]), np.asarray(pair[1])
+    y = y.argmax(1) if y.ndim == 2 and y.shape[1] > 1 else y.ravel()
+    if len(y) != len(records) or y.dtype.kind not in "biuf" or np.any((y < 0) | (y % 1 != 0)):
+        raise InputError(f"{name} need one class number for each record.")
+    return records, y.astype(int)
+
+
+def audit_membership(
+    target: Any,
+    members: tuple[Any, Any],
+    non_members: tuple[Any, Any],
+    *,
+    query_budget: int = 20_000,
+    synthesis: str = "marginals",
+    seed: int = 0,
+) -> Audit:
+    """Can a caller tell which records a classifier was trained on, from its answers alone?
+
+    Half of the non-members become the attacker's own data, and are never scored.
+
+    Args:
+        target: A function from records to class probabilities or logits, the path of a SavedModel, or a
+            `serving.Client`.
+        members: `(records, class numbers)` from the training set. Records are an array or a dict of columns.
+        non_members: The same, from a random hold-out.
+        query_budget: The most records that the target is asked about.
+        synthesis: What SocInf knows to make records from: "marginals" or only the "format".
+    """
+    _checks.choice("synthesis", synthesis, ("marginals", "format"))
+    _checks.count("query_budget", query_budget, least=_LEAST_BUDGET)
+    (inside, y_in), (outside, y_out) = _labelled("members", members), _labelled("non_members", non_members)
+    if len(inside) < _LEAST_MEMBERS or len(outside) < 3 * _LEAST_MEMBERS:
+        raise InputError(
+            f"The audit needs {_LEAST_MEMBERS} members and {3 * _LEAST_MEMBERS} non-members, but has "
+            f"{len(inside):,} and {len(outside):,}. Give more rows."
+        )
+    both, y, rng = inside.join(outside), np.concatenate([y_in, y_out]), np.random.default_rng(seed)
+    require_disjoint(both, len(inside))
+    others, spare = np.array_split(len(inside) + rng.permutation(len(outside)), 2)
+    count, known = min(len(inside), len(others), _MOST_SCORED, query_budget // 4), spare[:_MOST_KNOWN]
+    scored = np.concatenate([rng.permutation(len(inside))[:count], others[:count]])
+    truth, vectorise = scored < len(inside), Vectoriser(both.take(known))
+    x = vectorise(both.take(scored))
+    require_alike(np.column_stack([x, y[scored]]), truth, rng)
+
+    synthetic = _socinf.synthesise(
+        both.take(known), min(query_budget - 2 * count, _MOST_SYNTHETIC), synthesis, rng
+    )
+    answers, probes = np.split(query(target, both.take(scored).join(synthetic)), [len(scored)])
+    if y.max() >= answers.shape[1]:
+        raise InputError(
+            f"The target scores {answers.shape[1]} classes, and the labels have more. Check them."
+        )
+    shadows, y = _Shadows(vectorise(both.take(known)), y[known], answers.shape[1], seed), y[scored]
+    ease = np.mean(shadows.predict(x), 0)[np.arange(len(y)), y]  # How well models without the record do.
+
+    found, agreements, made_up = {}, [], vectorise(synthetic)
+    for name, limit in _MITIGATIONS.items():
+        seen, theirs = limit(answers), limit(shadows.answers)
+        socinf, agreement = _socinf.attack(made_up, limit(probes), seen, seed)
+        agreements.append(agreement)
+        scores = {
+            "SocInf": socinf,
+            "loss threshold": _own_score(seen, y)
+            - _threshold(_own_score(theirs, shadows.labels), shadows.inside),
+            "calibrated loss": seen[np.arange(len(y)), y] - ease,
+            "shadow models": attack_model(_features(theirs, shadows.labels), shadows.inside, seed)(
+                _features(seen, y)
+            ),
+        }
+        found[name] = findings(scores, truth)
+    train, test = (float(np.mean(answers.argmax(1)[rows] == y[rows])) for rows in (truth, ~truth))
+    target_row = {"queries": len(answers) + len(probes), "train accuracy": train, "test accuracy": test}
+    tables = {
+        "AUC under each export option": [{"option": name, **aucs(each)} for name, each in found.items()],
+        "The target": [{**target_row, "gap": train - test, "mimic agreement": agreements[0]}],
+    }
+    return Audit("membership", found["as served"], _REMEDY, tables)
+
+
+def _threshold(scores: np.ndarray, inside: np.ndarray) -> float:
+    """What best separates the shadows' members from the rest (Yeom et al. 2018)."""
+    candidates = np.unique(np.quantile(scores, np.linspace(0, 1, 101)))
+    return float(max(candidates, key=lambda each: np.mean((scores > each) == inside)))

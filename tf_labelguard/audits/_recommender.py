@@ -1,0 +1,156 @@
+"""Membership inference against recommenders (Zhang, Ren, Wang, Ren, Chen, Hu and Zhang 2021)."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tf_labelguard import _checks
+from tf_labelguard._errors import InputError
+from tf_labelguard.audits._learners import attack_model
+from tf_labelguard.audits._recommenders import RECOMMENDERS, item_vectors
+from tf_labelguard.audits._result import LEAST_SCORED, Audit, Finding, aucs, findings
+
+_MOST_USERS, _MOST_ITEMS, _LEAST_HISTORY = 3000, 10_000, 5
+_POOL = 10  # Popularity randomisation draws from this many times the list's length.
+_REMEDY = "new users get popular items and members get personal ones, so personalise from history for all."
+Lists = list[np.ndarray]
+
+
+class _Log:
+    """Users by items. Each user has one item held out, for the hit rate."""
+
+    def __init__(self, users: Any, items: Any, first: Collection[Any], rng: np.random.Generator) -> None:
+        if len(users) != len(items):
+            raise InputError("users and items must have one entry for each interaction.")
+        (people, user), (things, item) = (
+            np.unique(np.asarray(x), return_inverse=True) for x in (users, items)
+        )
+        kept = np.argsort(-np.bincount(item, minlength=1), kind="stable")[:_MOST_ITEMS]
+        pairs = np.unique(np.stack([user, item], 1)[np.isin(item, kept)], axis=0)
+        active = rng.permutation(np.flatnonzero(np.bincount(pairs[:, 0]) >= _LEAST_HISTORY))
+        listed = np.isin(people[active], list(first))
+        active = np.concatenate([active[listed][: _MOST_USERS // 3], active[~listed]])[:_MOST_USERS]
+        if len(active) < 6 * LEAST_SCORED:
+            raise InputError(
+                f"The audit needs {6 * LEAST_SCORED} users with {_LEAST_HISTORY} or more items, but has "
+                f"{len(active):,}. Give more rows."
+            )
+        pairs = pairs[np.isin(pairs[:, 0], active)]
+        row_of, column_of = np.zeros(len(people), int), np.zeros(len(things), int)
+        row_of[active], column_of[kept] = np.arange(len(active)), np.arange(len(kept))
+        self.users, self.items = people[active].tolist(), things[kept].tolist()
+        self.used = np.zeros((len(active), len(kept)), np.float32)
+        self.used[row_of[pairs[:, 0]], column_of[pairs[:, 1]]] = 1
+        self.held_out = np.array([rng.choice(np.flatnonzero(row)) for row in self.used])
+        self.used[np.arange(len(active)), self.held_out] = 0
+
+
+def _top(scores: np.ndarray, used: np.ndarray, length: int) -> Lists:
+    return list(np.argsort(-np.where(used > 0, -np.inf, scores), 1, kind="stable")[:, :length])
+
+
+class _System:
+    """Members get personal lists. The others get popular items: the top ones, or with the defence a draw."""
+
+    def __init__(
+        self, log: _Log, users: np.ndarray, recommend: Any, length: int, rng: np.random.Generator
+    ) -> None:
+        self.users, self.is_member = users, np.arange(len(users)) < len(users) // 2
+        known, others = log.used[users[self.is_member]], log.used[users[~self.is_member]]
+        scores = np.asarray(recommend(known, int(rng.integers(2**31))))
+        if scores.shape != known.shape:
+            raise InputError(f"The recommender must give scores of shape {known.shape}, not {scores.shape}.")
+        personal, pool = _top(scores, known, length), _top(known.sum(0), others, _POOL * length)
+        self.lists = {
+            "as served": personal + [row[:length] for row in pool],
+            "popularity randomisation": personal + [rng.choice(row, length, replace=False) for row in pool],
+        }
+
+
+def audit_recommender(
+    users: Any,
+    items: Any,
+    *,
+    target: str | Callable[[np.ndarray, int], np.ndarray] = "item",
+    lists: Mapping[Any, Sequence[Any]] | None = None,
+    members: Collection[Any] = (),
+    shadows: Sequence[str] = ("item", "latent", "neural"),
+    length: int = 100,
+    seed: int = 0,
+) -> Audit:
+    """Can someone who sees a user's history and ranked list tell whether the recommender trained on them?
+
+    Disjoint sets of users give the item vectors, train the shadow recommenders, and are scored.
+
+    Args:
+        users, items: One entry for each interaction.
+        target: "item", "latent", "neural" or "popular"; or a function from the members' users-by-items
+            matrix and a seed to scores of that shape.
+        lists: In place of a target, the ranked items that your system gave to each audited user.
+        members: Those of the users in `lists` whom it was trained on.
+        length: Items in a list.
+    """
+    for name in [*shadows, *([] if callable(target) else [target])]:
+        _checks.choice("recommender", name, list(RECOMMENDERS))
+    rng = np.random.default_rng(seed)
+    log = _Log(users, items, lists or (), rng)
+    length = min(_checks.count("length", length), len(log.items) // 4)
+    count = sum(user in lists for user in log.users) if lists else len(log.users) // 3
+    if len(log.users) - count < 4 * LEAST_SCORED or not length:
+        raise InputError(
+            f"The attacker needs {4 * LEAST_SCORED} users with no list, and 4 items. Give more rows."
+        )
+    victims, (practice, factorised) = np.arange(count), np.array_split(np.arange(count, len(log.users)), 2)
+    vectors, popularity = item_vectors(log.used[factorised], seed), np.log1p(log.used[factorised].sum(0))
+
+    if lists:
+        number = {item: index for index, item in enumerate(log.items)}
+        known = [
+            [number[item] for item in lists[log.users[user]] if item in number][:length] for user in victims
+        ]
+        served = {"as served": [np.array(row, int) for row in known]}
+        truth = np.isin(np.array(log.users)[victims], list(members))
+    else:
+        system = _System(log, victims, target if callable(target) else RECOMMENDERS[target], length, rng)
+        served, truth = system.lists, system.is_member
+
+    def features(people: np.ndarray, ranked: Lists) -> tuple[np.ndarray, np.ndarray]:
+        """The paper's difference of mean item vectors, and how popular and how often listed the items are."""
+        history, sizes = log.used[people], np.maximum([len(row) for row in ranked], 1)[:, None]
+        offered = np.stack([vectors[row].sum(0) for row in ranked]) / sizes
+        listed = np.bincount(np.concatenate(ranked), minlength=len(vectors)) / len(ranked)
+        liked = np.array([[popularity[row].sum(), listed[row].sum()] for row in ranked]) / sizes
+        return history @ vectors / history.sum(1, keepdims=True) - offered, liked
+
+    # Each shadow runs twice, so that every practice user is once a member and once not.
+    systems = {
+        name: [_System(log, order, RECOMMENDERS[name], length, rng) for order in (practice, practice[::-1])]
+        for name in shadows
+    }
+    found: dict[str, dict[str, Finding]] = {}
+    for setting, ranked in served.items():
+        seen, scores = features(victims, ranked), {}
+        for name, pair in systems.items():
+            known_truth = np.concatenate([each.is_member for each in pair])
+            views = [
+                *map(np.concatenate, zip(*(features(e.users, e.lists[setting]) for e in pair), strict=True))
+            ]
+            scores[f"{name} shadow"] = attack_model(views[0], known_truth, seed)(seen[0])
+            if name == shadows[0]:
+                scores["popularity"] = attack_model(views[1], known_truth, seed)(seen[1])
+        found[setting] = findings(scores, truth)
+
+    rates = []
+    for setting, ranked in served.items():
+        hits = np.array([log.held_out[user] in row for user, row in zip(victims, ranked, strict=True)])
+        rates.append(
+            {"setting": setting, "members": float(hits[truth].mean()), "others": float(hits[~truth].mean())}
+        )
+    tables = {
+        "AUC by setting": [{"setting": setting, **aucs(each)} for setting, each in found.items()],
+        f"Hit rate at {length}": []
+        if lists
+        else rates,  # A real system may have trained on the held-out item.
+    }
+    return Audit("recommender", found["as served"], _REMEDY, tables)

@@ -1,0 +1,48 @@
+"""An audit as tables of text, and as an HTML page."""
+
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from tf_labelguard._html import page
+from tf_labelguard._svg import svg
+from tf_labelguard.audits._result import Audit
+
+
+def _text(value: Any) -> str:
+    return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def text_tables(audit: Audit) -> dict[str, list[list[str]]]:
+    """Each starts with its row of headings."""
+    attacks = [
+        {
+            "attack": name,
+            "AUC": found.auc,
+            "interval": "{:.2f}-{:.2f}".format(*found.interval),
+            "advantage": found.advantage,
+            "TPR at 1%": found.tpr_at_1pct_fpr,
+            **{metric: getattr(found, metric) for metric in ("accuracy", "precision", "recall")},
+        }
+        for name, found in audit.attacks.items()
+    ]
+    tables = {"Attacks": attacks, **audit.tables}.items()
+    return {
+        title: [[*rows[0]], *([*map(_text, row.values())] for row in rows)] for title, rows in tables if rows
+    }
+
+
+def _roc(audit: Audit) -> str:
+    figure = Figure(figsize=(8.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], ":", color="grey", label="chance")
+    for index, (name, found) in enumerate(audit.attacks.items()):
+        line = ("-", "--", "-.")[index % 3]
+        axes.plot(*zip(*found.roc, strict=True), line, label=f"{name.replace('$', '')} ({found.auc:.2f})")
+    axes.set(xlabel="False-positive rate", ylabel="True-positive rate")
+    figure.legend(loc="outside right center", frameon=False)
+    return svg(figure)
+
+
+def render(audit: Audit) -> str:
+    return page("audits/report.html.j2", audit=audit, tables=text_tables(audit), roc=_roc(audit))

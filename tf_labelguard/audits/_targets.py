@@ -1,0 +1,74 @@
+"""The model under audit, as a function with a query budget."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from tf_labelguard._errors import InputError
+from tf_labelguard.audits._records import Records
+
+
+def _by_signature(
+    specs: Mapping[str, Any], predict: Callable[[Any], Mapping[str, Any]]
+) -> Callable[[Any], Any]:
+    def call(x: Any) -> Any:
+        if isinstance(x, Mapping) and set(specs) <= set(x):
+            inputs = {name: x[name] for name in specs}
+        elif len(specs) == 1:
+            inputs = {next(iter(specs)): np.stack(list(x.values()), 1) if isinstance(x, Mapping) else x}
+        else:
+            raise InputError(f"The model takes the columns {sorted(specs)}. Give records that have them all.")
+        try:
+            for name, spec in specs.items():
+                values = np.asarray(inputs[name]).astype(spec.dtype.as_numpy_dtype)
+                inputs[name] = values.reshape(len(values), *spec.shape[1:])
+        except (ValueError, TypeError):
+            raise InputError(
+                f"The model's input {name} is {spec.dtype.name} of shape {spec.shape}, and the records do "
+                "not fit it. Check --drop and --categorical."
+            ) from None
+        if len(outputs := predict(inputs)) != 1:
+            raise InputError(
+                f"The model has the outputs {sorted(outputs)}. Export one that gives only its scores."
+            )
+        return next(iter(outputs.values()))
+
+    return call
+
+
+def _function(target: Any) -> Callable[[Any], Any]:
+    if callable(target):
+        return target
+    from tf_labelguard.serving import Client, _loaded, _versions
+
+    if isinstance(target, Client):
+        return _by_signature(target.inputs(), target.predict)
+    if not isinstance(target, str | os.PathLike):
+        raise InputError("The target must be a function, the path of a SavedModel, or a serving.Client.")
+    path = Path(target)
+    if path.is_dir() and (found := _versions.versions(path)):
+        path /= str(found[-1])
+    if not (path / "saved_model.pb").is_file():
+        raise InputError(f"{target} holds no SavedModel. Name an export's folder.")
+    model = _loaded.Loaded(path)
+    return _by_signature(_loaded.input_specs(model.signature("")), model.predict)
+
+
+def query(target: Any, records: Records) -> np.ndarray:
+    """Class probabilities, shaped (records, classes). Scores outside 0 to 1 are taken as logits."""
+    function, parts = _function(target), np.array_split(np.arange(len(records)), -(-len(records) // 1024))
+    answers = [np.asarray(function(records.take(rows).for_target()), float) for rows in parts]
+    if [answer.shape[:1] for answer in answers] != [rows.shape for rows in parts]:
+        raise InputError("The target must give one row of scores for each record.")
+    scores = np.concatenate(answers).reshape(len(records), -1)
+    if not np.isfinite(scores).all():
+        raise InputError("The target gave NaN or infinity. It must score every record of the right format.")
+    logits = scores.min() < 0 or scores.max() > 1 + 1e-6
+    if scores.shape[1] > 1:
+        return np.asarray(special.softmax(scores, 1) if logits else scores)
+    scores = special.expit(scores) if logits else scores
+    return np.hstack([1 - scores, scores])
