@@ -9,6 +9,7 @@ CORE = sorted(glob("cc_ops/core/*.cc"))
 HEADERS = sorted(glob("cc_ops/*/*.h"))
 # No -march=native, which would tie the wheel to this machine; no -ffast-math, which drops NaN checks.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-fopenmp-simd", "-fvisibility=hidden", "-Wall"]
+FLAGS += ["-fno-wrapv"]  # Python adds -fwrapv, which slows the inner loops.
 
 
 def extension(kind: type[Extension], name: str, source: str, libraries: list[str]) -> Extension:

@@ -8,7 +8,12 @@ namespace labelguard {
 std::vector<std::string> SupportedIsas() {
   std::vector<std::string> names = {"scalar", "baseline"};  // In the order of Isa.
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.push_back("avx2");
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return names;
+  names.push_back("avx2");
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
+    names.push_back("avx512");
+  }
 #endif
   return names;
 }

@@ -12,7 +12,7 @@
 
 namespace labelguard {
 
-enum class Isa { kScalar, kBaseline, kAvx2 };
+enum class Isa { kScalar, kBaseline, kAvx2, kAvx512 };
 
 // The names that this processor can run, the fastest last.
 std::vector<std::string> SupportedIsas();
@@ -33,6 +33,12 @@ template <class Body>
 __attribute__((target("avx2,fma"), flatten)) void RunAvx2(Body& body) {
   body(Lanes<8>{});
 }
+
+template <class Body>
+__attribute__((target("avx512f,avx512vl,avx512dq,avx512bw,fma"), flatten)) void RunAvx512(
+    Body& body) {
+  body(Lanes<16>{});
+}
 #endif
 
 template <class Body>
@@ -45,6 +51,7 @@ template <class Body>
 void RunOn(Isa isa, Body body) {
 #if defined(__x86_64__)
   if (isa == Isa::kAvx2) return RunAvx2(body);
+  if (isa == Isa::kAvx512) return RunAvx512(body);
 #endif
   if (isa == Isa::kScalar) return body(Lanes<1>{});
   RunBaseline(body);

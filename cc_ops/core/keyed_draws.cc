@@ -18,10 +18,12 @@ void KeyedDraws(const KeyWords& key, const int64_t* ids, const int64_t* tags, in
         start[12][j] = id, start[13][j] = id >> 32, start[14][j] = tag, start[15][j] = tag >> 32;
       }
       ChaChaBlock(start, 20, words);
+      uint32_t head[4][kLanes];
+      std::memcpy(head, words, sizeof head);
       for (int j = 0; j < used; ++j) {
         for (int k = 0; k < 2; ++k) {
-          const int64_t high = words[2 * k + 1][j] & 0x7fffffff;
-          out[2 * (first + j) + k] = high << 32 | words[2 * k][j];
+          const int64_t high = head[2 * k + 1][j] & 0x7fffffff;
+          out[2 * (first + j) + k] = high << 32 | head[2 * k][j];
         }
       }
     }

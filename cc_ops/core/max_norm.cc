@@ -9,10 +9,13 @@ namespace {
 
 // Raises `target` to the usual one if it is far below, as in a batch with no positive.
 double Recall(double target, const std::vector<double>& sizes, double normal, double* memory) {
-  double logs = 0, counted = 0;
+  double logs = 0, counted = 0, product = 1;
   for (double size : sizes) {
-    if (size > 0) logs += std::log(size), ++counted;
+    if (size > 0) product *= size, ++counted;
+    // A logarithm costs far more than a product, so it waits until the range runs short.
+    if (product < 1e-100 || product > 1e100) logs += std::log(product), product = 1;
   }
+  logs += std::log(product);
   const double typical = std::exp(logs / counted);
   const double usual = memory[2] * UnitChange(typical / memory[1], sizes.size(), memory[0]);
   const bool odd = target * kUnitJump < usual;
@@ -62,11 +65,15 @@ Report MaxNormNoise(const Matrix& gradients, const float* labels, const float* p
     ForShards(execution, ShardCount(gradients.size()), rows,
               [&](auto, int, int64_t begin, int64_t end) {
                 for (int64_t i = begin; i < end; ++i) {
-                  const double factor = factors[i];
+                  // Only the factor of a tiny row is beyond float.
+                  auto scale = [&](auto factor) {
 #pragma omp simd
-                  for (int64_t j = i * width; j < (i + 1) * width; ++j) {
-                    Store(static_cast<Wide<T>>(in[j]) * factor, typed[j]);
-                  }
+                    for (int64_t j = i * width; j < (i + 1) * width; ++j) {
+                      Store(static_cast<Wide<T>>(in[j]) * factor, typed[j]);
+                    }
+                  };
+                  std::abs(factors[i]) < 1e30 ? scale(static_cast<Wide<T>>(factors[i]))
+                                              : scale(factors[i]);
                 }
               });
   });

@@ -23,7 +23,7 @@ void AddNoise(const T* in, T* out, const Matrix& shape, const float* labels,
               const NoiseShape& noise, const float* row_normals, const NoiseKey& key,
               Execution execution) {
   using Real = Wide<T>;
-  constexpr int kTile = 8;  // Groups drawn at a time. They stay in the first-level cache.
+  constexpr int kTile = 4;  // Groups drawn at a time. They stay in the first-level cache.
   const std::vector<Real> direction(noise.direction.begin(), noise.direction.end());
   const int64_t size = shape.size(), width = shape.width;
   const GroupStart start(key, Stream::kElements);

@@ -38,11 +38,11 @@ def test_chacha20_equals_openssl():
 
 
 def test_normals_are_box_muller_on_chacha8():
-    words = np.array([_core.chacha_block(KEY[:8], [j, 0, *KEY[8:]], 8) for j in range(8)], np.uint32).T
+    words = np.array([_core.chacha_block(KEY[:8], [j, 0, *KEY[8:]], 8) for j in range(16)], np.uint32).T
     radius = np.sqrt(-2 * np.log(((words[0::2] >> 1) + 0.5) / 2**31))
     angle = words[1::2] * (2 * np.pi / 2**32)
     expected = np.stack([radius * np.cos(angle), radius * np.sin(angle)], 1).ravel()
-    np.testing.assert_allclose(_core.normals(128, key=KEY), expected, atol=1e-5)
+    np.testing.assert_allclose(_core.normals(256, key=KEY), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("isa", _core.supported_isas())
@@ -58,7 +58,7 @@ def test_gaussian_into_the_tails():
         expected = len(z) * stats.norm.sf(sigmas)
         for side in (z > sigmas, z < -sigmas):
             assert abs(side.sum() - expected) < 4 * np.sqrt(expected)
-    for lag in (1, 8, 16, 128):
+    for lag in (1, 8, 16, 32, 128, 256):
         for power in (1, 2):
             assert abs(np.corrcoef(z[:2_000_000] ** power, z[lag : 2_000_000 + lag] ** power)[0, 1]) < 0.003
 

@@ -50,11 +50,11 @@ def blocks(key: tf.Tensor, inputs: tf.Tensor, rounds: int) -> tf.Tensor:
 
 def normals(key: tf.Tensor, stream: int, count: tf.Tensor | int) -> tf.Tensor:
     """`count` float32 draws from N(0, 1)."""
-    groups = (count + 127) // 128
-    counter = tf.cast(tf.range(8 * groups), tf.uint32)
+    groups = (count + 255) // 256
+    counter = tf.cast(tf.range(16 * groups), tf.uint32)
     zeros = tf.zeros_like(counter)
     inputs = tf.stack([counter, zeros + stream, zeros + key[8], zeros + key[9]])
-    words = tf.reshape(blocks(key, inputs, _NOISE_ROUNDS), [8, 2, groups, 8])
+    words = tf.reshape(blocks(key, inputs, _NOISE_ROUNDS), [8, 2, groups, 16])
     return tf.reshape(tf.transpose(_box_muller(words), [2, 0, 1, 3]), [-1])[:count]
 
 
