@@ -218,3 +218,8 @@ def test_the_partner_learns_at_a_rate_of_one_in_a_thousand(name):
     model.compile(keras.optimizers.Adam(0.01), bce())
     fit(model, ids, y)
     assert (roc_auc_score(y, model(ids)) > 0.85) == (name != "zeros")
+
+
+def test_a_cut_beyond_the_limit_is_refused():
+    with pytest.raises(ValueError, match="limit is 1,048,576"):
+        lg.SumKLNoise()(keras.Input([1025, 1024]))

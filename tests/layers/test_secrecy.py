@@ -81,8 +81,8 @@ for path in ("native", "portable"):
             tape.watch(x)
             out = guard(x, labels=tf.constant([0, 1, 0, 1]))
         return tape.gradient(out, x, x)
-    run = tf.function(lambda: strategy.run(step))
-    for value in run().values:
+    run = tf.function(lambda: strategy.run(step).values if path == "portable" else (step(), step()))
+    for value in run():
         print(value.numpy().tobytes().hex())
 stream = next(iter(_keys._secret_keys))
 show = lambda: print(stream._key.read().numpy().tobytes().hex(), _core.normals(4).tobytes().hex(), flush=True)

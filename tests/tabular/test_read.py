@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tf_labelguard._errors import InputError
-from tf_labelguard.tabular import binary_labels, read_table, time_order
+from tf_labelguard.tabular import Encoder, binary_labels, read_table, time_order
 
 PLAIN = "x,city,y\n1.5,Oslo,0\n2,Zürich,1\n,Oslo,0\n"
 EXPECTED = {"x": [1.5, 2, None], "city": ["Oslo", "Zürich", "Oslo"], "y": [0, 1, 0]}
@@ -270,3 +270,25 @@ def test_reviews_match_the_standard_library(data_dir):
     assert [(text or "").split() for text in table["Review Text"]] == [
         row["Review Text"].split() for row in rows
     ]
+
+
+def test_too_many_columns_are_refused(read):
+    def table(width):
+        return "\n".join([",".join(f"x{i}" for i in range(width)), ",".join("1" * width)])
+
+    with pytest.raises(InputError, match="2,001 columns, and the limit is 2,000"):
+        read(table(2001))
+
+
+def test_a_large_table_gives_the_same_inputs(read, monkeypatch):
+    text = "user_id,age,y\n" + "".join(f"{i % 7},{i % 5 or ''},{i % 2}\n" for i in range(100))
+    table, rows = read(text), np.array([3, 99, 0, 3])
+    expected = Encoder.fit(table, table.columns, np.arange(5)).transform(table)
+    monkeypatch.setattr("tf_labelguard.tabular._read._LARGE_BYTES", 0)
+    monkeypatch.setattr("tf_labelguard.tabular._encoder._MOST_KEPT_CELLS", 0)
+    table = read(text)
+    view = Encoder.fit(table, table.columns, np.arange(5)).view(table)
+    for lazy, whole in ((view.ids, expected.ids), (view.numeric, expected.numeric)):
+        assert not isinstance(lazy, np.ndarray)
+        assert lazy.shape == whole.shape
+        np.testing.assert_array_equal(lazy[rows], whole[rows])

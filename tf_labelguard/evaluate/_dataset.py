@@ -82,6 +82,6 @@ def prepare(task: Task, seed: int, canary_share: float = 0.0) -> Dataset:
 
     def side(names: list[str]) -> Side:
         encoder = Encoder.fit(task.table, names, train)
-        return Side(encoder.transform(task.table), encoder.vocabulary_size, len(train))
+        return Side(encoder.view(task.table), encoder.vocabulary_size, len(train))
 
     return Dataset(side(task.partner), side(task.own), labels, canaries, train, validation, test)

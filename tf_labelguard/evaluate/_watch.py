@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tf_labelguard.evaluate._results import Settings
 
 _HISTOGRAM_BATCHES = 8
 _BINS = 40
+_MOST_FOLLOWED = 2_000_000  # Over epochs, which bounds the memory.
 
 
 @dataclass
@@ -34,7 +36,11 @@ class Watch:
 
     def observe(self, batch: Batch, *, sampled: bool) -> None:
         if not sampled:
-            if "accumulated" in self.attacks:
+            if "accumulated" in self.attacks and batch.ids is not None:
+                if not (followed := batch.ids < _MOST_FOLLOWED).all():
+                    parts = {"ids": batch.ids, "canaries": batch.canaries}
+                    kept: dict[str, Any] = {n: x[followed] for n, x in parts.items() if x is not None}
+                    batch = Batch(batch.gradients[followed], batch.labels[followed], **kept)
                 self._suite.observe(batch, only=["accumulated"])
             return
         self._suite.observe(batch)

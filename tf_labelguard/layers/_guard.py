@@ -1,6 +1,7 @@
 """The base of the guards: an identity going forward, a mechanism going backward."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from tf_labelguard.ops._cell import Cell, PerReplica
 from tf_labelguard.ops._inputs import as_rows, binary_labels, shaped_like
 from tf_labelguard.ops._path import PATHS, active_path
 
+_WIDEST = 2**20
 _TRACED_FOR_INFERENCE = (
     "This graph was traced for inference, so it has no label guard and must not be trained. "
     "Call the Keras model with training=True. To resume training, load a .keras file, not an export."
@@ -145,6 +147,8 @@ class NoiseGuard(Guard):
     def build(self, inputs_shape: Any) -> None:
         if not all(size is None or isinstance(size, int) for size in inputs_shape):
             raise ValueError(f"{type(self).__name__} guards one tensor. Concatenate the partner's first.")
+        if (width := math.prod(size or 1 for size in inputs_shape[1:])) > _WIDEST:
+            raise ValueError(f"The cut has {width:,} values a row, and the limit is {_WIDEST:,}. Narrow it.")
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

@@ -38,7 +38,7 @@ class Rows:
 
     def encode(self, train: np.ndarray) -> Side:
         self._encoder = Encoder.fit(self._table, self.features, self.order[train])
-        self._encoded = self._encoder.transform(self._table)
+        self._encoded = self._encoder.view(self._table)
         return Side(self._encoded, self._encoder.vocabulary_size, len(train))
 
     def inputs(self, rows: np.ndarray) -> list[np.ndarray]:

@@ -28,14 +28,17 @@ def plain_errors(path: Path, staged: Path, layout: Layout | None) -> Iterator[No
         raise InputError(f"{path} is a truncated or damaged Parquet file. Export it again.") from None
 
 
-def connect(folder: str) -> duckdb.DuckDBPyConnection:
+def connect(folder: str, *, on_disk: bool) -> duckdb.DuckDBPyConnection:
+    """`on_disk` bounds the memory, for large files."""
     database = duckdb.connect(
+        os.path.join(folder, "table.duckdb") if on_disk else ":memory:",
         config={
+            **({"memory_limit": "1GB", "threads": 2} if on_disk else {}),
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "python_enable_replacements": False,
             "temp_directory": os.path.join(folder, "spill"),
-        }
+        },
     )
     return database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
 

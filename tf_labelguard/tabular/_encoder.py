@@ -1,8 +1,10 @@
 """Turns columns into model inputs, with statistics from the training rows only."""
 
+import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,7 +13,9 @@ from tf_labelguard.tabular._table import Column, Table
 
 _BUCKETS = 2**16
 BOUND = 6.0
+_MOST_KEPT_CELLS = 50_000_000
 _LARGEST = 1e150  # Keeps differences and ratios of float64 values finite.
+Rows: TypeAlias = np.ndarray | slice
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,28 +51,57 @@ class _Scaler:
         return [scaled, np.isnan(values)] if self.flags_missing else [scaled]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Vocabulary:
     """One column's part of the embedding table. Row `offset` is for missing and unseen values."""
 
     offset: int
     size: int
-    rows: dict[str, int] = field(repr=False)
+    levels: tuple[str, ...] = field(repr=False)
+    slots: np.ndarray = field(repr=False)  # Each level's row, and last that of a missing value.
 
     @classmethod
     def fit(cls, column: Column, rows: np.ndarray, offset: int, most: int | None) -> "_Vocabulary":
         counts = np.bincount(column.values[rows].astype(np.intp) + 1)[1:]
         if most is not None:
             counts[np.argsort(-counts, kind="stable")[most:]] = 0
-        seen = [column.levels[code] for code in np.flatnonzero(counts).tolist()]
-        hashed = len(seen) > _BUCKETS
-        slots = (zlib.crc32(level.encode()) % _BUCKETS for level in seen) if hashed else range(len(seen))
-        lookup = {level: offset + 1 + slot for level, slot in zip(seen, slots, strict=True)}
-        return cls(offset, 1 + min(len(seen), _BUCKETS), lookup)
+        seen, slots = np.flatnonzero(counts), np.full(len(column.levels) + 1, offset, np.int32)
+        if len(seen) > _BUCKETS:
+            hashes = (zlib.crc32(column.levels[code].encode()) % _BUCKETS for code in seen.tolist())
+            slots[seen] += 1 + np.fromiter(hashes, np.int32)
+        else:
+            slots[seen] += 1 + np.arange(len(seen))
+        return cls(offset, 1 + min(len(seen), _BUCKETS), column.levels, slots)
 
-    def transform(self, column: Column) -> np.ndarray:
-        lookup = [self.rows.get(level, self.offset) for level in column.levels]
-        return np.array([*lookup, self.offset], np.int32)[column.values]  # Missing is -1: the last entry.
+    @property
+    def rows(self) -> dict[str, int]:
+        return {
+            level: row
+            for level, row in zip(self.levels, self.slots.tolist(), strict=False)
+            if row != self.offset
+        }
+
+    def transform(self, column: Column, rows: Rows) -> np.ndarray:
+        slots = self.slots
+        if column.levels is not self.levels:
+            known = self.rows
+            slots = np.array(
+                [*(known.get(level, self.offset) for level in column.levels), self.offset], np.int32
+            )
+        return slots[column.values[rows]]  # Missing is -1: the last entry.
+
+
+class _OnDemand:
+    """Stands in for a matrix too large to keep, and encodes the rows that are asked for."""
+
+    def __init__(self, encode: Callable[[Rows], np.ndarray], rows: int) -> None:
+        self._encode, self.shape = encode, (rows, encode(slice(0)).shape[1])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Rows) -> np.ndarray:
+        return self._encode(rows)
 
 
 class Encoder:
@@ -99,19 +132,34 @@ class Encoder:
         return cls(scalers, vocabularies)
 
     def transform(self, table: Table) -> Features:
-        width = sum(1 + scaler.flags_missing for scaler in self.scalers.values())
-        numeric = np.empty((table.rows, width), np.float32)
-        parts = (
-            part
+        return Features(self._numeric(table, slice(None)), self._ids(table, slice(None)))
+
+    def view(self, table: Table) -> Features:
+        """As `transform`, but a large table's matrices can only be indexed by rows, and take no memory."""
+        if table.rows * (len(self.scalers) + len(self.vocabularies)) <= _MOST_KEPT_CELLS:
+            return self.transform(table)
+        parts: list[Any] = [
+            _OnDemand(functools.partial(f, table), table.rows) for f in (self._numeric, self._ids)
+        ]
+        return Features(*parts)
+
+    def _numeric(self, table: Table, rows: Rows) -> np.ndarray:
+        parts = [
+            part.astype(np.float32)
             for name, scaler in self.scalers.items()
-            for part in scaler.transform(_column(table, name, categorical=False).values)
-        )
-        for index, part in enumerate(parts):
-            numeric[:, index] = part
-        ids = np.empty((table.rows, len(self.vocabularies)), np.int32)
-        for index, (name, vocabulary) in enumerate(self.vocabularies.items()):
-            ids[:, index] = vocabulary.transform(_column(table, name, categorical=True))
-        return Features(numeric, ids)
+            for part in scaler.transform(_column(table, name, categorical=False).values[rows])
+        ]
+        return _matrix(parts, table, rows, np.float32)
+
+    def _ids(self, table: Table, rows: Rows) -> np.ndarray:
+        parts = [
+            v.transform(_column(table, name, categorical=True), rows) for name, v in self.vocabularies.items()
+        ]
+        return _matrix(parts, table, rows, np.int32)
+
+
+def _matrix(columns: list[np.ndarray], table: Table, rows: Rows, dtype: type) -> np.ndarray:
+    return np.stack(columns, 1) if columns else np.empty((table.rows, 0), dtype)[rows]
 
 
 def _widen(values: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Reads a CSV, TSV or Parquet file into a `Table`."""
 
+import contextlib
 import os
 import tempfile
 from collections import Counter
@@ -14,6 +15,9 @@ from tf_labelguard.tabular._database import connect, load_parquet, load_text, pl
 from tf_labelguard.tabular._layout import Layout, find_layout
 from tf_labelguard.tabular._source import stage
 from tf_labelguard.tabular._table import Column, Table, listing, require_names
+
+_LARGE_BYTES = 2**27
+_MOST_COLUMNS = 2000
 
 
 def read_table(
@@ -33,17 +37,21 @@ def read_table(
     """
     path = Path(path)
     notes: list[str] = []
-    with tempfile.TemporaryDirectory(prefix="labelguard-") as folder, connect(folder) as database:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="labelguard-"))
         staged = stage(path, Path(folder), notes)
+        database = stack.enter_context(connect(folder, on_disk=staged.stat().st_size > _LARGE_BYTES))
         layout = None if staged.suffix == ".parquet" else find_layout(path, staged, columns, notes)
         if layout is None and columns is not None:
             raise InputError(f"{path} is a Parquet file, which names its columns. Leave out --columns.")
+        _check_width(path, len(layout.names) if layout else 0)
         with plain_errors(path, staged, layout):
             written = (
                 load_text(database, path, staged, layout, notes)
                 if layout
                 else load_parquet(database, staged, notes)
             )
+            _check_width(path, len(written))
             names = _name_columns(path, written)
             require_names(drop, names, "--drop")
             require_names(categorical, names, "--categorical")
@@ -84,3 +92,8 @@ def _why_unwanted(column: Column) -> str | None:
         return "no values"
     whole = column.kind == "numeric" and np.array_equal(column.values, column.values.round())
     return "numbers the rows" if whole and column.distinct == len(column.values) else None
+
+
+def _check_width(path: Path, columns: int) -> None:
+    if columns > _MOST_COLUMNS:
+        raise InputError(f"{path} has {columns:,} columns, and the limit is {_MOST_COLUMNS:,}. Save fewer.")
