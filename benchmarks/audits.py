@@ -44,13 +44,15 @@ def membership() -> None:
 
 
 def controls() -> None:
-    """A property drawn at random, and a recommender that gives everyone the popular items."""
+    """A property drawn at random, and members drawn at random from users who all get the same list."""
     split = _Split(prepare(Task.of(ADULT, "income", positive=">50K"), 0), parse_guard("none"), 0)
     coin = np.random.default_rng(0).random(ADULT.rows) < 0.5
     print(audits.audit_property(split.train(None, coin).observe, coin).advice)
     path = Path(os.environ["LABELGUARD_DATA"], "movielens-small-ratings.csv.gz")
     log = np.loadtxt(path, int, delimiter=",", skiprows=1, usecols=(0, 1)).T
-    print(audits.audit_recommender(*log, target="popular").advice)
+    users = np.random.default_rng(0).permutation(np.unique(log[0]))[:200].tolist()
+    lists = dict.fromkeys(users, np.argsort(-np.bincount(log[1]))[:100].tolist())
+    print(audits.audit_recommender(*log, lists=lists, members=users[:100]).advice)
 
 
 for name in sys.argv[1:]:

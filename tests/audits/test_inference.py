@@ -141,7 +141,8 @@ def test_recommender_membership():
     assert min(each.auc for each in planted.attacks.values()) > 0.9
     plain, defended = planted.tables["Hit rate at 10"]
     assert plain["members"] == defended["members"] > 2 * max(plain["others"], defended["others"])
-    assert at_chance(audits.audit_recommender(*tastes(), target="popular", **options))
+    lists = {u: [30 * (1 + u % 6) + i for i in range(10)] for u in range(100)}  # Whoever is a member.
+    assert at_chance(audits.audit_recommender(*tastes(), lists=lists, members=range(50), **options))
     with pytest.raises(InputError, match="120 users"):
         audits.audit_recommender(*(x[:1000] for x in tastes()))
 

@@ -1,25 +1,14 @@
 """The attackers' small models."""
 
-import contextlib
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from sklearn.ensemble import ExtraTreesClassifier, VotingClassifier
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from threadpoolctl import threadpool_limits
 
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """One BLAS thread is faster at these sizes, and a model cut short is still a fair attacker."""
-    with warnings.catch_warnings(), threadpool_limits(1):
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        yield
+from tf_labelguard._fitting import quietly
 
 
 def attack_model(features: np.ndarray, truth: np.ndarray, seed: int) -> Any:

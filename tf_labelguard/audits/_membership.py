@@ -8,10 +8,11 @@ from sklearn.neural_network import MLPClassifier
 
 from tf_labelguard import _checks
 from tf_labelguard._errors import InputError
+from tf_labelguard._fitting import quietly
 from tf_labelguard.audits import _socinf
-from tf_labelguard.audits._learners import attack_model, quietly
+from tf_labelguard.audits._learners import attack_model
 from tf_labelguard.audits._records import Records, Vectoriser, require_alike, require_disjoint
-from tf_labelguard.audits._result import Audit, aucs, findings
+from tf_labelguard.audits._result import Audit, Rows, aucs, findings
 from tf_labelguard.audits._targets import query
 
 _LEAST_MEMBERS, _LEAST_BUDGET = 100, 1000
@@ -135,7 +136,7 @@ def audit_membership(
         found[name] = findings(scores, truth)
     train, test = (float(np.mean(answers.argmax(1)[rows] == y[rows])) for rows in (truth, ~truth))
     target_row = {"queries": len(answers) + len(probes), "train accuracy": train, "test accuracy": test}
-    tables = {
+    tables: dict[str, Rows] = {
         "AUC under each export option": [{"option": name, **aucs(each)} for name, each in found.items()],
         "The target": [{**target_row, "gap": train - test, "mimic agreement": agreements[0]}],
     }

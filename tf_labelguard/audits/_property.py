@@ -111,7 +111,7 @@ def audit_embedding_rows(
         for _ in range(repeats := -(-1024 // size)):
             inside, outside = rng.choice(len(ids), (2, size), replace=False)
             gradient = np.asarray(table_gradient(inside))
-            moved = gradient.reshape(len(gradient), -1).any(1)
+            moved = np.count_nonzero(gradient.reshape(len(gradient), -1), axis=1) > 0
             hits += [moved[ids[rows]].all(1).sum() for rows in (inside, outside)]
         precision = float(hits[0] / hits.sum()) if hits.any() else None
         table.append({"batch size": size, "precision": precision, "recall": float(hits[0] / size / repeats)})

@@ -44,7 +44,7 @@ def neural(used: np.ndarray, seed: int) -> np.ndarray:
 
 
 def popular(used: np.ndarray, seed: int) -> np.ndarray:
-    """The same for everyone, so it leaks nothing."""
+    """The same for everyone. It still leaks a little, since only members count towards it."""
     return np.tile(used.sum(0), (len(used), 1))
 
 

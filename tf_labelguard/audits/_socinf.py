@@ -3,7 +3,8 @@
 import numpy as np
 from sklearn.cluster import KMeans
 
-from tf_labelguard.audits._learners import attack_model, quietly
+from tf_labelguard._fitting import quietly
+from tf_labelguard.audits._learners import attack_model
 from tf_labelguard.audits._records import Records, is_text
 
 _STEPS, _BATCH = 600, 128

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from tf_labelguard._errors import InputError, LimitExceeded
+from tf_labelguard.cli._signals import Stopped, stop_on_signals
 
 __all__ = ["main"]
 
@@ -14,7 +15,7 @@ __all__ = ["main"]
 _COMMANDS = ("_inspect", "_evaluate", "_extractor", "_serve", "_party", "_audit")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="labelguard", description="Measure and stop label leakage in split learning."
     )
@@ -22,12 +23,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         importlib.import_module(f"{__name__}.{name}").register(commands)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     try:
-        arguments.run(arguments)
+        with stop_on_signals():
+            arguments = _parser().parse_args(argv)
+            arguments.run(arguments)
     except (InputError, LimitExceeded) as error:
         print(f"labelguard: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except Stopped as stopped:
+        return stopped.exit_code
     except KeyboardInterrupt:
         return 130
     return 0

@@ -25,6 +25,7 @@ COUNT, SEED = within(int, 1, 10**9), within(int, 0, 2**31)
 def quiet_tensorflow() -> None:
     """Call before TensorFlow is imported."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # No faster here, and its notice ignores the level.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from absl import logging
 

@@ -1,16 +1,15 @@
 """Fresh models, trained on released features, as the judge of what those tell."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
-from threadpoolctl import threadpool_limits
+
+from tf_labelguard._fitting import quietly
 
 _MOST_ROWS = 100_000
 _ROWS_TO_STOP_EARLY = 2000
@@ -39,8 +38,7 @@ def judge(train: Any, train_labels: Any, test: Any, test_labels: Any, *, seed: i
         "trees": HistGradientBoostingClassifier(max_iter=200 if early else 30, **options),
     }
     aucs = {}
-    with warnings.catch_warnings(), threadpool_limits(1):
-        warnings.simplefilter("ignore", ConvergenceWarning)
+    with quietly():
         for name, model in models.items():
             scores = model.fit(known, y).predict_proba(unknown)[:, np.searchsorted(model.classes_, classes)]
             auc = float(np.mean([roc_auc_score(truth == c, scores[:, i]) for i, c in enumerate(classes)]))
