@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import keras
 import numpy as np
 import pytest
@@ -306,3 +307,29 @@ def test_the_example_trains_over_mutual_tls(tmp_path):
         example, cwd=tmp_path, check=True, capture_output=True, text=True, timeout=400
     ).stdout
     assert float(printed.split("test AUC ")[1][:5]) > 0.75
+
+
+def test_mangled_requests_are_refused_or_are_one_recorded_step(tmp_path):
+    run, rng = active(tmp_path, epochs=100), np.random.default_rng(0)
+    hello = _protocol.HelloRequest(protocol=1, rows=LOG.rows, ids_digest=rows_of(LOG, []).digest)
+    refusals, replies = set(), {}
+    with connected(run) as caller:
+        for _ in range(600):
+            method = rng.choice(["Train", "Train", "Evaluate", "Hello"])
+            request = hello if method == "Hello" else step(run, max(0, run.answerer.step - rng.integers(2)))
+            body = bytearray(request.SerializeToString())
+            for place in rng.integers(min(len(body), 48), size=rng.integers(1, 4)):  # The fields' headers.
+                body[place : place + rng.integers(3)] = rng.bytes(rng.integers(3))
+            body = bytes(body[: rng.integers(len(body))] if rng.random() < 0.2 else body)
+            before = run.answerer.step
+            try:
+                reply = caller._channel.unary_unary(f"/{_protocol.SERVICE}/{method}")(body, timeout=120)
+            except grpc.RpcError as error:
+                refusals.add(error.code().name)
+                assert run.answerer.step == before
+                continue
+            if method == "Train":
+                assert replies.setdefault(_protocol.Step.FromString(body).step, reply) == reply
+        assert train(caller, step(run, run.answerer.step))
+    assert refusals == {"INVALID_ARGUMENT", "FAILED_PRECONDITION"}
+    assert sorted(replies) == list(range(run.answerer.step - 1)) != []
