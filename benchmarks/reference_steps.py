@@ -12,6 +12,17 @@ from tf_labelguard.tabular import click_log
 STEPS = 100
 
 
+class Unending(lg.LeakageMonitor):
+    """Stays attached between calls of `fit`, so that the turns time steps and not tracing."""
+
+    def on_train_begin(self, logs: object = None) -> None:
+        if self.report is None:
+            super().on_train_begin(logs)
+
+    def on_train_end(self, logs: object = None) -> None:
+        pass
+
+
 def reference_batches() -> tuple[Dataset, tf.data.Dataset]:
     data = prepare(Task.of(click_log(150_000, 0), "click"), seed=0)
     rows = data.train[: STEPS * 1024]
@@ -19,7 +30,7 @@ def reference_batches() -> tuple[Dataset, tf.data.Dataset]:
     return data, batches.cache()
 
 
-def compiled(data: Dataset, guard: str) -> keras.Model:
+def compiled(data: Dataset, guard: str, jit: bool) -> keras.Model:
     model, _ = build_model(data, parse_guard(guard), Recipe(), seed=0)
-    model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
+    model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)), jit_compile=jit)
     return model
