@@ -2,19 +2,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard cc_ops/*/*)
 
-.PHONY: demo test lint install
+.PHONY: demo test test-long test-install test-versions lint bench protocol install
 
 demo: install
 	$(BIN)/labelguard evaluate --max-leak 0.75
 
 test: install
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal -m "not long"
+
+test-long: install
+	$(BIN)/pytest -n 2 --dist worksteal -m long
+
+test-install test-versions: install
+	PYTHON=$(BIN)/python tests/ship.sh $(@:test-%=%)
+
+bench: install
+	$(BIN)/python benchmarks/speed.py
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror cc_ops/*/*
+	$(BIN)/clang-format --dry-run --Werror cc_ops/*/* tests/*/*.cc
 
 protocol: install
 	$(BIN)/python -m grpc_tools.protoc -I tf_labelguard/parties -o tf_labelguard/parties/party.binpb party.proto

@@ -111,6 +111,7 @@ def test_what_each_guard_stops_on_the_bank_data(data_dir, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_gain_kept_on_movielens(data_dir):
     task = Task.of(read_table(data_dir / "movielens-small-ratings.csv.gz"), "rating", positive=">=4.5")
     data, least = (

@@ -1,5 +1,6 @@
 // Runs exports through the loader that TF Serving uses, with no Python and no custom op.
-// Each argument is a folder with `model`, and a TensorProto `in.NAME` for each input. It gets `out.NAME`.
+// Each argument is a folder with `model`, and a TensorProto `in.NAME` for each input. It gets
+// `out.NAME`.
 #include <iostream>
 
 #include "tensorflow/cc/saved_model/loader.h"
