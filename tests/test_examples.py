@@ -1,4 +1,4 @@
-"""The examples, and the README's code, run as written."""
+"""The examples run as written."""
 
 import re
 import runpy
