@@ -63,8 +63,10 @@ def main(folder: Path) -> None:
         for _ in range(STEPS):
             train_step(caller, plan, party, rows.inputs(schedule.rows(step := next(steps))), step)
 
+    for _ in range(5):  # Up to the first checkpoint, after which the record reuses its files.
+        split()
     seconds = take_turns(
-        {"joined": lambda: joined.fit(dataset, verbose=0, shuffle=False), "split": split}, 10
+        {"joined": lambda: joined.fit(dataset, verbose=0, shuffle=False), "split": split}, 15
     )
     process.kill()
     for name, values in seconds.items():

@@ -58,7 +58,7 @@ with tempfile.TemporaryDirectory() as folder:
             "Client": lambda: [*map(client.predict, [raw] * CALLS)],
             "Client, 4 callers": lambda: [*pool.map(client.predict, [raw] * CALLS)],
         }
-        seconds = take_turns(turns, 9)
+        seconds = take_turns(turns, 31)
         server.terminate()
 for name, values in seconds.items():
     base = seconds["in process, 4 callers" if "4" in name else "in process"]

@@ -86,9 +86,9 @@ def memory() -> None:
     def peak() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    lg.ops.sum_kl_noise(*batch(1024))
-    for rows in (100_000, 1_000_000):
+    for rows in (200_000, 2_000_000):
         gradients, labels = batch(rows)
+        lg.ops.sum_kl_noise(*batch(1024))  # Warms up, and lets TensorFlow free what it was holding.
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = peak()
@@ -107,7 +107,7 @@ def steps() -> None:
     turns = {name: turn(name) for name in ("none", "sum-kl", "label-dp")}
     turns["sum-kl, monitored"] = turn("sum-kl", Unending())
     turns |= {f"{name}, XLA": turn(name, jit=True) for name in ("none", "sum-kl", "max-norm")}
-    seconds = take_turns(turns, 20)
+    seconds = take_turns(turns, 40)
     for name, values in seconds.items():
         base = seconds["none, XLA" if "XLA" in name else "none"]
         print(f"{name}: {np.median(values) / STEPS * 1e3:.1f} ms a step, {ratio(values, base)}")

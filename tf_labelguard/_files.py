@@ -25,19 +25,23 @@ def check_writable(path: str | os.PathLike[str], *, source: str | None = None) -
         raise InputError(f"Cannot write {target}: the folder is read-only. Choose another.")
 
 
-def write_bytes(path: str | os.PathLike[str], *parts: bytes, durable: bool = False) -> None:
+def write_bytes(
+    path: str | os.PathLike[str], *parts: bytes, durable: bool = False, spare: Path | None = None
+) -> None:
     """Replaces `path` in one step, so that a reader sees the old file or the new one, whole.
 
-    With `durable`, the new one survives a power cut from the moment that this returns.
+    With `durable`, the new one survives a power cut from the moment that this returns. A `spare`
+    file in the same folder is used up as the draft, which saves allocating its blocks.
     """
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    draft = spare or target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
         if target.exists() and not target.is_file():  # A pipe or device cannot be replaced.
             target.write_bytes(b"".join(parts))
             return
-        with draft.open("xb") as file:
+        with draft.open("r+b" if spare else "xb") as file:
             file.writelines(parts)
+            file.truncate()
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)

@@ -25,6 +25,7 @@ from tf_labelguard.parties._listener import Listener
 from tf_labelguard.parties._rows import Rows
 from tf_labelguard.parties._run_active import ActiveRun, Terms
 from tf_labelguard.parties._run_passive import greet, make_party, run_passive
+from tf_labelguard.parties._store import Answered, Store
 from tf_labelguard.serving._loaded import Loaded
 from tf_labelguard.tabular import Column, Table, binary_labels, click_log, read_table
 
@@ -90,6 +91,18 @@ def test_a_repeated_step_gets_the_same_bytes_also_after_a_restart(tmp_path):
     other = active(tmp_path / "forgetful")
     other.party.restore({**other.party.state(), **run.store.checkpoint()[1]})
     assert other.answerer.train(step(other, 0)).values not in replies
+
+
+def test_a_reused_record_file_holds_only_the_new_step(tmp_path):
+    with contextlib.closing(Store(tmp_path)) as store:
+        for number in range(2):
+            store.record(number, Answered(b"a" * 32, b"long" * 9, b"more" * 9))
+        files = {path.stat().st_ino for path in tmp_path.iterdir()}
+        store.save_checkpoint(2, {})
+        store.record(2, short := Answered(b"b" * 32, b"ask!", b"tell"))
+        assert (tmp_path / "2.step").stat().st_ino in files
+        assert [store.recorded(number) for number in range(3)] == [None, None, short]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["2.step", "checkpoint.npz"]
 
 
 def test_nothing_is_sent_that_could_not_be_recorded(tmp_path, monkeypatch):

@@ -118,7 +118,7 @@ class ActiveParty:
         sent = tf.convert_to_tensor(sent) / self.optimizer.scale_loss(tf.constant(1.0))
         with tf.control_dependencies([sent]):
             self.optimizer.apply(gradients, trained.trainable_variables)
-        return tf.where(tf.math.is_finite(tf.reduce_sum(sent)), sent, 0)
+        return tf.cond(tf.math.is_finite(tf.reduce_sum(sent)), lambda: sent, lambda: tf.zeros_like(sent))
 
 
 def _joined(embedding: tf.Tensor, features: Any) -> Any:

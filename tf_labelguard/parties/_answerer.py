@@ -66,9 +66,9 @@ class Answerer:
         embedding = _protocol.unpack("embedding", request.embedding, shape)
         if self.step and self.step % self._plan.checkpoint_every == 0:
             self._store.save_checkpoint(self.step, self._party.state())
-        reply, values = _protocol.pack(self._learn(embedding)), request.embedding.values
-        self._store.record(request.step, Answered(hashlib.sha256(values).digest(), values, reply.values))
-        return reply
+        values, gradient = embedding.tobytes(), self._learn(embedding).astype("<f4", copy=False).tobytes()
+        self._store.record(request.step, Answered(hashlib.sha256(values).digest(), values, gradient))
+        return self._reply(gradient)
 
     def evaluate(self, request: Any) -> Any:
         self._check_run(request)
@@ -100,10 +100,11 @@ class Answerer:
         digest = hashlib.sha256(request.embedding.values).digest()
         if request.HasField("embedding") and digest != answered.digest:
             raise Refusal(f"Step {request.step} was answered for another embedding. Send the same one.")
+        return self._reply(answered.gradient)
+
+    def _reply(self, gradient: bytes) -> Any:
         width = self._plan.width
-        return _protocol.Matrix(
-            rows=len(answered.gradient) // 4 // width, width=width, values=answered.gradient
-        )
+        return _protocol.Matrix(rows=len(gradient) // 4 // width, width=width, values=gradient)
 
     def _check_run(self, request: Any) -> None:
         _check_protocol(request)

@@ -45,7 +45,9 @@ class PassiveParty:
         tape, outputs = self._open
         gradient = checked_matrix("gradient", gradient, tuple(outputs[0].shape))
         self._open, scale = None, self.optimizer.scale_loss(1.0)
-        upstream = [tf.constant(gradient) * scale, tf.ones([]) * scale]
+        upstream = [tf.constant(gradient), tf.constant(1.0)]
+        if tf.is_tensor(scale) or scale != 1:
+            upstream = [part * scale for part in upstream]
         return list(tape.gradient(outputs, self.model.trainable_variables, upstream))
 
     def predict(self, features: Any) -> np.ndarray:

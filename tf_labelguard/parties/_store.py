@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tf_labelguard._errors import InputError
-from tf_labelguard._files import write_bytes, write_json
+from tf_labelguard._files import sync_folder, write_bytes, write_json
 
 _FORMAT = 1
 
@@ -36,10 +36,15 @@ class Store:
             raise InputError(
                 f"Cannot keep state in {folder}: {error.strerror}. Choose another --out."
             ) from None
-        for draft in folder.glob(".*.tmp"):
+        self._drop_drafts()
+
+    def _drop_drafts(self) -> None:
+        self._spares: list[Path] = []
+        for draft in self.folder.glob(".*.tmp"):
             draft.unlink()
 
     def close(self) -> None:
+        self._drop_drafts()
         os.close(self._lock)
 
     def _damaged(self, name: str) -> InputError:
@@ -76,12 +81,13 @@ class Store:
     def save_checkpoint(self, step: int, state: Mapping[str, Any]) -> None:
         np.savez(buffer := io.BytesIO(), **state, step=step, format=_FORMAT)
         write_bytes(self.folder / "checkpoint.npz", buffer.getvalue(), durable=True)
-        for path in self.folder.glob("*.step"):
-            if int(path.stem) < step:
-                path.unlink()
+        spent = [path for path in self.folder.glob("*.step") if int(path.stem) < step]
+        self._spares += [path.rename(path.with_name(f".{path.name}.tmp")) for path in spent]
+        sync_folder(self.folder)  # So that a power cut cannot bring back an old name with new contents.
 
     def record(self, step: int, answered: Answered) -> None:
-        write_bytes(self.folder / f"{step}.step", bytes([_FORMAT]), *answered, durable=True)
+        spare = self._spares.pop() if self._spares else None
+        write_bytes(self.folder / f"{step}.step", bytes([_FORMAT]), *answered, durable=True, spare=spare)
 
     def recorded(self, step: int) -> Answered | None:
         if not (path := self.folder / f"{step}.step").exists():

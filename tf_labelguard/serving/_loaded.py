@@ -33,7 +33,7 @@ def to_proto(values: Any, dtype: int, into: Any) -> None:
     kind = tf.as_dtype(dtype)
     if kind == tf.string:
         array = np.asarray(values, object)
-        into.string_val.extend([x if type(x) is bytes else _text(x) for x in array.ravel().tolist()])
+        into.string_val.extend(_texts(array.ravel().tolist()))
     else:
         array = np.asarray(values)
         if array.dtype.kind in "US" or (kind.is_integer and array.dtype.kind == "f" and array.size):
@@ -42,6 +42,13 @@ def to_proto(values: Any, dtype: int, into: Any) -> None:
     into.dtype = dtype
     for size in array.shape:
         into.tensor_shape.dim.add(size=size)
+
+
+def _texts(values: list[Any]) -> list[bytes]:
+    try:
+        return list(map(str.encode, values))  # The usual case, with no Python call for each value.
+    except TypeError:
+        return [x if type(x) is bytes else _text(x) for x in values]
 
 
 def _text(value: Any) -> bytes:
@@ -71,10 +78,8 @@ class Loaded:
         definition = self.meta_graph.signature_def[name]
 
         def call(protos: tf.Tensor) -> tf.Tensor:
-            inputs = {
-                key: tf.io.parse_tensor(protos[index], definition.inputs[key].dtype)
-                for index, key in enumerate(sorted(definition.inputs))
-            }
+            parts = zip(sorted(definition.inputs), tf.unstack(protos, len(definition.inputs)), strict=True)
+            inputs = {key: tf.io.parse_tensor(proto, definition.inputs[key].dtype) for key, proto in parts}
             outputs = self._run(name, inputs)
             return tf.stack([tf.io.serialize_tensor(outputs[key]) for key in sorted(definition.outputs)])
 
