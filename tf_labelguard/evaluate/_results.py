@@ -128,15 +128,15 @@ class Comparison:
         own, top, base = (np.array([t.utility.test_auc for t in r.trials]) for r in (run, none, frozen))
         return Figure.of((own - base) / (top - base)) if (top - base).min() > 0.005 else None
 
+    def _candidates(self) -> list[tuple[Run, float]]:
+        """The guards that could be recommended, each with its worst leak on canaries."""
+        guards = (run for run in self.runs if run.spec.name not in _YARDSTICKS)
+        return [(run, worst[1].mean) for run in guards if (worst := run.worst(canaries=True))]
+
     def recommended(self) -> Run | None:
         """The guard with the best validation AUC among those whose leak on canaries is within the limit."""
         limit = self.settings.max_leak
-        allowed = [
-            run
-            for run in self.runs
-            if limit is not None and run.spec.name not in _YARDSTICKS
-            if (worst := run.worst(canaries=True)) and worst[1].mean <= limit
-        ]
+        allowed = [run for run, leak in self._candidates() if limit is not None and leak <= limit]
         return max(allowed, key=lambda r: sum(t.utility.validation_auc or 0 for t in r.trials), default=None)
 
     def verdict(self) -> str:
@@ -146,7 +146,9 @@ class Comparison:
         if not any(run.worst(canaries=True) for run in self.runs):
             return "The canaries hold only one class, so no guard can be judged; raise --canaries."
         if not best or not (canary := best.worst(canaries=True)) or not (true := best.worst()):
-            return f"No guard tried keeps the leak on canaries within {limit:g}; try stronger settings."
+            nearest = min(self._candidates(), key=lambda pair: pair[1], default=None)
+            hint = f" (the nearest is {nearest[0].spec.text}, at {nearest[1]:.3f})" if nearest else ""
+            return f"No guard tried keeps the leak on canaries within {limit:g}{hint}; try stronger settings."
         none = self.named("none")
         against = f" against {none.utility('test_auc').mean:.3f} unguarded" if none else ""
         return (
