@@ -17,6 +17,14 @@ from tf_labelguard.cli import _inspect, main
 from tf_labelguard.tiprdc import judge
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_works():
+    """A shell starts background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 class Destructor:
     def __del__(self):
         signal.raise_signal(signal.SIGINT)

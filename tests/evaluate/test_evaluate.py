@@ -137,6 +137,13 @@ def test_on_canaries_the_best_attack_reaches_label_dps_bound_and_none_exceeds_it
     assert best.get("none", 1) > 0.99
 
 
+def test_no_guard_is_recommended_over_the_limit(log, tmp_path, capsys):
+    options = ["--label", "click", "--epochs", 1, "--max-leak", 0.6]
+    document, _ = evaluate(tmp_path, log, *options, guards=["frozen", "label-dp:2", "label-dp:3"])
+    assert document["recommended"] is None
+    assert "the nearest is label-dp:2, at 0." in " ".join(capsys.readouterr().out.split())
+
+
 def test_the_report_is_self_contained_and_escapes_names(log, tmp_path):
     log.write_text(log.read_text().replace("mine", "<script>alert(1)</script>"))
     options = [

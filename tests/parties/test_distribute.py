@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -65,8 +66,9 @@ sys.exit(any(process.wait() for process in started[: 1 if "ps" in tasks else 2])
     command = [*isolated, sys.executable, "-c", launcher]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr[-3000:]
-    (line,) = set(done.stdout.splitlines())  # Synchronous workers report the same pooled figures.
-    loss, batches, norm = map(float, line.split()[1::2])
+    # Synchronous workers report the same pooled figures, and their newlines may interleave.
+    (figures,) = set(re.findall(r"loss ([\d.]+) batches (\d+) norm ([\d.]+)", done.stdout))
+    loss, batches, norm = map(float, figures)
     assert loss < 0.58  # A constant prediction has 0.62.
     assert batches == (30 if "ps" in tasks else 60)
     assert norm < 0.6 if guard == "sum-kl" else norm < 0.85
