@@ -41,6 +41,13 @@ def test_each_guard_protects_and_resumes_from_its_state(kind):
     np.testing.assert_array_equal(*after)
 
 
+def test_label_dp_refuses_a_monitor_that_stops_training():
+    monitor = lg.LeakageMonitor(budget=0.7, on_breach="stop")
+    with pytest.raises(ValueError, match="true labels decide"):
+        lg.ActiveParty(lg.LabelDP(built_head(), epsilon=1, seed=0), monitor=monitor)
+    assert lg.ActiveParty(built_head(), guard=lg.SumKLNoise(), monitor=monitor).train_step(X, Y).any()
+
+
 def test_under_mixed_precision_the_partner_gets_unscaled_gradients(mixed_precision):
     plain = lg.ActiveParty(built_head(), unguarded=True).train_step(X, Y)
     mixed_precision("mixed_float16")

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_labelguard.layers import LabelDP, LeakageTap, with_labels
 from tf_labelguard.layers._guard import NoiseGuard
+from tf_labelguard.layers._label_dp._side_doors import check_callbacks
 from tf_labelguard.monitor import LeakageMonitor
 from tf_labelguard.parties import _state
 from tf_labelguard.parties._checks import checked_matrix
@@ -26,7 +27,7 @@ class ActiveParty:
         guard: `SumKLNoise` or `MaxNormAlignment`.
         optimizer: A Keras optimizer or its name. Under float16 it gets a loss scale.
         loss: By default binary cross-entropy on logits.
-        monitor: Stepped after each batch.
+        monitor: Stepped after each batch. With `LabelDP` it may not stop training.
         unguarded: Must be True to send gradients with no guard.
 
     Example:
@@ -62,6 +63,7 @@ class ActiveParty:
         if half and not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
             self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
         if self._dp:
+            check_callbacks([monitor] if monitor and self._dp.enabled else [])
             self._dp.attach(self.optimizer)
         if monitor:
             monitor.attach(self.guard)
