@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import pytest
 from certificates import make_certificates
-from support import TESTS
+from support import TESTS, norm_leak
 
 import tf_labelguard as lg
 from tf_labelguard._errors import InputError
@@ -88,9 +88,24 @@ def test_a_repeated_step_gets_the_same_bytes_also_after_a_restart(tmp_path):
         ):
             with pytest.raises(InputError, match=message):
                 train(caller, request)
-    other = active(tmp_path / "forgetful")
-    other.party.restore({**other.party.state(), **run.store.checkpoint()[1]})
-    assert other.answerer.train(step(other, 0)).values not in replies
+    run.answerer.step, state = run.store.checkpoint()  # Without the record, the same step gets new noise.
+    run.party.restore(state)
+    assert run.answerer.step == 2
+    assert (
+        run.answerer._learn(_protocol.unpack("", step(run, 2).embedding, (800, 129))).tobytes() != replies[2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("guard", "least", "most"), [("none", 0.85, 1), ("sum-kl", 0.5, 0.6), ("label-dp:1", 0.5, 0.76)]
+)
+def test_the_replies_carry_the_chosen_guard(tmp_path, guard, least, most):
+    run = active(tmp_path, guard, seed=0)
+    replies = [run.answerer.train(step(run, number)).values for number in range(4)]
+    sent = np.frombuffer(b"".join(replies), "<f4").reshape(-1, 129)
+    labels = CLICKS[rows_of(LOG, []).order][np.concatenate([run.schedule.rows(i) for i in range(4)])]
+    assert sent.any()
+    assert least <= norm_leak(sent, labels) <= most
 
 
 def test_a_reused_record_file_holds_only_the_new_step(tmp_path):
@@ -205,7 +220,7 @@ def test_an_attack_on_the_received_bytes_agrees_with_the_monitor(tmp_path):
     attacked = lg.attacks.leak_report(sent.reshape(-1, 129), labels, batch_size=800)
     watched = run.store.document("result.json")["runs"][0]["leak_auc"]
     print(dict(attacked), watched)
-    assert watched["residual"] > 0.9
+    assert attacked["norm"] < 0.65 and watched["residual"] > 0.9
     for name in ("norm", "spectral", "residual"):
         assert watched[name] == pytest.approx(attacked[name], abs=0.05)
     raw = {"user_id": ["user1"], "ad_id": ["new"], "bid": [1.0]}
