@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,6 +51,12 @@ class Tls:
         """Demands a client certificate signed by `ca`."""
         pair = (_read(self.key), _read(self.certificate))
         return grpc.ssl_server_credentials([pair], _read(self.ca), require_client_auth=True)
+
+
+def open_channel(address: str, tls: Tls | None, options: Sequence[tuple[str, int]]) -> grpc.Channel:
+    if tls:
+        return grpc.secure_channel(address, tls.client_credentials(), options)
+    return grpc.insecure_channel(address, options)
 
 
 def _read(path: _Path | None) -> bytes | None:

@@ -9,7 +9,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from tf_labelguard._errors import InputError
-from tf_labelguard._tls import Tls
+from tf_labelguard._tls import Tls, open_channel
 from tf_labelguard.parties import _protocol
 
 _MOST_REPLY_BYTES = 2**29
@@ -28,9 +28,7 @@ class Caller:
             ("grpc.max_receive_message_length", _MOST_REPLY_BYTES),
             ("grpc.use_local_subchannel_pool", 1),
         ]
-        if self._tls:
-            return grpc.secure_channel(self._address, self._tls.client_credentials(), options)
-        return grpc.insecure_channel(self._address, options)
+        return open_channel(self._address, self._tls, options)
 
     def call(self, method: str, request: Any, reply_type: Any) -> Any:
         """Repeats the same bytes until there is a reply, a refusal or the deadline."""

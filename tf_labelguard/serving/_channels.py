@@ -19,7 +19,7 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from tf_labelguard._tls import Tls
+from tf_labelguard._tls import Tls, open_channel
 from tf_labelguard.serving import _rest
 from tf_labelguard.serving._loaded import SIGNATURE, ServingError, invalid, to_proto
 
@@ -31,11 +31,7 @@ class GrpcChannel:
     def __init__(self, address: str, model: str, tls: Tls | None) -> None:
         options = [("grpc.max_receive_message_length", -1), ("grpc.initial_reconnect_backoff_ms", 100)]
         self._model = model
-        self._channel = (
-            grpc.secure_channel(address, tls.client_credentials(), options)
-            if tls
-            else grpc.insecure_channel(address, options)
-        )
+        self._channel = open_channel(address, tls, options)
         self._predictions = prediction_service_pb2_grpc.PredictionServiceStub(self._channel)
         self._models = model_service_pb2_grpc.ModelServiceStub(self._channel)
 
