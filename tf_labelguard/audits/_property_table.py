@@ -13,7 +13,7 @@ from tf_labelguard.audits._property import audit_embedding_rows, audit_property,
 from tf_labelguard.audits._result import Audit, aucs
 from tf_labelguard.evaluate._dataset import Dataset, Side, Task, prepare
 from tf_labelguard.evaluate._guard_specs import GuardSpec, parse_guard
-from tf_labelguard.evaluate._model import Recipe, build_guard, build_head, build_partner
+from tf_labelguard.evaluate._model import Recipe, build_guard, build_head, build_partner, head_features
 from tf_labelguard.evaluate._results import auc
 from tf_labelguard.layers import LabelDP
 from tf_labelguard.parties import ActiveParty, PassiveParty
@@ -42,7 +42,7 @@ class _Split:
 
     def _exchange(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         inputs = self._data.inputs(rows)
-        embedding, own = self._passive.embed(inputs[:2]), [x for x in inputs[2:4] if x.shape[1]] or None
+        embedding, own = self._passive.embed(inputs[:2]), head_features(inputs[2:4])
         return embedding, self._active.train_step(
             embedding, self._data.labels[rows, None], features=own, ids=rows
         )
@@ -66,7 +66,7 @@ class _Split:
 
     def task_auc(self) -> float | None:
         inputs = self._data.inputs(rows := self._data.test[:20_000])
-        own = [x for x in inputs[2:4] if x.shape[1]] or None
+        own = head_features(inputs[2:4])
         logits = self._active.predict(self._passive.predict(inputs[:2]), features=own)
         return auc(logits[:, 0], self._data.labels[rows])
 

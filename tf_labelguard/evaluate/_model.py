@@ -1,6 +1,7 @@
 """The reference model: Wide & Deep (Cheng et al. 2016), split between two parties."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,11 @@ class Recipe:
 def _inputs(side: Side) -> list[Any]:
     ids, numeric = side.features.ids, side.features.numeric
     return [keras.Input(ids.shape[1:], dtype="int32"), keras.Input(numeric.shape[1:])]
+
+
+def head_features(inputs: Sequence[Any]) -> list[Any] | None:
+    """What the head takes beside the cut: those of the label party's inputs that have columns."""
+    return [x for x in inputs if x.shape[1]] or None
 
 
 def _wide_and_dense(side: Side, inputs: list[Any], recipe: Recipe) -> tuple[list[Any], list[Any]]:
@@ -70,7 +76,7 @@ def build_head(side: Side, recipe: Recipe) -> keras.Model:
     cut, inputs = keras.Input([recipe.width + 1]), _inputs(side)
     wide, dense = _wide_and_dense(side, inputs, recipe)
     logit = keras.layers.Dense(1)(_deep([cut[:, :-1], *dense], [128, 128, 128]))
-    used = [x for x in inputs if x.shape[1]]
+    used = head_features(inputs)
     return keras.Model([cut, *used] if used else cut, sum(wide, logit + cut[:, -1:]), name="head")
 
 
@@ -104,7 +110,7 @@ def build_model(data: Dataset, spec: GuardSpec, recipe: Recipe, seed: int) -> tu
     partner, head = build_partner(data.partner, recipe), build_head(data.own, recipe)
     theirs, own, ids = _inputs(data.partner), _inputs(data.own), keras.Input([], dtype="int64")
     guard = build_guard(spec, head, recipe, seed=seed, ledger_ids=0)  # No label changes here.
-    cut, used = partner(theirs), [x for x in own if x.shape[1]]
+    cut, used = partner(theirs), head_features(own)
     if isinstance(guard, layers.LabelDP):
         logit = guard([cut, *used] if used else cut, ids=ids)
     else:

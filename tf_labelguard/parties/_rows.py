@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_labelguard._errors import InputError
 from tf_labelguard.evaluate._dataset import Side
+from tf_labelguard.evaluate._model import head_features
 from tf_labelguard.serving._table_inputs import TableInputs
 from tf_labelguard.tabular import Encoder, Table, raw_columns
 
@@ -45,8 +46,7 @@ class Rows:
         return [self._encoded.ids[self.order[rows]], self._encoded.numeric[self.order[rows]]]
 
     def used(self, rows: np.ndarray) -> list[np.ndarray] | None:
-        """What the reference head takes beside the embedding."""
-        return [x for x in self.inputs(rows) if x.shape[1]] or None
+        return head_features(self.inputs(rows))
 
     def servable(self, model: keras.Model, width: int | None = None) -> tuple[keras.Model, dict[str, Any]]:
         """`model` on raw columns, and example inputs. A head also takes an embedding of `width`."""
@@ -69,7 +69,7 @@ class _Half(keras.Model):
         encoded = self.preprocessing(inputs) if self.preprocessing else []
         if not self._is_head:
             return {_EMBEDDING: self.model(encoded)}
-        own = [x for x in encoded if x.shape[1]]
+        own = head_features(encoded)
         return {
             "probability": tf.sigmoid(self.model([inputs[_EMBEDDING], *own] if own else inputs[_EMBEDDING]))
         }
