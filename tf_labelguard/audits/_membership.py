@@ -41,7 +41,7 @@ class _Shadows:
     """Models of the attacker's own, each trained on half of its records (Shokri et al. 2017)."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, classes: int, seed: int) -> None:
-        first, self._classes, self._models = np.arange(len(y)) % 2 == 0, classes, []
+        first, self._classes = np.arange(len(y)) % 2 == 0, classes
         kinds = (
             lambda: MLPClassifier(
                 (128,), learning_rate_init=5e-3, max_iter=60, batch_size=64, random_state=seed

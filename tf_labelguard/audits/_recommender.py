@@ -141,16 +141,17 @@ def audit_recommender(
                 scores["popularity"] = attack_model(views[1], known_truth, seed)(seen[1])
         found[setting] = findings(scores, truth)
 
-    rates = []
-    for setting, ranked in served.items():
-        hits = np.array([log.held_out[user] in row for user, row in zip(victims, ranked, strict=True)])
-        rates.append(
-            {"setting": setting, "members": float(hits[truth].mean()), "others": float(hits[~truth].mean())}
-        )
+    def hit_rates(setting: str) -> dict[str, Any]:
+        hits = np.array([log.held_out[u] in row for u, row in zip(victims, served[setting], strict=True)])
+        return {
+            "setting": setting,
+            "members": float(hits[truth].mean()),
+            "others": float(hits[~truth].mean()),
+        }
+
     tables = {
         "AUC by setting": [{"setting": setting, **aucs(each)} for setting, each in found.items()],
-        f"Hit rate at {length}": []
-        if lists
-        else rates,  # A real system may have trained on the held-out item.
+        # A real system may have trained on the held-out item.
+        f"Hit rate at {length}": [] if lists else [*map(hit_rates, served)],
     }
     return Audit("recommender", found["as served"], _REMEDY, tables)
