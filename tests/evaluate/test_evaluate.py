@@ -3,11 +3,13 @@ import json
 import numpy as np
 import pytest
 
+from tf_labelguard._errors import InputError
 from tf_labelguard.attacks import GRADIENT_ATTACKS
 from tf_labelguard.cli import main
 from tf_labelguard.evaluate._dataset import Task, prepare
 from tf_labelguard.evaluate._guard_specs import parse_guard
 from tf_labelguard.evaluate._model import Recipe
+from tf_labelguard.evaluate._results import Utility
 from tf_labelguard.evaluate._training import train
 from tf_labelguard.tabular import read_table
 
@@ -170,3 +172,8 @@ def test_the_report_is_self_contained_and_escapes_names(log, tmp_path):
     assert runs["sum-kl:0.16"]["margins"]["test_auc"] == pytest.approx(
         12.706 * abs(first - second) / 2, rel=1e-3
     )
+
+
+def test_a_diverged_run_names_its_guard():
+    with pytest.raises(InputError, match="diverged under sum-kl"):
+        Utility.of(parse_guard("sum-kl"), np.full(4, np.nan), np.array([0, 1, 0, 1], np.float32), None, 1)

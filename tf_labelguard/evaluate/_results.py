@@ -39,10 +39,15 @@ class Utility:
 
     @classmethod
     def of(
-        cls, logits: np.ndarray, labels: np.ndarray, validation_auc: float | None, epoch: int
+        cls,
+        guard: GuardSpec,
+        logits: np.ndarray,
+        labels: np.ndarray,
+        validation_auc: float | None,
+        epoch: int,
     ) -> "Utility":
         if (test_auc := auc(logits := logits.astype(np.float64), labels)) is None:
-            raise InputError("Training diverged. Choose a milder strength for the guard.")
+            raise InputError(f"Training diverged under {guard.text}. Choose a milder strength.")
         log_loss = float(np.mean(np.logaddexp(0, logits) - labels * logits))
         return cls(
             test_auc, log_loss, float(special.expit(logits).mean() / labels.mean()), validation_auc, epoch

@@ -113,4 +113,4 @@ def train(
                 best = score, epoch, trainer.logits(data, data.test)
 
     assert best is not None
-    return Utility.of(best[2], data.labels[data.test], *best[:2])
+    return Utility.of(spec, best[2], data.labels[data.test], *best[:2])

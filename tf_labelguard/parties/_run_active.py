@@ -89,7 +89,7 @@ class ActiveRun:
 
     def _on_tested(self, logits: np.ndarray) -> None:
         terms, labels = self._terms, self._labels
-        utility = Utility.of(logits[:, 0], labels[self.schedule.test], None, terms.epochs)
+        utility = Utility.of(terms.guard, logits[:, 0], labels[self.schedule.test], None, terms.epochs)
         report = self._monitor.flush()
         trial = Trial(terms.seed or 0, utility, report.leaks if report else {}, {}, [], {})
         settings = Settings(terms.epochs, terms.batch_size, () if terms.seed is None else (terms.seed,))
