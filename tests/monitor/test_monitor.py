@@ -197,3 +197,10 @@ def test_set_ups_that_would_watch_nothing_are_refused():
 def test_bad_settings_are_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         lg.LeakageMonitor(**bad)
+
+
+def test_a_custom_loop_cannot_stop_label_dp_by_true_labels():
+    guard = lg.LabelDP(keras.layers.Dense(1), epsilon=1, seed=0)
+    with pytest.raises(ValueError, match="true labels decide"):
+        lg.LeakageMonitor(budget=0.7, on_breach="stop").attach(guard)
+    assert not guard._runtime.observers

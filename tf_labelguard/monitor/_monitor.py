@@ -10,7 +10,9 @@ import keras
 
 from tf_labelguard import _checks
 from tf_labelguard.attacks import GRADIENT_ATTACKS, AttackSuite
+from tf_labelguard.layers import LabelDP
 from tf_labelguard.layers._guard import Crossing, Guard
+from tf_labelguard.layers._label_dp._side_doors import check_callbacks
 from tf_labelguard.monitor._budget import Breach, Budget, LeakBudgetExceeded
 from tf_labelguard.monitor._cut import Cut
 from tf_labelguard.monitor._report import Report, worst_of
@@ -34,7 +36,7 @@ class LeakageMonitor(keras.callbacks.Callback):
         budget_attacks: The attacks that the budget applies to: by default norm, direction, spectral,
             residual and the custom ones.
         patience: How many reports in a row must be above the budget, beyond sampling error.
-        on_breach: "warn", "stop", or a function that takes a `Breach`.
+        on_breach: "warn", "stop", or a function that takes a `Breach`. `LabelDP` does not allow "stop".
         sinks: Functions that take each `Report`, such as `lg.monitor.JsonLinesSink(path)`. One that fails
             gives a warning, and training goes on.
 
@@ -99,6 +101,8 @@ class LeakageMonitor(keras.callbacks.Callback):
             raise ValueError(
                 "LeakageMonitor found no cut. Put a guard there, or lg.LeakageTap() to only watch."
             )
+        if any(isinstance(guard, LabelDP) and guard.enabled for guard in guards):
+            check_callbacks([self])
         for guard in guards:
             if guard not in self._observers:
                 self._observers[guard] = functools.partial(self._record, guard)

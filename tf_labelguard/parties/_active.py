@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from tf_labelguard.layers import LabelDP, LeakageTap, with_labels
 from tf_labelguard.layers._guard import NoiseGuard
-from tf_labelguard.layers._label_dp._side_doors import check_callbacks
 from tf_labelguard.monitor import LeakageMonitor
 from tf_labelguard.parties import _state
 from tf_labelguard.parties._checks import checked_matrix
@@ -63,7 +62,6 @@ class ActiveParty:
         if half and not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
             self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
         if self._dp:
-            check_callbacks([monitor] if monitor and self._dp.enabled else [])
             self._dp.attach(self.optimizer)
         if monitor:
             monitor.attach(self.guard)
