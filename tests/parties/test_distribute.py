@@ -67,7 +67,9 @@ sys.exit(any(process.wait() for process in started[: 1 if "ps" in tasks else 2])
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr[-3000:]
     # Synchronous workers report the same pooled figures, and their newlines may interleave.
-    (figures,) = set(re.findall(r"loss ([\d.]+) batches (\d+) norm ([\d.]+)", done.stdout))
+    pattern = r"loss ([\d.]+) batches (\d+) norm ([\d.]+)"
+    assert not re.sub(pattern, "", done.stdout).strip()
+    (figures,) = set(re.findall(pattern, done.stdout))
     loss, batches, norm = map(float, figures)
     assert loss < 0.58  # A constant prediction has 0.62.
     assert batches == (30 if "ps" in tasks else 60)
