@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tf_labelguard._errors import InputError
-from tf_labelguard.tabular import binary_labels
+from tf_labelguard.tabular import binary_labels, class_labels
 
 
 @pytest.fixture
@@ -54,6 +54,12 @@ def test_labels(labels, texts, positive, expected, shown):
 def test_bad_labels(labels, texts, positive, message):
     with pytest.raises(InputError, match=message):
         labels(texts, positive)
+
+
+@pytest.mark.parametrize(("column", "positive"), [("text", "c"), ("text", ">1"), ("number", ">2")])
+def test_an_error_names_the_flag_that_was_given(read, column, positive):
+    with pytest.raises(InputError, match=r"^--private-positive"):
+        class_labels(read("text,number\na,1\nb,2\n"), column, positive, "--private", "--private-positive")
 
 
 def test_many_values_are_counted_and_not_shown(labels):

@@ -30,6 +30,11 @@ class Labels:
 def binary_labels(table: Table, label: str, positive: str | None = None) -> Labels:
     """Reads the column `label`. `positive` is a value, a comma list or a comparison like ">=4.5"."""
     table.require([label], "--label")
+    return _split(table, label, positive, "--positive")
+
+
+def _split(table: Table, label: str, positive: str | None, flag: str) -> Labels:
+    """`flag` is the option that gave `positive`."""
     column = table.columns[label]
     if column.kind == "time":
         raise InputError(f"The label {label!r} holds dates. Name a column with two values.")
@@ -47,10 +52,10 @@ def binary_labels(table: Table, label: str, positive: str | None = None) -> Labe
         raise InputError(f"The label {label!r} has only one value. Give rows of both classes.")
     if positive is None:
         positive = _usual_positive(label, texts)
-    chosen = _choose(label, texts, positive.strip())
+    chosen = _choose(label, texts, positive.strip(), flag)
     if chosen.all() or not chosen.any():
         raise InputError(
-            f"--positive {positive!r} matches {'every' if chosen.any() else 'no'} row of {label!r}. "
+            f"{flag} {positive!r} matches {'every' if chosen.any() else 'no'} row of {label!r}. "
             f"Choose one that splits its {_describe(texts)}."
         )
     return Labels(chosen.astype(np.float32)[codes], positive.strip())
@@ -86,7 +91,7 @@ def _usual_positive(label: str, texts: list[str]) -> str:
     )
 
 
-def _choose(label: str, texts: list[str], positive: str) -> np.ndarray:
+def _choose(label: str, texts: list[str], positive: str, flag: str) -> np.ndarray:
     """Which of the distinct values are positive."""
     meanings = [_meaning(text) for text in texts]
     known = set(meanings)
@@ -98,12 +103,12 @@ def _choose(label: str, texts: list[str], positive: str) -> np.ndarray:
     match = re.fullmatch(r"([<>]=?)(.*)", positive)
     if not match or isinstance(bound := _meaning(match[2]), str):
         raise InputError(
-            f"--positive: {absent[0]!r} is not a value of {label!r}. Choose among its {_describe(texts)}, "
+            f"{flag}: {absent[0]!r} is not a value of {label!r}. Choose among its {_describe(texts)}, "
             "or give a comparison such as '>=4.5'."
         )
     if any(isinstance(meaning, str) for meaning in meanings):
         raise InputError(
-            f"--positive {positive!r} compares numbers, but {label!r} holds text. "
+            f"{flag} {positive!r} compares numbers, but {label!r} holds text. "
             f"Choose among its {_describe(texts)}."
         )
     return np.array([_COMPARISONS[match[1]](meaning, bound) for meaning in meanings])
@@ -113,7 +118,7 @@ def class_labels(table: Table, name: str, positive: str | None, flag: str, posit
     """Class numbers: 0 and 1 if `positive` is given, else one for each value. Missing is a class too."""
     table.require([name], flag)
     if positive is not None:
-        return binary_labels(table, name, positive).values.astype(np.int32)
+        return _split(table, name, positive, positive_flag).values.astype(np.int32)
     values, numbers = np.unique(table.columns[name].values, return_inverse=True)
     if not 2 <= len(values) <= _MOST_CLASSES:
         raise InputError(
