@@ -38,9 +38,9 @@ def rows_of(table, names, first_id=0):
     return Rows(Table(table.rows, {**table.columns, "id": ids}), "id", names)
 
 
-def active(folder, guard="sum-kl", seed=None, epochs=1, every=100):
+def active(folder, guard="sum-kl", seed=None, epochs=1, every=100, labels=CLICKS):
     return ActiveRun(
-        rows_of(LOG, []), CLICKS, Terms(parse_guard(guard), epochs, 1024, every, seed), folder, "log"
+        rows_of(LOG, []), labels, Terms(parse_guard(guard), epochs, 1024, every, seed), folder, "log"
     )
 
 
@@ -160,10 +160,21 @@ def test_bad_requests_are_refused_alike_whatever_the_labels(tmp_path):
         assert run.answerer.step == 0
         return found
 
-    flipped = ActiveRun(
-        rows_of(LOG, []), 1 - CLICKS, Terms(parse_guard("sum-kl"), 1, 1024, 9, None), tmp_path, ""
-    )
-    assert refusals(active(tmp_path)) == refusals(flipped)
+    assert refusals(active(tmp_path)) == refusals(active(tmp_path / "flipped", labels=1 - CLICKS))
+
+
+@pytest.mark.parametrize("steps", [1, 3], ids=["before a checkpoint", "after one"])
+def test_labels_may_change_only_until_a_step_is_answered(tmp_path, steps):
+    changed = np.concatenate([1 - CLICKS[:1], CLICKS[1:]])
+    (idle := active(tmp_path, every=2, labels=changed)).store.close()
+    run = active(tmp_path)
+    assert run.store.folder == idle.store.folder  # Errors show the name, so it must not follow the labels.
+    for number in range(steps):
+        run.answerer.train(step(run, number))
+    run.store.close()
+    with pytest.raises(InputError, match=r"labels differ.*another --out"):
+        active(tmp_path, labels=changed)
+    assert active(tmp_path).answerer.step == steps
 
 
 def test_other_ids_end_both_sides_before_any_training(tmp_path):

@@ -44,8 +44,8 @@ class ActiveRun:
         self._rows, self._labels, self._terms, self._out = rows, labels[rows.order], terms, out
         self._source = source
         settings = terms.guard.name, terms.guard.strength, terms.epochs, terms.batch_size, terms.seed
-        name = rows.fingerprint(hashlib.sha256(self._labels.tobytes()).digest(), settings)
-        self.store = Store(out / "state" / name)
+        self.store = Store(out / "state" / rows.fingerprint(settings))  # Errors show this name: no labels.
+        self._bind_labels()
         self.plan = self._plan()
         self.schedule = Schedule(self.plan, len(labels))
         if len(np.unique(self._labels[self.schedule.test])) < 2:
@@ -54,6 +54,19 @@ class ActiveRun:
             )
         self.party = self._party()
         self.answerer = Answerer(self.party, self.plan, rows, self._labels, self.store, self._on_tested)
+
+    def _bind_labels(self) -> None:
+        """The labels may change until the first step is answered."""
+        digest = hashlib.sha256(self._labels.astype(np.uint8).tobytes()).hexdigest()
+        if (self.store.document("labels.json") or {}).get("digest") == digest:
+            return
+        if self.store.checkpoint()[0] or self.store.recorded(0):
+            self.store.close()
+            raise InputError(
+                f"The labels differ from those of the run in {self.store.folder}. Resume with the earlier "
+                "file and --positive, or start a new run with another --out, which reveals more."
+            )
+        self.store.save_document("labels.json", {"digest": digest})
 
     def _plan(self) -> Any:
         terms = self._terms
