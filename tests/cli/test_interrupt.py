@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -13,7 +14,7 @@ from exports import ONE_ROW, constant
 from sklearn.neural_network import MLPClassifier
 
 from tf_labelguard import serving
-from tf_labelguard.cli import _inspect, main
+from tf_labelguard.cli import _inspect, _signals, main
 from tf_labelguard.tiprdc import judge
 
 
@@ -36,6 +37,13 @@ def in_a_destructor():
     print("It ran on.", file=sys.stderr)
 
 
+def swallowed():
+    with contextlib.suppress(BaseException):
+        signal.raise_signal(signal.SIGINT)
+    time.sleep(60)
+    print("It ran on.", file=sys.stderr)
+
+
 def turned_into_another_error():
     try:
         signal.raise_signal(signal.SIGINT)
@@ -43,13 +51,32 @@ def turned_into_another_error():
         raise ImportError("initialization failed") from None
 
 
-@pytest.mark.parametrize("interrupt", [in_a_destructor, turned_into_another_error])
+@pytest.mark.parametrize("interrupt", [in_a_destructor, swallowed, turned_into_another_error])
 def test_ctrl_c_is_not_lost(interrupt, monkeypatch, capsys):
     monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     monkeypatch.setattr(_inspect, "_run", lambda _: interrupt())
     assert main(["inspect", "any.csv"]) == 130
     assert capsys.readouterr().err == ""
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_only_a_second_ctrl_c_cuts_the_clean_up_short(presses, monkeypatch):
+    cleaned = []
+
+    def run(_):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            time.sleep(3 * _signals.REPEAT_SECONDS)
+            if presses == 2:
+                signal.raise_signal(signal.SIGINT)
+            cleaned.append(True)
+
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    monkeypatch.setattr(_inspect, "_run", run)
+    assert main(["inspect", "any.csv"]) == 130
+    assert bool(cleaned) == (presses == 1)
 
 
 def test_an_attacker_that_ctrl_c_cut_short_gives_no_figure(monkeypatch):
