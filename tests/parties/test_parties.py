@@ -48,6 +48,14 @@ def test_label_dp_refuses_a_monitor_that_stops_training():
     assert lg.ActiveParty(built_head(), guard=lg.SumKLNoise(), monitor=monitor).train_step(X, Y).any()
 
 
+def test_label_dp_refuses_global_clipping_outside_fit():
+    guard, optimizer = lg.LabelDP(built_head(), epsilon=1, seed=0), keras.optimizers.Adam(global_clipnorm=1)
+    with pytest.raises(ValueError, match="global_clipnorm"):
+        guard.attach(optimizer)
+    with pytest.raises(ValueError, match="global_clipnorm"):
+        lg.ActiveParty(guard, optimizer=optimizer)
+
+
 def test_under_mixed_precision_the_partner_gets_unscaled_gradients(mixed_precision):
     plain = lg.ActiveParty(built_head(), unguarded=True).train_step(X, Y)
     mixed_precision("mixed_float16")
