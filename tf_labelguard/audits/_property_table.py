@@ -17,7 +17,7 @@ from tf_labelguard.evaluate._model import Recipe, build_guard, build_head, build
 from tf_labelguard.evaluate._results import auc
 from tf_labelguard.layers import LabelDP
 from tf_labelguard.parties import ActiveParty, PassiveParty
-from tf_labelguard.serving._table_inputs import TableInputs
+from tf_labelguard.serving.internal import TableInputs
 from tf_labelguard.tabular import Encoder, Features, raw_columns
 
 _STEPS, _STEP_ROWS, _EXTRACTOR_STEPS = 200, 256, 1500

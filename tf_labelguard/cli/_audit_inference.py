@@ -132,7 +132,7 @@ def _membership(arguments: argparse.Namespace) -> "Audit":
 
     from tf_labelguard.audits import audit_membership
     from tf_labelguard.tabular import raw_columns
-    from tf_labelguard.tabular._labels import shared_classes
+    from tf_labelguard.tabular.internal import shared_classes
 
     if bool(arguments.model) == bool(arguments.server) or bool(arguments.server) != bool(arguments.name):
         raise InputError("Name the target: --model DIR, or --server HOST:PORT with --name.")

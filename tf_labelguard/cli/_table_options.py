@@ -46,7 +46,7 @@ def read_file(arguments: argparse.Namespace) -> "Table":
 
 def load_table(arguments: argparse.Namespace) -> "Table":
     """Also requires --label."""
-    from tf_labelguard.tabular._table import listing
+    from tf_labelguard.tabular.internal import listing
 
     table = read_file(arguments)
     if arguments.label is None:

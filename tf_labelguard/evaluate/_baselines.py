@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.layers._guard import NoiseGuard
-from tf_labelguard.ops._batch import Guarded, double
+from tf_labelguard.layers.internal import NoiseGuard
+from tf_labelguard.ops.internal import Guarded, double
 
 
 class _Baseline(NoiseGuard):

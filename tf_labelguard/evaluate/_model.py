@@ -11,7 +11,7 @@ from tf_labelguard import layers
 from tf_labelguard.evaluate._baselines import IsotropicNoise, SendZeros
 from tf_labelguard.evaluate._dataset import Dataset, Side
 from tf_labelguard.evaluate._guard_specs import GuardSpec
-from tf_labelguard.layers._guard import Guard
+from tf_labelguard.layers.internal import Guard
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from scipy import special, stats
 from tf_labelguard import _core
 from tf_labelguard._errors import InputError
 from tf_labelguard.attacks import Leak
-from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS
+from tf_labelguard.attacks.internal import EMBEDDING_ATTACKS
 from tf_labelguard.evaluate._guard_specs import GuardSpec
 
 _FORMAT = 1

@@ -15,7 +15,7 @@ from tf_labelguard.evaluate._model import Recipe, build_model
 from tf_labelguard.evaluate._results import Utility, auc
 from tf_labelguard.evaluate._watch import Watch
 from tf_labelguard.layers import with_labels
-from tf_labelguard.layers._guard import Crossing, Guard
+from tf_labelguard.layers.internal import Crossing, Guard
 
 _PREDICT_ROWS = 16_384
 _AVERAGED_EPOCHS, _MOST_AVERAGED_STEPS = 0.5, 50

@@ -11,13 +11,24 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard import _checks
+from tf_labelguard._saving import read_format, require_tensorflow, with_format
 from tf_labelguard.layers import _handoff
-from tf_labelguard.layers._saving import read_format, require_tensorflow, with_format
-from tf_labelguard.ops import _distance_correlation, _keys, _replicas
-from tf_labelguard.ops._batch import Guarded
-from tf_labelguard.ops._cell import Cell, PerReplica
-from tf_labelguard.ops._inputs import as_rows, binary_labels, shaped_like
-from tf_labelguard.ops._path import PATHS, active_path
+from tf_labelguard.ops.internal import (
+    PATHS,
+    Cell,
+    Guarded,
+    KeyStream,
+    PerReplica,
+    active_path,
+    as_rows,
+    binary_labels,
+    check_seed,
+    distance_correlation_penalty,
+    replica_count,
+    secret_key,
+    seeded_words,
+    shaped_like,
+)
 
 _WIDEST = 2**20
 _TRACED_FOR_INFERENCE = (
@@ -62,7 +73,7 @@ class Guard(keras.layers.Layer):
         self.distance_correlation = _checks.number("distance_correlation", distance_correlation, zero=True)
         self._wanted_path = _checks.choice("path", path, PATHS)
         self.supports_masking = True
-        self._runtime = _Runtime(_keys.check_seed(seed))
+        self._runtime = _Runtime(check_seed(seed))
 
     @property
     def last_path(self) -> str | None:
@@ -114,12 +125,12 @@ class Guard(keras.layers.Layer):
                 self._runtime.cells.get(place, functools.partial(Cell, value)).write(value)
 
     def _seeded_stream(self, seed: int) -> Any:
-        return self._runtime.cells.get("key", lambda: _keys.KeyStream(_keys.seeded_words(seed)))
+        return self._runtime.cells.get("key", lambda: KeyStream(seeded_words(seed)))
 
     def _key(self, path: str) -> tf.Tensor:
         seed = self._runtime.seed
         if seed is None:
-            return _keys.secret_key(path)
+            return secret_key(path)
         return self._seeded_stream(seed).draw()
 
 
@@ -129,7 +140,7 @@ class NoiseGuard(Guard):
     _needs_labels = True
 
     def _choose_path(self) -> str:
-        if not self.enabled or _replicas.replica_count() == 1:
+        if not self.enabled or replica_count() == 1:
             return super()._choose_path()
         if self._wanted_path == "native":
             raise ValueError("The native path cannot pool statistics over replicas. Use path='auto'.")
@@ -184,7 +195,7 @@ class NoiseGuard(Guard):
     def _penalty(self, outputs: tf.Tensor, labels: Any) -> tf.Tensor:
         rows = as_rows(outputs)
         y = binary_labels(labels, rows, "portable")
-        return self.distance_correlation * _distance_correlation.penalty(rows, tf.stack([1 - y, y], 1))
+        return self.distance_correlation * distance_correlation_penalty(rows, tf.stack([1 - y, y], 1))
 
     def _backward(self, clean: tf.Tensor, inputs: tf.Tensor, ticket: _handoff.Ticket) -> tf.Tensor:
         ticket.close()

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_labelguard._saving import read_format, register, require_tensorflow, with_format
 from tf_labelguard.layers import _handoff
-from tf_labelguard.layers._saving import read_format, register, require_tensorflow, with_format
 
 _BINARY = (keras.losses.binary_crossentropy, keras.losses.binary_focal_crossentropy)
 _ON_PROBABILITIES = (

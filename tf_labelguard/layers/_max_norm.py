@@ -5,11 +5,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_labelguard import _checks
+from tf_labelguard._saving import register
 from tf_labelguard.layers._guard import NoiseGuard
-from tf_labelguard.layers._saving import register
-from tf_labelguard.ops import _max_norm
-from tf_labelguard.ops._batch import Guarded
-from tf_labelguard.ops._inputs import per_row
+from tf_labelguard.ops.internal import ALIGNMENTS, MAX_NORM_MEMORY_SIZE, Guarded, guard_max_norm, per_row
 
 
 @register
@@ -46,20 +44,20 @@ class MaxNormAlignment(NoiseGuard):
         super().__init__(
             enabled=enabled, path=path, seed=seed, distance_correlation=distance_correlation, **kwargs
         )
-        self.align = _checks.choice("align", align, _max_norm.ALIGNMENTS)
+        self.align = _checks.choice("align", align, ALIGNMENTS)
         self._needs_labels = align == "positives"
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "align": self.align}
 
     def _memory_size(self, width: int) -> int:
-        return _max_norm.MEMORY_SIZE
+        return MAX_NORM_MEMORY_SIZE
 
     def _perturb(
         self, rows: tf.Tensor, labels: Any, claim: Any, key: tf.Tensor, memory: tf.Tensor, path: str
     ) -> Guarded:
         if self.align == "all":
-            return _max_norm.guard(rows, None, None, key, memory, path)
+            return guard_max_norm(rows, None, None, key, memory, path)
         if (predictions := claim.probabilities()) is not None:
             predictions = per_row(predictions, rows, "There must be one prediction for each row.")
-        return _max_norm.guard(rows, labels, predictions, key, memory, path)
+        return guard_max_norm(rows, labels, predictions, key, memory, path)

@@ -4,10 +4,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_labelguard._saving import register
 from tf_labelguard.layers._guard import NoiseGuard
-from tf_labelguard.layers._saving import register
-from tf_labelguard.ops import _class_memory, _sum_kl
-from tf_labelguard.ops._batch import Guarded
+from tf_labelguard.ops.internal import Guarded, SumKLSettings, class_memory_size, guard_sum_kl
 
 
 @register
@@ -54,7 +53,7 @@ class SumKLNoise(NoiseGuard):
         super().__init__(
             enabled=enabled, path=path, seed=seed, distance_correlation=distance_correlation, **kwargs
         )
-        self._settings = _sum_kl.SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
+        self._settings = SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
 
     @property
     def sum_kl(self) -> float | None:
@@ -73,9 +72,9 @@ class SumKLNoise(NoiseGuard):
         return {**super().get_config(), **own}
 
     def _memory_size(self, width: int) -> int:
-        return _class_memory.memory_size(width)
+        return class_memory_size(width)
 
     def _perturb(
         self, rows: tf.Tensor, labels: Any, claim: Any, key: tf.Tensor, memory: tf.Tensor, path: str
     ) -> Guarded:
-        return _sum_kl.guard(rows, labels, self._settings, key, memory, path)
+        return guard_sum_kl(rows, labels, self._settings, key, memory, path)

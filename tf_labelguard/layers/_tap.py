@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from tf_labelguard._saving import register
 from tf_labelguard.layers._guard import NoiseGuard
-from tf_labelguard.layers._saving import register
 
 
 @register

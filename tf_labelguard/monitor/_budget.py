@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tf_labelguard.layers import LabelDP, MaxNormAlignment, SumKLNoise
-from tf_labelguard.layers._guard import Guard
+from tf_labelguard.layers.internal import Guard
 from tf_labelguard.monitor._report import Report
 
 

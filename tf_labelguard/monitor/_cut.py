@@ -7,12 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from tf_labelguard.attacks import AttackSuite, Leak
-from tf_labelguard.attacks._leak import chance_level
-from tf_labelguard.layers._guard import Crossing
+from tf_labelguard.attacks.internal import chance_level
+from tf_labelguard.layers.internal import Crossing
 from tf_labelguard.monitor._recorder import Counts, Recorder
 from tf_labelguard.monitor._report import Report
-from tf_labelguard.ops._cell import PerReplica
-from tf_labelguard.ops._path import under_xla
+from tf_labelguard.ops.internal import PerReplica, under_xla
 
 _LEAST_PER_CLASS = 100
 _LEAST_SAMPLE_ROWS = 1024

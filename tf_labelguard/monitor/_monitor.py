@@ -11,8 +11,7 @@ import keras
 from tf_labelguard import _checks
 from tf_labelguard.attacks import GRADIENT_ATTACKS, AttackSuite
 from tf_labelguard.layers import LabelDP
-from tf_labelguard.layers._guard import Crossing, Guard
-from tf_labelguard.layers._label_dp._side_doors import check_callbacks
+from tf_labelguard.layers.internal import Crossing, Guard, check_callbacks
 from tf_labelguard.monitor._budget import Breach, Budget, LeakBudgetExceeded
 from tf_labelguard.monitor._cut import Cut
 from tf_labelguard.monitor._report import Report, worst_of

@@ -6,12 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard.attacks import Batch
-from tf_labelguard.layers._guard import Crossing
-from tf_labelguard.ops import _replicas
-from tf_labelguard.ops._auc import norm_pairs
-from tf_labelguard.ops._batch import double
-from tf_labelguard.ops._cell import Cell
-from tf_labelguard.ops._path import under_xla
+from tf_labelguard.layers.internal import Crossing
+from tf_labelguard.ops.internal import Cell, double, norm_pairs, replica_count, sum_over_replicas, under_xla
 
 _SAMPLE_ROWS = 2048
 _ANY_WIDTH = 256  # Sizes the buffers of a cut whose width is not known while tracing.
@@ -37,12 +33,9 @@ class Counts(NamedTuple):
 def _over_all_workers(counts: tf.Tensor) -> tf.Tensor:
     """Each of this process's replicas takes an even share of the total, and the monitor adds those up."""
     strategy = tf.distribute.get_strategy()
-    if (
-        _replicas.replica_count() == 1
-        or (local := len(strategy.extended.worker_devices)) == _replicas.replica_count()
-    ):
+    if replica_count() == 1 or (local := len(strategy.extended.worker_devices)) == replica_count():
         return counts
-    return _replicas.summed(counts) / local
+    return sum_over_replicas(counts) / local
 
 
 class Recorder:

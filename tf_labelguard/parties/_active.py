@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard.layers import LabelDP, LeakageTap, with_labels
-from tf_labelguard.layers._guard import NoiseGuard
+from tf_labelguard.layers.internal import NoiseGuard
 from tf_labelguard.monitor import LeakageMonitor
 from tf_labelguard.parties import _state
 from tf_labelguard.parties._checks import checked_matrix

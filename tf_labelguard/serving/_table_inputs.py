@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard.tabular import Encoder
-from tf_labelguard.tabular._encoder import BOUND
+from tf_labelguard.tabular.internal import BOUND
 
 
 class TableInputs(keras.layers.Layer):

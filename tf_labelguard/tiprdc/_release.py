@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.ops import _chacha
+from tf_labelguard.ops.internal import normals_by_row
 
 SEED_INPUT = "noise_seed"
 
@@ -48,5 +48,5 @@ class Release(keras.Model):
         if seeds.dtype != tf.int64 or seeds.shape[1:] != [2]:
             raise ValueError(f"{SEED_INPUT} must be int64 of shape (rows, 2). Use tiprdc.new_seeds(rows).")
         # This fails unless each row has its own seed.
-        normals = tf.reshape(_chacha.normals_by_row(seeds, math.prod(z.shape[1:])), tf.shape(z))
+        normals = tf.reshape(normals_by_row(seeds, math.prod(z.shape[1:])), tf.shape(z))
         return {"features": tf.tanh(z) + self.noise * normals}

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_labelguard import serving
 from tf_labelguard._errors import InputError, LimitExceeded
-from tf_labelguard.serving._table_inputs import TableInputs
+from tf_labelguard.serving.internal import TableInputs
 from tf_labelguard.tabular import Encoder, Table, raw_columns, split_rows
 from tf_labelguard.tiprdc._architectures import for_tables
 from tf_labelguard.tiprdc._judge import judge

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_labelguard.layers._label_dp import _ledger
-from tf_labelguard.ops._inputs import require
+from tf_labelguard.ops.internal import require
 
 OTHER_KEY = (
     "This model was trained with another key, and a new key would randomise every label afresh. "

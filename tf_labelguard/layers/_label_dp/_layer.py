@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from tf_labelguard import _checks
+from tf_labelguard._saving import read_format, register
 from tf_labelguard.layers import _handoff
 from tf_labelguard.layers._guard import Guard
 from tf_labelguard.layers._label_dp import _accountant, _key_file, _pipeline, _shadow, _side_doors
@@ -17,8 +18,7 @@ from tf_labelguard.layers._label_dp._randomizer import Key, Mechanism, fingerpri
 from tf_labelguard.layers._label_dp._step import Step, is_float
 from tf_labelguard.layers._label_dp._supervisor import SpentEpsilon
 from tf_labelguard.layers._label_dp._tasks import Task, widened
-from tf_labelguard.layers._saving import read_format, register
-from tf_labelguard.ops import _keys, _response
+from tf_labelguard.ops.internal import epsilon_from, seeded_words, warn_if_weak
 
 _LEDGER_IDS = 250_000
 _SETTINGS = (
@@ -88,8 +88,8 @@ class LabelDP(Guard):
         super().__init__(enabled=enabled, path=path, seed=seed, **options)
         if not isinstance(head, keras.layers.Layer):
             raise ValueError(f"head must be a Keras layer or model, but is a {type(head).__name__}.")
-        self._epsilon = _response.epsilon_from(epsilon, sum_kl)
-        _response.warn_if_weak(self._epsilon, 2)
+        self._epsilon = epsilon_from(epsilon, sum_kl)
+        warn_if_weak(self._epsilon, 2)
         if max_epsilon is not None and _checks.number("max_epsilon", max_epsilon) < self._epsilon:
             raise ValueError(
                 f"max_epsilon must be at least epsilon, {self._epsilon:g}, but is {max_epsilon}."
@@ -232,7 +232,7 @@ class LabelDP(Guard):
 
     def _secret(self) -> bytes:
         if self._runtime.seed is not None:
-            return _keys.seeded_words(self._runtime.seed, replica=0).tobytes()
+            return seeded_words(self._runtime.seed, replica=0).tobytes()
         if self.key_file is None:
             raise ValueError("This needs the same draw each time. Give LabelDP a key_file.")
         known = _accountant.read(self.accountant.state)[_accountant.KEY]

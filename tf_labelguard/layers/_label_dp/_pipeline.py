@@ -9,13 +9,18 @@ import keras
 import tensorflow as tf
 
 from tf_labelguard import _checks
+from tf_labelguard._saving import read_format, register, require_tensorflow, with_format
 from tf_labelguard.layers._label_dp import _key_file
 from tf_labelguard.layers._label_dp._randomizer import Key, Mechanism, id_numbers
 from tf_labelguard.layers._label_dp._tasks import Task
-from tf_labelguard.layers._saving import read_format, register, require_tensorflow, with_format
-from tf_labelguard.ops import _keys, _response
-from tf_labelguard.ops._inputs import per_row
-from tf_labelguard.ops._path import active_path
+from tf_labelguard.ops.internal import (
+    active_path,
+    epsilon_from,
+    per_row,
+    response_loss,
+    secret_key,
+    warn_if_weak,
+)
 
 Ids = str | int | Callable[[Any], Any]
 
@@ -31,7 +36,7 @@ def _randomized(
 ) -> tf.Tensor:
     path, (y, _) = active_path(), mechanism.tasks[0].class_numbers(labels)
     if key is None or ids is None:
-        return mechanism.randomize_afresh([y], _keys.secret_key(path), path)[0]
+        return mechanism.randomize_afresh([y], secret_key(path), path)[0]
     numbers = id_numbers(ids(features) if callable(ids) else features[ids])
     numbers = per_row(numbers, y, "There must be one ID for each label.")
     return mechanism.randomize([y], key.words.read(), numbers, path)[0]
@@ -63,8 +68,8 @@ def randomize_labels(
     """
     kind = Task(1, _checks.count("classes", classes, least=2), classes > 2)
     revision = _checks.count("revision", revision, least=0)
-    mechanism = Mechanism(_response.epsilon_from(epsilon, sum_kl), (kind,), task, revision)
-    _response.warn_if_weak(mechanism.epsilon, classes)
+    mechanism = Mechanism(epsilon_from(epsilon, sum_kl), (kind,), task, revision)
+    warn_if_weak(mechanism.epsilon, classes)
     if (ids is None) != (key_file is None):
         raise ValueError("ids= and key_file= go together: with both, each label is randomised once.")
     key = None if key_file is None else Key(_key_file.load(os.fspath(key_file), may_create=True), mechanism)
@@ -121,7 +126,7 @@ class DebiasedCrossentropy(keras.losses.Loss):
     ) -> None:
         require_tensorflow()
         super().__init__(name=name, **kwargs)
-        self.epsilon, self.from_logits = _response.epsilon_from(epsilon, sum_kl), from_logits
+        self.epsilon, self.from_logits = epsilon_from(epsilon, sum_kl), from_logits
         self.negative_rate = check_negative_rate(negative_rate)
 
     @tf.autograph.experimental.do_not_convert
@@ -129,7 +134,7 @@ class DebiasedCrossentropy(keras.losses.Loss):
         task = Task.of(y_pred.shape, multi_label=False)
         probabilities = task.probabilities(y_pred, self.from_logits)
         y, valid = task.class_numbers(y_true, y_pred)
-        each = _response.loss(
+        each = response_loss(
             probabilities, task.one_hot(y, probabilities.dtype), self.epsilon, self.negative_rate
         )
         return each[:, 0] * tf.cast(tf.where(valid, 1.0, float("nan")), each.dtype)

@@ -10,9 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard.layers._label_dp._tasks import Task
-from tf_labelguard.ops import _response
-from tf_labelguard.ops._cell import Cell
-from tf_labelguard.ops._inputs import as_tensor
+from tf_labelguard.ops.internal import Cell, as_tensor, keyed_draws, respond
 
 _LEDGER_TAG = -1
 
@@ -60,8 +58,8 @@ class Mechanism:
             columns = np.arange(first, first + task.columns, dtype=np.int64) << 32
             tags = tf.reshape(tf.reshape(y, [-1, task.columns]) + columns, [-1])
             each = ids if task.columns == 1 else tf.reshape(tf.tile(ids[:, None], [1, task.columns]), [-1])
-            draws = _response.keyed_draws(key, each, tags, path)
-            responses.append(_response.respond(y, draws, self.task_epsilon, task.classes))
+            draws = keyed_draws(key, each, tags, path)
+            responses.append(respond(y, draws, self.task_epsilon, task.classes))
             first += task.columns
         return responses
 
@@ -70,7 +68,7 @@ class Mechanism:
         ids = tf.range(tf.size(labels[0], tf.int64) // self.tasks[0].columns)
         if key.shape[0]:
             nonce = tf.fill([2], tf.bitcast(key[8:], tf.int64))
-            words = _response.keyed_draws(key[:8], nonce, tf.range(2, dtype=tf.int64), path)
+            words = keyed_draws(key[:8], nonce, tf.range(2, dtype=tf.int64), path)
             key = tf.reshape(tf.bitcast(words, tf.uint32), [8])
         return self.randomize(labels, key, ids, path)
 
@@ -84,7 +82,7 @@ class Key:
 
     def pseudonyms(self, ids: tf.Tensor, path: str) -> tf.Tensor:
         """128 bits for each ID, unrelated to its draws."""
-        return _response.keyed_draws(self.words.read(), ids, tf.zeros_like(ids) + _LEDGER_TAG, path)
+        return keyed_draws(self.words.read(), ids, tf.zeros_like(ids) + _LEDGER_TAG, path)
 
 
 def fingerprint(secret: bytes) -> int:

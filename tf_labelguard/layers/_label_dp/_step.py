@@ -10,9 +10,7 @@ from tf_labelguard.layers._guard import Crossing
 from tf_labelguard.layers._label_dp import _ledger, _shadow, _side_doors
 from tf_labelguard.layers._label_dp._randomizer import Mechanism, digest, id_numbers
 from tf_labelguard.layers._label_dp._tasks import Task, widened
-from tf_labelguard.ops import _distance_correlation, _response
-from tf_labelguard.ops._batch import double
-from tf_labelguard.ops._inputs import as_rows, per_row
+from tf_labelguard.ops.internal import as_rows, distance_correlation_penalty, double, per_row, response_loss
 
 if TYPE_CHECKING:
     from tf_labelguard.layers._label_dp._layer import LabelDP
@@ -111,11 +109,11 @@ class Step:
             ):
                 probabilities = self._probabilities(task, scores, claim)
                 one_hots.append(task.one_hot(y, probabilities.dtype))
-                each = _response.loss(probabilities, one_hots[-1], epsilon, guard.negative_rate)
+                each = response_loss(probabilities, one_hots[-1], epsilon, guard.negative_rate)
                 losses.append(tf.cast(tf.reduce_sum(each), tf.float32) / (rows * task.columns))
             if guard.distance_correlation:
                 flat = tf.concat([as_rows(one_hot) for one_hot in one_hots], 1)
-                penalty = _distance_correlation.penalty(as_rows(self._sources[0]), flat)
+                penalty = distance_correlation_penalty(as_rows(self._sources[0]), flat)
                 losses.append(guard.distance_correlation * penalty)
             total = tf.add_n(losses)
         return list(self._tape.gradient(total, sources, factor))
