@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import roc_auc_score
+from stored_results import lost_keys
 
 from tf_labelguard import audits, serving
 from tf_labelguard._errors import InputError
@@ -68,6 +69,7 @@ def test_membership_rises_with_overfitting_and_keeps_to_its_budget():
     overfitted, control = audit(MEMBERS, 1), audit((X[2000:], Y[2000:]), 50, synthesis="format")
     assert at_chance(control) and "within chance" in control.advice
     assert overfitted.auc > 0.75 and overfitted.attacks["SocInf"].interval[0] > 0.5
+    assert not lost_keys(overfitted.document(), "audit_membership")
     (target,) = overfitted.tables["The target"]
     assert target["gap"] > 0.3 and target["mimic agreement"] > 0.85
     served, _, labels_only = overfitted.tables["AUC under each export option"]
@@ -137,8 +139,9 @@ def tastes():
 
 def test_recommender_membership():
     options = {"shadows": ["item", "latent"], "length": 10}
-    planted = audits.audit_recommender(*tastes(), **options)
-    assert min(each.auc for each in planted.attacks.values()) > 0.9
+    planted = audits.audit_recommender(*tastes(), length=10)
+    assert not lost_keys(planted.document(), "audit_recommender")
+    assert min(planted.attacks[f"{name} shadow"].auc for name in options["shadows"]) > 0.9
     plain, defended = planted.tables["Hit rate at 10"]
     assert plain["members"] == defended["members"] > 2 * max(plain["others"], defended["others"])
     lists = {u: [30 * (1 + u % 6) + i for i in range(10)] for u in range(100)}  # Whoever is a member.
@@ -213,6 +216,7 @@ def test_on_adult_one_batch_shows_race(data_dir, tmp_path):
     passive, active, extractor = (
         row["embeddings"] for row in result["tables"]["Single-batch AUC by setting"]
     )
+    assert not lost_keys(result, "audit_property")
     assert result["auc"] >= 0.9
     assert active > passive > extractor
     rows = result["tables"]["Membership through embedding rows"]
