@@ -2,15 +2,16 @@ import json
 
 import numpy as np
 import pytest
+from stored_results import lost_keys
 
 from tf_labelguard._errors import InputError
 from tf_labelguard.attacks import GRADIENT_ATTACKS
 from tf_labelguard.cli import main
 from tf_labelguard.evaluate._dataset import Task, prepare
 from tf_labelguard.evaluate._guard_specs import parse_guard
-from tf_labelguard.evaluate._model import Recipe
 from tf_labelguard.evaluate._results import Utility
 from tf_labelguard.evaluate._training import train
+from tf_labelguard.reference import Recipe
 from tf_labelguard.tabular import read_table
 
 
@@ -41,6 +42,14 @@ def test_with_no_file_it_says_that_the_data_is_synthetic(tmp_path, capsys):
     assert (document["format"], document["synthetic"]) == (1, True)
     assert {*GRADIENT_ATTACKS, "embedding"} <= runs["none"]["leak_auc"].keys()
     assert "synthetic" in capsys.readouterr().out
+
+
+def test_the_result_keeps_every_released_key(log, tmp_path):
+    options = ["--label=click", "--partner=theirs", "--epochs=2", "--batch-size=256", "--max-leak=0.9"]
+    document, _ = evaluate(tmp_path, log, *options, guards=["none", "frozen", "label-dp:1"])
+    assert not lost_keys(document, "evaluate")
+    del document["settings"]["epochs"]
+    assert lost_keys(document, "evaluate") == ["/settings/epochs"]
 
 
 def test_both_parties_features_and_a_time_split(log, tmp_path):

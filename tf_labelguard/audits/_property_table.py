@@ -11,12 +11,13 @@ import tensorflow as tf
 from tf_labelguard import tiprdc
 from tf_labelguard.audits._property import audit_embedding_rows, audit_property, halves
 from tf_labelguard.audits._result import Audit, aucs
-from tf_labelguard.evaluate._dataset import Dataset, Side, Task, prepare
+from tf_labelguard.evaluate._dataset import Dataset, Task, prepare
 from tf_labelguard.evaluate._guard_specs import GuardSpec, parse_guard
-from tf_labelguard.evaluate._model import Recipe, build_guard, build_head, build_partner, head_features
+from tf_labelguard.evaluate._model import build_guard
 from tf_labelguard.evaluate._results import auc
 from tf_labelguard.layers import LabelDP
 from tf_labelguard.parties import ActiveParty, PassiveParty
+from tf_labelguard.reference import Recipe, Side, build_head, build_partner, head_features
 from tf_labelguard.serving.internal import TableInputs
 from tf_labelguard.tabular import Encoder, Features, raw_columns
 

@@ -90,7 +90,7 @@ def _run(audit: Callable[[argparse.Namespace], "Audit"], arguments: argparse.Nam
             check_writable(path, source=getattr(arguments, source, None))
     quiet_tensorflow()
     result = audit(arguments)
-    from tf_labelguard.audits._report import text_tables
+    from tf_labelguard.audits.internal import text_tables
 
     for title, rows in text_tables(result).items():
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -105,7 +105,7 @@ def _run(audit: Callable[[argparse.Namespace], "Audit"], arguments: argparse.Nam
 
 
 def _property(arguments: argparse.Namespace) -> "Audit":
-    from tf_labelguard.audits._property import halves
+    from tf_labelguard.audits.internal import halves
     from tf_labelguard.evaluate._dataset import Task
     from tf_labelguard.tabular import Table, class_labels
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tf_labelguard._errors import InputError
-from tf_labelguard.tabular import Encoder, Features, Table, binary_labels, split_rows, time_order
+from tf_labelguard.tabular import Encoder, Table, binary_labels, split_rows, time_order
+
+if TYPE_CHECKING:
+    from tf_labelguard.reference import Side
 
 
 @dataclass(frozen=True)
@@ -43,16 +47,9 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Side:
-    features: Features
-    vocabulary_size: int
-    training_rows: int
-
-
-@dataclass(frozen=True)
 class Dataset:
-    partner: Side
-    own: Side
+    partner: "Side"
+    own: "Side"
     labels: np.ndarray  # With the canaries' draws in place of their labels.
     canaries: np.ndarray
     train: np.ndarray
@@ -79,6 +76,8 @@ def prepare(task: Task, seed: int, canary_share: float = 0.0) -> Dataset:
     canaries, labels = np.zeros(count, bool), task.labels.copy()
     canaries[train] = rng.random(len(train)) < canary_share
     labels[canaries] = rng.random(canaries.sum()) < task.labels[train].mean()
+
+    from tf_labelguard.reference import Side  # Not earlier: it loads TensorFlow.
 
     def side(names: list[str]) -> Side:
         encoder = Encoder.fit(task.table, names, train)

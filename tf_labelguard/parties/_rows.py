@@ -9,8 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard._errors import InputError
-from tf_labelguard.evaluate._dataset import Side
-from tf_labelguard.evaluate._model import head_features
+from tf_labelguard.reference import Side, head_features
 from tf_labelguard.serving.internal import TableInputs
 from tf_labelguard.tabular import Encoder, Table, raw_columns
 

@@ -15,8 +15,8 @@ from tf_labelguard import LabelDP, LeakageMonitor, serving
 from tf_labelguard._errors import InputError
 from tf_labelguard._tls import Tls
 from tf_labelguard.evaluate._guard_specs import GuardSpec
-from tf_labelguard.evaluate._model import Recipe, build_guard, build_head
-from tf_labelguard.evaluate._results import Comparison, Run, Settings, Trial, Utility
+from tf_labelguard.evaluate._model import build_guard
+from tf_labelguard.evaluate.internal import Comparison, Run, Settings, Trial, Utility
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._active import ActiveParty
 from tf_labelguard.parties._answerer import Answerer
@@ -24,6 +24,7 @@ from tf_labelguard.parties._listener import Listener
 from tf_labelguard.parties._rows import Rows
 from tf_labelguard.parties._schedule import Schedule
 from tf_labelguard.parties._store import Store
+from tf_labelguard.reference import Recipe, build_head
 
 _WIDTH = Recipe.width + 1
 

@@ -11,13 +11,13 @@ import keras
 
 from tf_labelguard import serving
 from tf_labelguard._errors import InputError
-from tf_labelguard.evaluate._model import Recipe, build_partner
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._caller import Caller
 from tf_labelguard.parties._passive import PassiveParty
 from tf_labelguard.parties._rows import Rows
 from tf_labelguard.parties._schedule import Schedule
 from tf_labelguard.parties._store import Store
+from tf_labelguard.reference import Recipe, build_partner
 
 Progress = Callable[[int, int], None]
 
