@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -71,3 +72,11 @@ def test_reads_a_pipe_without_importing_tensorflow():
 def test_comma_list():
     assert comma_list('a, b c,"d,e",') == ["a", "b c", "d,e"]
     assert comma_list("") == []
+
+
+def test_the_json_keeps_what_format_1_had(tmp_path):
+    stored = Path(__file__).parents[1] / "stored"
+    output = tmp_path / "out.json"
+    assert main(["inspect", str(stored / "inspect_format_1.csv"), "--label=y", f"--json={output}"]) == 0
+    frozen = json.loads((stored / "inspect_format_1.json").read_text())
+    assert {name: json.loads(output.read_text())[name] for name in frozen} == frozen
