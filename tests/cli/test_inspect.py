@@ -80,3 +80,12 @@ def test_the_json_keeps_what_format_1_had(tmp_path):
     assert main(["inspect", str(stored / "inspect_format_1.csv"), "--label=y", f"--json={output}"]) == 0
     frozen = json.loads((stored / "inspect_format_1.json").read_text())
     assert {name: json.loads(output.read_text())[name] for name in frozen} == frozen
+
+
+def test_a_column_that_gives_the_label_away_is_named(file, tmp_path, capsys):
+    file.write_text(
+        "site,paid,y\n" + "".join(f"s{i % 7},{'' if i % 9 else i},{i % 9 == 0}\n" for i in range(300))
+    )
+    assert main(["inspect", str(file), "--label=y", f"--json={tmp_path / 'out.json'}"]) == 0
+    assert json.loads((tmp_path / "out.json").read_text())["giveaways"] == ["paid"]
+    assert "'paid' gives the label away" in capsys.readouterr().out

@@ -24,13 +24,14 @@ def register(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from tf_labelguard.tabular import binary_labels
+    from tf_labelguard.tabular import binary_labels, find_giveaways
 
     if arguments.json is not None:
         check_writable(arguments.json, source=arguments.file)
     table = load_table(arguments)
     labels = binary_labels(table, arguments.label, arguments.positive)
     features = {name: column for name, column in table.columns.items() if name != arguments.label}
+    giveaways = find_giveaways(table, labels.values, features)
     result = {
         "format": 1,
         "rows": table.rows,
@@ -38,7 +39,8 @@ def _run(arguments: argparse.Namespace) -> None:
         "label": arguments.label,
         "positive": labels.positive,
         "columns": {name: column.kind for name, column in features.items()},
-        "notes": table.notes,
+        "giveaways": [giveaway.column for giveaway in giveaways],
+        "notes": [*table.notes, *map(str, giveaways)],
     }
     if arguments.json is not None:
         write_json(arguments.json, result)
