@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 from scipy import stats
+from support import TESTS
 
 from tf_labelguard import tiprdc
 from tf_labelguard.cli import main
@@ -163,3 +164,20 @@ def test_on_adult_the_export_hides_sex_and_keeps_income(data_dir, tmp_path):
     card = json.loads((tmp_path / "1/assets.extra/model_card.json").read_text())
     assert card["attacker_auc"] == result["attacker_auc"]
     assert not {"sex", "income"} & card["inputs"].keys()
+
+
+def test_the_result_and_the_card_keep_every_stored_field(staff, tmp_path):
+    def fields(document):
+        if isinstance(document, list):
+            return fields(document[0])
+        if not isinstance(document, dict):
+            return {()}
+        return {(name, *rest) for name, value in document.items() for rest in fields(value)}
+
+    flags = ["--private=sex", "--lambda=0.6", "--steps=10", f"--json={tmp_path}/result.json"]
+    assert main([*staff, *flags]) == 0
+    stored, card = TESTS / "stored" / "extractor_format_1", "1/assets.extra/model_card.json"
+    for old, new in (("result.json", "result.json"), (f"export/{card}", f"out/{card}")):
+        was, written = json.loads((stored / old).read_text()), json.loads((tmp_path / new).read_text())
+        assert written["format"] == was["format"] == 1
+        assert {path for path in fields(was) if path[0] != "inputs"} <= fields(written)
