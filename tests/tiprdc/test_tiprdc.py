@@ -168,7 +168,7 @@ def test_on_adult_the_export_hides_sex_and_keeps_income(data_dir, tmp_path):
 
 def test_the_result_and_the_card_keep_every_stored_field(staff, tmp_path):
     def fields(document):
-        if isinstance(document, list):
+        if isinstance(document, list) and document:
             return fields(document[0])
         if not isinstance(document, dict):
             return {()}
