@@ -1,5 +1,6 @@
-"""The reference model: Wide & Deep (Cheng et al. 2016), split between two parties."""
+"""The reference model's two halves: Wide & Deep (Cheng et al. 2016), split between two parties."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,10 @@ from typing import Any
 import keras
 
 from tf_labelguard.tabular import Features
+
+# Where a head starts that may not know the positive rate, as a shadow may not. From here, rare and common
+# labels are both a short way off.
+_LABEL_FREE_LOGIT = -4.0
 
 
 @dataclass(frozen=True)
@@ -33,9 +38,12 @@ class Recipe:
     averaging: bool = True  # Whether predictions use a moving average of the weights.
 
 
-def _inputs(side: Side) -> list[Any]:
+def _inputs(side: Side, prefix: str) -> list[Any]:
     ids, numeric = side.features.ids, side.features.numeric
-    return [keras.Input(ids.shape[1:], dtype="int32"), keras.Input(numeric.shape[1:])]
+    return [
+        keras.Input(ids.shape[1:], dtype="int32", name=f"{prefix}_ids"),
+        keras.Input(numeric.shape[1:], name=f"{prefix}_numbers"),
+    ]
 
 
 def head_features(inputs: Sequence[Any]) -> list[Any] | None:
@@ -70,15 +78,40 @@ def _deep(parts: list[Any], widths: list[int]) -> Any:
 
 def build_partner(side: Side, recipe: Recipe) -> keras.Model:
     """Its wide part crosses the cut as one more column, so that the guard covers it too."""
-    inputs = _inputs(side)
+    inputs = _inputs(side, "partner")
     wide, dense = _wide_and_dense(side, inputs, recipe)
     cut = keras.ops.concatenate([_deep(dense, [128, 128, recipe.width]), sum(wide[1:], wide[0])], axis=1)
     return keras.Model(inputs, cut, name="partner")
 
 
-def build_head(side: Side, recipe: Recipe) -> keras.Model:
-    cut, inputs = keras.Input([recipe.width + 1]), _inputs(side)
-    wide, dense = _wide_and_dense(side, inputs, recipe)
-    logit = keras.layers.Dense(1)(_deep([cut[:, :-1], *dense], [128, 128, 128]))
-    used = head_features(inputs)
-    return keras.Model([cut, *used] if used else cut, sum(wide, logit + cut[:, -1:]), name="head")
+def build_head(
+    side: Side, recipe: Recipe, *, positive_rate: float | None = None, shadow_side: Side | None = None
+) -> keras.Model:
+    """A model from the cut, then those of own_ids and own_numbers that have columns, to a logit.
+
+    Args:
+        positive_rate: That of the training rows. The head starts by predicting it. From even odds, Adam
+            would reach a rare rate through the features' weights, overshoot, and keep their false slopes.
+            None gives the head of release 0.1.0, whose stored weights need it.
+        shadow_side: Further columns of our own, as the inputs shadow_ids and shadow_numbers, so that
+            `shadow_inputs=` can name them apart from the rest.
+    """
+    cut = keras.Input([recipe.width + 1], name="cut")
+    own_inputs, wide, dense = [], [], []
+    for prefix, part in (("own", side), ("shadow", shadow_side)):
+        if part is not None:
+            inputs = _inputs(part, prefix)
+            part_wide, part_dense = _wide_and_dense(part, inputs, recipe)
+            own_inputs += head_features(inputs) or []
+            wide += part_wide
+            dense += part_dense
+    hidden = _deep([cut[:, :-1], *dense], [128, 128, 128])
+    if positive_rate is None:
+        logit = keras.layers.Dense(1)(hidden)
+    else:
+        rate = min(max(positive_rate, 1e-6), 1 - 1e-6)
+        # Only the bias holds the rate, and a shadow copies no constant initialiser.
+        bias = math.log(rate / (1 - rate)) - _LABEL_FREE_LOGIT
+        logit = keras.layers.Dense(1, bias_initializer=keras.initializers.Constant(bias))(hidden)
+        logit = logit + _LABEL_FREE_LOGIT
+    return keras.Model([cut, *own_inputs] if own_inputs else cut, sum(wide, logit + cut[:, -1:]), name="head")
