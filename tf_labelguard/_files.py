@@ -1,11 +1,12 @@
 """Atomic file writing."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,19 @@ def check_writable(path: str | os.PathLike[str], *, source: str | None = None) -
         raise InputError(f"Cannot write {target}: the folder is read-only. Choose another.")
 
 
-def write_bytes(
-    path: str | os.PathLike[str], *parts: bytes, durable: bool = False, spare: Path | None = None
+def write_error(path: str | os.PathLike[str], error: OSError) -> InputError:
+    """On a full disk another path is no cure: a run that moves leaves its key and account behind."""
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    cure = "Free some space, then run the same command to resume." if full else "Choose another path."
+    return InputError(f"Cannot write {path}: {error.strerror}. {cure}")
+
+
+def write_bytes(path: str | os.PathLike[str], *parts: bytes, durable: bool = False) -> None:
+    write_stream(path, parts, durable=durable)
+
+
+def write_stream(
+    path: str | os.PathLike[str], parts: Iterable[bytes], *, durable: bool = False, spare: Path | None = None
 ) -> None:
     """Replaces `path` in one step, so that a reader sees the old file or the new one, whole.
 
@@ -48,7 +60,7 @@ def write_bytes(
         if durable:
             sync_folder(target.parent)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+        raise write_error(path, error) from error
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
@@ -69,7 +81,7 @@ def create_secret(path: Path, text: str) -> None:
                 os.link(file.name, path)
         sync_folder(path.parent)
     except OSError as error:
-        raise InputError(f"Cannot create {path}: {error.strerror}. Choose another path.") from error
+        raise write_error(path, error) from error
 
 
 def sync_folder(path: Path) -> None:

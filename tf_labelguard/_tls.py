@@ -1,5 +1,6 @@
 """TLS settings, for the serving client and for the parties."""
 
+import ipaddress
 import os
 import ssl
 from collections.abc import Sequence
@@ -45,7 +46,8 @@ class Tls:
         return context
 
     def client_credentials(self) -> grpc.ChannelCredentials:
-        return grpc.ssl_channel_credentials(*map(_read, (self.ca, self.key, self.certificate)))
+        ca = self.ca or ssl.get_default_verify_paths().cafile  # gRPC's default is a bundle of its own.
+        return grpc.ssl_channel_credentials(*map(_read, (ca, self.key, self.certificate)))
 
     def server_credentials(self) -> grpc.ServerCredentials:
         """Demands a client certificate signed by `ca`."""
@@ -53,10 +55,22 @@ class Tls:
         return grpc.ssl_server_credentials([pair], _read(self.ca), require_client_auth=True)
 
 
-def open_channel(address: str, tls: Tls | None, options: Sequence[tuple[str, int]]) -> grpc.Channel:
+def open_channel(address: str, tls: Tls | None, options: Sequence[tuple[str, int | str]]) -> grpc.Channel:
+    """Only encrypted traffic to another machine obeys the environment's proxy settings."""
+    if tls is None or _is_this_machine(address):
+        options = [*options, ("grpc.enable_http_proxy", 0)]
     if tls:
         return grpc.secure_channel(address, tls.client_credentials(), options)
     return grpc.insecure_channel(address, options)
+
+
+def _is_this_machine(address: str) -> bool:
+    host = (address.rpartition(":")[0] or address).strip("[]").lower().removeprefix("::ffff:")
+    try:
+        number = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    return number.is_loopback or number.is_unspecified
 
 
 def _read(path: _Path | None) -> bytes | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tf_labelguard._errors import InputError
-from tf_labelguard._files import sync_folder, write_bytes, write_json
+from tf_labelguard._files import sync_folder, write_bytes, write_json, write_stream
 
 _FORMAT = 1
 
@@ -87,7 +87,7 @@ class Store:
 
     def record(self, step: int, answered: Answered) -> None:
         spare = self._spares.pop() if self._spares else None
-        write_bytes(self.folder / f"{step}.step", bytes([_FORMAT]), *answered, durable=True, spare=spare)
+        write_stream(self.folder / f"{step}.step", [bytes([_FORMAT]), *answered], durable=True, spare=spare)
 
     def recorded(self, step: int) -> Answered | None:
         if not (path := self.folder / f"{step}.step").exists():
