@@ -2,14 +2,19 @@ import codecs
 import csv
 import gzip
 import io
+import pickle
 import tempfile
 
 import duckdb
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather, orc
 
 from tf_labelguard._errors import InputError
 from tf_labelguard.tabular import Encoder, binary_labels, read_table, time_order
+from tf_labelguard.tabular.internal import category_text
 
 PLAIN = "x,city,y\n1.5,Oslo,0\n2,Zürich,1\n,Oslo,0\n"
 EXPECTED = {"x": [1.5, 2, None], "city": ["Oslo", "Zürich", "Oslo"], "y": [0, 1, 0]}
@@ -99,6 +104,19 @@ def test_no_copy_is_left_behind(read, tmp_path, monkeypatch):
         ("bid", ["7", "10"], "numeric", [7, 10]),
         ("PAID", ["7", "10"], "numeric", [7, 10]),
         ("key", ["18446744073709551615", "18446744073709551614"], "categorical", None),
+        ("sim", ["89000000000000000001", "89000000000000000002"], "categorical", None),
+        ("card", ["1" * 40, "2" * 40], "categorical", None),
+        ("candidate", [str(2**60), str(2**60 + 1)], "categorical", None),
+        ("lifetime_key", [str(2**63), str(2**63 + 1)], "categorical", None),
+        ("createdAt", [str(2**60), str(2**60 + 2**40)], "numeric", [2**60, 2**60 + 2**40]),
+        ("mass", ["1e30", "2e30"], "numeric", [1e30, 2e30]),
+        ("user_id", ["1.0", "1", "20.00", ""], "categorical", ["1", "1", "20", None]),
+        ("zip", [" 01234", "\t90210 "], "categorical", ["01234", "90210"]),
+        ("hash", [" 12345e67", " 12345678"], "categorical", ["12345e67", "12345678"]),
+        ("hash", ["12345E67", "12345678"], "categorical", None),
+        ("x", ["1\N{NO-BREAK SPACE}", " 2", " NA"], "numeric", [1, 2, None]),
+        ("at", ["70-01-02", "70-01-03"], "time", [86400, 2 * 86400]),
+        ("at", ["13/01/24", "31/01/24"], "time", [1705104000, 1706659200]),
         ("zip", ["01234", "90210"], "categorical", None),
         ("hash", ["12345e67", "12345678"], "categorical", None),
         ("size", ["1_2", "3_4"], "categorical", None),
@@ -182,8 +200,7 @@ def test_parquet(tmp_path):
         "day": [86400, None],
         "y": ["true", "false"],
     }
-    with pytest.raises(InputError, match=r"'tags' holds lists.*--drop"):
-        read_table(path)
+    assert read_table(path).lists["tags"].to_pylist() == [[1], [2]]
     with pytest.raises(InputError, match="Leave out --columns"):
         read_table(path, columns=["a"])
 
@@ -218,6 +235,12 @@ BAD = {
     "unknown drop": (PLAIN, {"drop": ["City"]}, "--drop.*Did you mean 'city'"),
     "unknown categorical": (PLAIN, {"categorical": ["q"]}, "--categorical.*no column 'q'"),
     "stray word": ("x,y\n" + "".join(f"{i},0\n" for i in range(50)) + "oops,1\n", {}, "'oops'"),
+    "year first": ("d,y\n24/12/01,0\n24/12/30,1\n", {}, "'d' could be year first"),
+    "year first, named month": ("d,y\n24-Dec-01,0\n24-Dec-30,1\n", {}, "year first"),
+    "spaces between": ("x city y\n1 a 0\n2 b 1\n", {}, "separated by ' '"),
+    "colons between": ("1::a::0\n2::b, c::1\n3::d::1\n", {"columns": ["x", "t", "y"]}, "separated by ':'"),
+    "Hive's separator": ("1\x01a\x010\n2\x01b\x011\n", {}, r"separated by '\\x01'"),
+    "pickle": (pickle.dumps({"y": [1]}), {}, "pickle"),
     "ambiguous dates": ("d,y\n01/02/2024,0\n03/04/2024,1\n", {}, "day first or month first"),
 }
 
@@ -232,7 +255,7 @@ def test_bad_files_name_the_cause(read, case):
 def test_bad_paths(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
         read_table(tmp_path / "*.csv")
-    with pytest.raises(InputError, match="is a folder"):
+    with pytest.raises(InputError, match="holds no file"):
         read_table(tmp_path)
 
 
@@ -292,3 +315,47 @@ def test_a_large_table_gives_the_same_inputs(read, monkeypatch):
         assert not isinstance(lazy, np.ndarray)
         assert lazy.shape == whole.shape
         np.testing.assert_array_equal(lazy[rows], whole[rows])
+
+
+@pytest.mark.parametrize(("write", "name"), [(feather.write_feather, "Feather"), (orc.write_table, "ORC")])
+def test_other_formats_are_named(tmp_path, write, name):
+    write(pa.table({"y": [0, 1]}), str(tmp_path / "table"))
+    with pytest.raises(InputError, match=name):
+        read_table(tmp_path / "table")
+
+
+def test_one_column_and_a_header_that_starts_like_orc_are_text(read):
+    assert contents(read("ORCID of user\na-1\nb-2\n")) == {"ORCID of user": ["a-1", "b-2"]}
+
+
+def test_whole_numbers_that_may_be_codes_are_pointed_out(read):
+    rows = (
+        f"{(i % 20 + 1) * 104_729},{i % 9},{18 + i % 60},{1_700_000_000 + i // 9 * 999}\n" for i in range(900)
+    )
+    text = "line_item,region,age,time\n" + "".join(rows)
+    assert (
+        "Read 'line_item', 'region' as amounts. Name any that are codes in --categorical." in read(text).notes
+    )
+    assert "--categorical" not in str(read(text, categorical=["line_item", "region"]).notes)
+
+
+def test_a_category_has_the_same_text_in_a_file_and_in_a_request(tmp_path):
+    texts = ["a", " a\N{NO-BREAK SPACE}", "u\N{COMBINING DIAERESIS}\r", "1.0", "-2.00 ", "1.50", "a.0", " NA"]
+    pq.write_table(pa.table({"x": texts}), path := tmp_path / "t.parquet")
+    expected = ["a", "a", "ü", "1", "-2", "1.50", "a.0", None]
+    assert cells(read_table(path).columns["x"]) == [category_text(text) or None for text in texts] == expected
+
+
+def test_parquet_ids_keep_their_digits_whatever_their_type(tmp_path):
+    query = "FROM (VALUES (7::DOUBLE, 89000000000000000001::DECIMAL(20)), (NULL, 2)) t(user_id, sim)"
+    table = read_table(parquet(tmp_path / "t.parquet", query))
+    assert contents(table) == {"user_id": ["7", None], "sim": ["89000000000000000001", "2"]}
+
+
+def test_a_wide_table_is_read_and_sampled(read):
+    text = "\n".join(",".join(f"{row}{i}" for i in range(230)) for row in ("x", "1", "2", "3"))
+    table = contents(read(text, max_rows=2, drop=[f"x{i}" for i in range(2, 229)]))
+    assert [[f"{x:.0f}"[0] for x in values] for values in table.values()] == [
+        [f"{x:.0f}"[0] for x in table["x0"]]
+    ] * 3
+    assert [x % 1000 for x in table["x229"]] == [229, 229]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tf_labelguard._files import check_writable, write_json
 from tf_labelguard.cli._arguments import Commands
-from tf_labelguard.cli._table_options import add_table_options, load_table
+from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, load_table
 
 if TYPE_CHECKING:
     from tf_labelguard.tabular import Column
@@ -17,7 +17,7 @@ def register(commands: Commands) -> None:
         help="show how a file is read",
         description="Show how a file is read: its rows, its positives and the kind of each column.",
     )
-    parser.add_argument("file", metavar="FILE", help="CSV or TSV, plain or gzipped, or Parquet")
+    parser.add_argument("file", metavar="FILE", help=FILE_HELP)
     parser.add_argument("--json", metavar="PATH", help="also write the result as JSON")
     add_table_options(parser)
     parser.set_defaults(run=_run)
@@ -38,16 +38,17 @@ def _run(arguments: argparse.Namespace) -> None:
         "positives": int(labels.values.sum(dtype=int)),
         "label": arguments.label,
         "positive": labels.positive,
-        "columns": {name: column.kind for name, column in features.items()},
+        "columns": {name: column.kind for name, column in features.items()}
+        | dict.fromkeys(table.lists, "list"),
         "giveaways": [giveaway.column for giveaway in giveaways],
         "notes": [*table.notes, *map(str, giveaways)],
     }
     if arguments.json is not None:
         write_json(arguments.json, result)
-    _show(result, features)
+    _show(result, features, table.lists)
 
 
-def _show(result: dict[str, Any], features: "dict[str, Column]") -> None:
+def _show(result: dict[str, Any], features: "dict[str, Column]", lists: dict[str, Any]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -70,6 +71,11 @@ def _show(result: dict[str, Any], features: "dict[str, Column]") -> None:
     for name, column in features.items():
         grid.add_row(
             plain(name), column.kind, f"{column.distinct:,}", f"{column.missing.sum():,}", _range(column)
+        )
+    for name, values in lists.items():
+        lengths = values.value_lengths().fill_null(0).to_numpy()
+        grid.add_row(
+            plain(name), "list", "", f"{values.null_count:,}", f"{lengths.min()} to {lengths.max()} long"
         )
     console.print(grid)
     for note in result["notes"]:

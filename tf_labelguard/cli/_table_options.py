@@ -2,12 +2,14 @@
 
 import argparse
 import csv
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tf_labelguard._errors import InputError
 
 if TYPE_CHECKING:
     from tf_labelguard.tabular import Table
+
+FILE_HELP = "CSV or TSV, plain or gzipped, or Parquet: one file, or a folder or quoted glob of parts"
 
 
 def comma_list(text: str) -> list[str]:
@@ -36,19 +38,24 @@ def add_table_options(parser: argparse.ArgumentParser, *, label: bool = True) ->
         )
 
 
-def read_file(arguments: argparse.Namespace) -> "Table":
+def read_file(arguments: argparse.Namespace, **options: Any) -> "Table":
+    """`options` go to `read_table`."""
     from tf_labelguard.tabular import read_table  # Not at the top, to keep --help quick.
 
     return read_table(
-        arguments.file, columns=arguments.columns, drop=arguments.drop, categorical=arguments.categorical
+        arguments.file,
+        columns=arguments.columns,
+        drop=arguments.drop,
+        categorical=arguments.categorical,
+        **options,
     )
 
 
-def load_table(arguments: argparse.Namespace) -> "Table":
+def load_table(arguments: argparse.Namespace, **options: Any) -> "Table":
     """Also requires --label."""
     from tf_labelguard.tabular.internal import listing
 
-    table = read_file(arguments)
+    table = read_file(arguments, **options)
     if arguments.label is None:
         raise InputError(f"Name the label with --label COL. The columns are {listing(table.columns)}.")
     return table

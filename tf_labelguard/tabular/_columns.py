@@ -1,125 +1,206 @@
-"""Decides each column's kind from all of its values, and moves it from DuckDB to NumPy."""
+"""Decides each column's kind from all of its values, in memory that does not follow the rows."""
 
 import re
-
-import duckdb
-import numpy as np
+from typing import Any, Literal, NamedTuple
 
 from tf_labelguard._errors import InputError
 from tf_labelguard.tabular import _spellings as spellings
-from tf_labelguard.tabular._table import Column, listing
+from tf_labelguard.tabular._database import Database
+from tf_labelguard.tabular._inputs import InputSpec
+from tf_labelguard.tabular._layout import Layout
+from tf_labelguard.tabular._table import Kind, listing
 
 _ID_NAME = re.compile(
     r"(^|[\W_])(?i:u?id|uuid|guid)\d*$|[a-z\d](Id|ID)$|^(?i:id[\W_]|(user|item|ad|movie)id$)"
 )
-_TIME_NAME = re.compile(r"time|date|epoch|(^|_)(ts|ns|at)$", re.IGNORECASE)
-_NUMBER_TYPE = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)")
-_NESTED_TYPE = re.compile(r".*\]|(STRUCT|MAP|UNION)\(.*", re.DOTALL)
-_SAMPLE_LEVELS = 2048
+_TIME_WORD = re.compile(r".*time(stamp)?|date|epoch|ts|ns|nanos|at")
+_CODE_WORD = re.compile(r"(zip|post|postal)?code|zip|campaign|category|type|region|country|site|segment|sku")
+_WHOLE_TYPE = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|DECIMAL\(.*\)")
+_FLOAT_TYPES = ("FLOAT", "DOUBLE")
+_RECORD_TYPE = re.compile(r"(STRUCT|MAP|UNION)\(.*", re.DOTALL)
+_NANOSECONDS_IN_2100 = 4.1e18
+_SAMPLE_ROWS = 20_000
 
 
-class ColumnReader:
-    """Reads the columns c0, c1, ... of the relation `raw`."""
+class Reading(NamedTuple):
+    """How to read one column: `cell` is SQL over the relation, and `value` is SQL over that result, `v`."""
 
-    def __init__(self, database: duckdb.DuckDBPyConnection, notes: list[str], *, decimal_comma: bool) -> None:
-        self._database, self._notes, self._decimal_comma = database, notes, decimal_comma
-        self._types = [str(kind) for kind in database.sql("FROM raw").types]
-        self.rows: int = database.execute("SELECT count(*) FROM raw").fetchall()[0][0]
+    kind: Kind | Literal["list"]
+    cell: str
+    value: str
 
-    def read(self, index: int, name: str, *, categorical: bool, hex_ids: bool) -> Column:
-        kind = self._types[index]
-        if _NESTED_TYPE.fullmatch(kind):
-            raise InputError(f"The column {name!r} holds lists or records. Flatten it, or name it in --drop.")
-        self._database.execute(f"CREATE OR REPLACE VIEW cells AS SELECT c{index}::VARCHAR AS v FROM raw")
-        if _NUMBER_TYPE.fullmatch(kind) and not categorical:
-            return self._numbers_or_ids(name, self._floats(f"SELECT c{index}::DOUBLE FROM raw"))
-        if kind.startswith(("DATE", "TIMESTAMP")) and not categorical:
-            return Column("time", self._floats(f"SELECT epoch(c{index}) FROM raw"))
+
+class _Numbers(NamedTuple):
+    """What is known of a column's finite numbers."""
+
+    present: int
+    whole: bool
+    least: float
+    most: float
+    about_distinct: int
+
+
+class ColumnJudge:
+    """Looks at the column `field` of `relation`, whose type there is `sql_type`."""
+
+    def __init__(self, database: Database, relation: str, field: str, sql_type: str, name: str) -> None:
+        self._database, self._relation, self._field = database, relation, field
+        self._type, self._name = sql_type, name
+        self._text = spellings.trimmed(f"{field}::VARCHAR")
+        self._categories = Reading("categorical", f"{field}::VARCHAR", spellings.CATEGORY)
+        self.notes: list[str] = []
+        self.looks_like_codes = False
+
+    def decide(
+        self, *, categorical: bool, hex_ids: bool, layout: Layout | None, fed_to: InputSpec | None
+    ) -> Reading:
+        if _RECORD_TYPE.fullmatch(self._type):
+            raise InputError(f"The column {self._name!r} holds records. Flatten it, or name it in --drop.")
+        if self._type.endswith("]"):
+            return Reading("list", self._field, "v")
+        if fed_to and fed_to.shape and self._type == "VARCHAR" and self._are_lists():
+            return Reading("list", self._text, "TRY_CAST(v AS VARCHAR[])")
+        if categorical:
+            return self._categories
+        exact = bool(fed_to and "int" in fed_to.dtype)
+        if fed_to and fed_to.dtype == "string":
+            return self._as_written(trim=layout is not None)
+        if self._type in _FLOAT_TYPES or _WHOLE_TYPE.fullmatch(self._type):
+            return self._numbers_or_ids(Reading("numeric", self._field, "v::DOUBLE"), exact)
+        if self._type.startswith(("DATE", "TIMESTAMP")):
+            return Reading("time", self._field, "epoch(v)")
         # One value rules most kinds out, and saves their scans.
-        found = self._database.execute(f"SELECT v FROM cells WHERE {spellings.PRESENT} LIMIT 1").fetchall()
-        if categorical or not found:
-            return self._categories()
+        found = self._select("v", f"WHERE {spellings.PRESENT} LIMIT 1")
+        if not found:
+            return self._categories
         first = found[0][0]
         if spellings.MAYBE_NUMBER.fullmatch(first):
+            if not self._select("1", f"WHERE v <> {spellings.trimmed('v')} LIMIT 1", self._categories.cell):
+                self._text = self._categories.cell  # Saves trimming in each scan below.
             if re.fullmatch(spellings.HEX_ID, first) and self._are_hex_ids(expected=hex_ids):
-                return self._categories()
-            if (numbers := self._numbers(name)) is not None:
-                return self._numbers_or_ids(name, numbers)
-        if spellings.MAYBE_DATE.match(first) and (times := self._times(name)) is not None:
-            return Column("time", times)
-        column = self._categories()
-        if not _ID_NAME.search(name):
-            self._check_mixture(name, column.levels)
-        return column
+                return self._categories
+            if numbers := self._numbers(bool(layout and layout.decimal_comma)):
+                return self._numbers_or_ids(numbers, exact)
+        if spellings.MAYBE_DATE.match(first) and (times := self._times()):
+            return times
+        if not _ID_NAME.search(self._name):
+            self._check_mixture()
+        return self._categories
+
+    def why_unwanted(self, reading: Reading) -> str | None:
+        """Recognises what exports add: an empty column after a last delimiter, and a data frame's index."""
+        ((rows, present),) = self._select(f"count(*), count({reading.value})", cell=reading.cell)
+        if not present:
+            return "no values"
+        if reading.kind != "numeric" or not self._describe(reading).whole:
+            return None
+        distinct = self._select(f"count(DISTINCT {reading.value})", cell=reading.cell)[0][0]
+        return "numbers the rows" if distinct == rows else None
+
+    def _are_lists(self) -> bool:
+        return self._any("starts_with(v, '[')") and self._all("TRY_CAST(v AS VARCHAR[]) IS NOT NULL")
+
+    def _as_written(self, *, trim: bool) -> Reading:
+        """A model's own string input gets what a request would hold, so "NA" and "007" stay."""
+        if self._type in _FLOAT_TYPES:
+            return self._categories
+        return Reading("categorical", self._text if trim else f"{self._field}::VARCHAR", "nullif(v, '')")
 
     def _are_hex_ids(self, *, expected: bool) -> bool:
         """12345e67 is a number too, so this is asked first."""
-        suspected = expected or self._any("contains(v, 'e')")
+        suspected = expected or self._any("contains(v, 'e') OR contains(v, 'E')")
         return suspected and self._all(f"regexp_full_match(v, '{spellings.HEX_ID}')")
 
-    def _numbers_or_ids(self, name: str, numbers: np.ndarray) -> Column:
-        return self._categories() if _are_ids(name, numbers) else Column.from_numbers(numbers)
-
-    def _numbers(self, name: str) -> np.ndarray | None:
-        forms = spellings.number_forms(self._decimal_comma)
-        form = next((form for form in forms if self._all(form.test)), None)
+    def _numbers(self, decimal_comma: bool) -> Reading | None:
+        form = next((form for form in spellings.number_forms(decimal_comma) if self._all(form.test)), None)
         if form is None or self._any(spellings.ZERO_PADDED):
             return None
         if form.note:
-            self._notes.append(f"Read {name!r} as numbers with {form.note}.")
-        return self._floats(f"SELECT {form.value} FROM cells")
+            self.notes.append(f"Read {self._name!r} as numbers with {form.note}.")
+        return Reading("numeric", self._text, form.value)
 
-    def _times(self, name: str) -> np.ndarray | None:
+    def _describe(self, reading: Reading) -> _Numbers:
+        (row,) = self._database.execute(
+            f"""SELECT count(x), bool_and(x = trunc(x)), min(x), max(x), approx_count_distinct(x)
+            FROM (SELECT {reading.value} AS x FROM (SELECT {reading.cell} AS v FROM {self._relation}))
+            WHERE isfinite(x)"""
+        ).fetchall()
+        return _Numbers(*row)
+
+    def _numbers_or_ids(self, reading: Reading, exact: bool) -> Reading:
+        """IDs are whole numbers with an ID's name, or with more digits than a float keeps."""
+        numbers = self._describe(reading)
+        if not numbers.whole:
+            return reading
+        if _ID_NAME.search(self._name):
+            return self._categories
+        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self._name).lower())
+        largest = max(-numbers.least, numbers.most)
+        if any(map(_TIME_WORD.fullmatch, words)) and largest < _NANOSECONDS_IN_2100 and not exact:
+            return reading
+        if largest >= 2**53 and (largest <= 2**64 or self._all(spellings.DIGITS)):
+            return self._categories
+        few_and_far_apart = (
+            numbers.least >= 1000
+            and 5 * numbers.about_distinct <= numbers.present
+            and numbers.most - numbers.least >= 20 * numbers.about_distinct
+        )
+        named = bool(words and _CODE_WORD.fullmatch(words[-1]))
+        self.looks_like_codes = numbers.about_distinct > 2 and (few_and_far_apart or named)
+        return reading
+
+    def _times(self) -> Reading | None:
         iso = [spellings.ISO_TIME] if self._all(spellings.ISO_TIME.test) else []
         fitting = iso or [form for form in spellings.OTHER_TIMES if self._all(form.test)]
-        readings = [self._floats(f"SELECT {form.value} FROM cells") for form in fitting]
-        if not readings:
-            self._notes.append(
-                f"{name!r} looks like dates, but not all in one known form: it is categorical."
+        year_first = not iso and self._all(spellings.YEAR_FIRST.test)
+        if year_first and fitting:
+            # 31-12-24 fits both ways. Read wrongly, its days become years, and spread over decades.
+            spans = [self._span(form) for form in (spellings.YEAR_FIRST, *fitting)]
+            if spans[0] < 2 * min(spans[1:]):
+                raise self._ambiguous("year first or year last")
+        elif year_first:
+            fitting = [spellings.YEAR_FIRST]
+        if not fitting:
+            self.notes.append(
+                f"{self._name!r} looks like dates, but not all in one known form: it is categorical."
             )
             return None
-        if not np.array_equal(readings[0], readings[-1], equal_nan=True):
-            raise InputError(
-                f"The dates in {name!r} could be day first or month first. Write them like 2024-12-31, "
-                "or name the column in --drop or --categorical."
-            )
+        if len(fitting) > 1 and self._any(f"{fitting[0].value} <> {fitting[-1].value}"):
+            raise self._ambiguous("day first or month first")
         if fitting[0].note:
-            self._notes.append(f"Read {name!r} as dates with {fitting[0].note}.")
-        return readings[0]
+            self.notes.append(f"Read {self._name!r} as dates with {fitting[0].note}.")
+        return Reading("time", self._text, fitting[0].value)
 
-    def _categories(self) -> Column:
-        """Cleans the distinct values only, then joins the rows to them."""
-        # Its own statement: as a subquery, DuckDB would move the cleaning before the DISTINCT.
-        self._database.execute("CREATE OR REPLACE TABLE written AS SELECT DISTINCT v FROM cells")
-        self._database.execute(
-            f"""CREATE OR REPLACE TABLE dictionary AS
-            SELECT v, level, (dense_rank() OVER (ORDER BY level) - 1)::INTEGER AS code
-            FROM (SELECT v, {spellings.CATEGORY} AS level FROM written)
-            WHERE level NOT IN {spellings.MISSING}"""
+    def _span(self, form: spellings.Form) -> float:
+        return self._select(f"max({form.value}) - min({form.value})")[0][0]
+
+    def _ambiguous(self, choices: str) -> InputError:
+        return InputError(
+            f"The dates in {self._name!r} could be {choices}. Write them like 2024-12-31, "
+            "or name the column in --drop or --categorical."
         )
-        words = self._database.execute("SELECT code, level FROM dictionary").fetchnumpy()
-        levels = np.empty(np.max(words["code"], initial=-1) + 1, object)
-        levels[words["code"]] = words["level"]
-        pairs = self._database.execute(
-            """SELECT position, code
-            FROM (SELECT row_number() OVER () - 1 AS position, v FROM cells) JOIN dictionary USING (v)"""
-        ).fetchnumpy()
-        codes = np.full(self.rows, -1, np.int32)
-        codes[pairs["position"]] = pairs["code"]
-        return Column.from_codes(codes, levels.tolist())
 
-    def _check_mixture(self, name: str, levels: tuple[str, ...]) -> None:
+    def _check_mixture(self) -> None:
         """One stray word must not turn a measurement into thousands of categories unnoticed."""
-        sample = levels[:: 1 + len(levels) // _SAMPLE_LEVELS]
-        if 2 * sum(bool(spellings.NUMBER_LIKE.fullmatch(text)) for text in sample) <= len(sample):
+        start = f"SELECT {self._field}::VARCHAR AS v FROM {self._relation} WHERE v <> '' LIMIT {_SAMPLE_ROWS}"
+        written = self._database.execute(f"SELECT DISTINCT v FROM ({start})").fetchall()
+        sample = {spellings.category_text(text) for (text,) in written} - {""}
+        if 2 * sum(bool(re.fullmatch(spellings.NUMBER_LIKE, text)) for text in sample) <= len(sample):
             return
-        words = [text for text in levels if not spellings.NUMBER_LIKE.fullmatch(text)]
-        if words and len(levels) > 11 * len(words):
+        is_word = f"NOT regexp_full_match(level, '{spellings.NUMBER_LIKE}')"
+        levels = f"""SELECT DISTINCT {spellings.CATEGORY} AS level
+            FROM (SELECT {self._field}::VARCHAR AS v FROM {self._relation})"""
+        counts = f"SELECT count(level), count(*) FILTER ({is_word}) FROM ({levels})"
+        ((distinct, words),) = self._database.execute(counts).fetchall()
+        if words and distinct > 11 * words:
+            query = f"SELECT level FROM ({levels}) WHERE {is_word} ORDER BY level LIMIT 3"
+            examples = [word for (word,) in self._database.execute(query).fetchall()]
             raise InputError(
-                f"The column {name!r} holds numbers and also text: {listing(words, 3)}. Empty those cells, "
-                "remove any second header or row of totals, or name the column in --categorical or --drop."
+                f"The column {self._name!r} holds numbers and also text, such as {listing(examples)}. Empty "
+                "those cells, remove any second header or row of totals, or name the column in "
+                "--categorical or --drop."
             )
-        self._notes.append(f"{name!r} is categorical: it holds zero-padded codes, or not only numbers.")
+        self.notes.append(f"{self._name!r} is categorical: it holds zero-padded codes, or not only numbers.")
 
     def _all(self, test: str) -> bool:
         """Whether every value that is present passes."""
@@ -128,18 +209,9 @@ class ColumnReader:
         )
 
     def _any(self, test: str) -> bool:
-        return bool(self._database.execute(f"SELECT 1 FROM cells WHERE {test} LIMIT 1").fetchall())
+        return bool(self._select("1", f"WHERE {test} LIMIT 1"))
 
-    def _floats(self, query: str) -> np.ndarray:
-        (values,) = self._database.execute(query).fetchnumpy().values()
-        return np.ma.filled(values, np.nan)
-
-
-def _are_ids(name: str, numbers: np.ndarray) -> bool:
-    """Whole numbers with an ID's name, or 64-bit ones, whose last digits a float would lose."""
-    known = numbers[np.isfinite(numbers)]
-    if not len(known) or not np.array_equal(known, known.round()):
-        return False
-    return bool(
-        _ID_NAME.search(name) or (2**53 <= np.abs(known).max() <= 2**64 and not _TIME_NAME.search(name))
-    )
+    def _select(self, what: str, rest: str = "", cell: str | None = None) -> list[tuple[Any, ...]]:
+        """Queries `v`, which is the trimmed text unless `cell` is given."""
+        cells = f"SELECT {cell or self._text} AS v FROM {self._relation}"
+        return self._database.execute(f"SELECT {what} FROM ({cells}) {rest}").fetchall()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tf_labelguard._errors import InputError
-from tf_labelguard.tabular._table import Table, listing, raw_columns
+from tf_labelguard.tabular._table import Column, Table, listing, raw_columns
 
 _PAIRS: list[tuple[float | str, float | str]] = [  # Negative, positive.
     (0.0, 1.0),
@@ -36,24 +36,38 @@ def binary_labels(table: Table, label: str, positive: str | None = None) -> Labe
 def _split(table: Table, label: str, positive: str | None, flag: str) -> Labels:
     """`flag` is the option that gave `positive`."""
     column = table.columns[label]
-    if column.kind == "time":
-        raise InputError(f"The label {label!r} holds dates. Name a column with two values.")
-    if missing := int(column.missing.sum()):
+    check_label(label, column.kind, int(column.missing.sum()), table.rows)
+    return positive_values(label, column, positive, flag)
+
+
+def check_label(label: str, kind: str, missing: int, rows: int) -> None:
+    if kind in ("time", "list"):
+        holds = "dates" if kind == "time" else "lists"
+        raise InputError(f"The label {label!r} holds {holds}. Name a column with two values.")
+    if missing:
         raise InputError(
-            f"The label {label!r} is missing in {missing:,} of {table.rows:,} rows. "
+            f"The label {label!r} is missing in {missing:,} of {rows:,} rows. "
             "Fill it in or remove those rows."
         )
+
+
+def positive_values(
+    label: str, column: Column, positive: str | None, flag: str, *, one_class: bool = False
+) -> Labels:
+    """Splits a column that passed `check_label`. With `one_class`, all its values may fall on one side."""
     if column.kind == "categorical":
         texts, codes = list(column.levels), column.values
     else:
         numbers, codes = np.unique(column.values, return_inverse=True)
         texts = [str(int(number) if number.is_integer() else number) for number in numbers]
-    if len({_meaning(text) for text in texts}) == 1:
+    if len({_meaning(text) for text in texts}) == 1 and not one_class:
         raise InputError(f"The label {label!r} has only one value. Give rows of both classes.")
     if positive is None:
         positive = _usual_positive(label, texts)
-    chosen = _choose(label, texts, positive.strip(), flag)
-    if chosen.all() or not chosen.any():
+        chosen = np.array([_meaning(text) == _meaning(positive) for text in texts])
+    else:
+        chosen = _choose(label, texts, positive.strip(), flag)
+    if (chosen.all() or not chosen.any()) and not one_class:
         raise InputError(
             f"{flag} {positive!r} matches {'every' if chosen.any() else 'no'} row of {label!r}. "
             f"Choose one that splits its {_describe(texts)}."
@@ -79,9 +93,9 @@ def _describe(texts: list[str]) -> str:
 def _usual_positive(label: str, texts: list[str]) -> str:
     meanings = {_meaning(text): text for text in texts}
     for pair in _PAIRS:
-        if meanings.keys() == set(pair):
-            return meanings[pair[1]]
-    if len(meanings) == 2:
+        if meanings.keys() <= set(pair):
+            return meanings.get(pair[1], str(pair[1]))
+    if len(meanings) <= 2:
         raise InputError(
             f"The label {label!r} has {_describe(texts)}. Say which is positive with --positive VALUE."
         )

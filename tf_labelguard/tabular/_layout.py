@@ -8,7 +8,6 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -28,8 +27,7 @@ class _Record(NamedTuple):
     cells: list[str]
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     delimiter: str
     names: list[str]  # As written, so perhaps empty or repeated.
     skip: int  # Records before the first row.
@@ -47,6 +45,7 @@ def find_layout(path: Path, staged: Path, columns: Sequence[str] | None, notes: 
     records = parses[delimiter]
     if not any(any(record.cells) for record in records):
         raise InputError(f"{path} has no readable row. Check that it is not empty and its quotes are closed.")
+    _refuse_other_separator(path, records)
     start = _first_record(records, headed=columns is None)
     first, *body = (record.cells for record in records[start:] if any(record.cells))
     notes.append(f"Fields are separated by {DELIMITERS[delimiter]}.")
@@ -104,6 +103,19 @@ def _records(lines: io.StringIO, delimiter: str) -> Iterator[_Record]:
             end = reader.line_num
     except csv.Error:  # A huge field ends the sample; DuckDB judges the rest.
         return
+
+
+def _refuse_other_separator(path: Path, records: list[_Record]) -> None:
+    """Names the cause when a table's lines did not split, which would otherwise read as one column."""
+    lines = [",".join(record.cells) for record in records if any(record.cells)]
+    if len(lines) < 2 or 2 * _usual_width(records)[1] >= len(lines):
+        return
+    marks = [mark for mark in lines[0] if not mark.isalnum() and mark not in "_-."]
+    if mark := next((mark for mark in marks if all(mark in line for line in lines)), None):
+        raise InputError(
+            f"The fields of {path} seem to be separated by {mark!r}. Save it with commas, tabs, semicolons "
+            "or vertical bars between them, or as Parquet."
+        )
 
 
 def _usual_width(records: list[_Record]) -> tuple[int, int]:

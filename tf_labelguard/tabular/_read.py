@@ -1,23 +1,32 @@
-"""Reads a CSV, TSV or Parquet file into a `Table`."""
+"""Reads CSV, TSV or Parquet, as one file or in parts: whole, as a sample, or batch by batch."""
 
 import contextlib
 import os
 import tempfile
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from tf_labelguard import _checks
 from tf_labelguard._errors import InputError
-from tf_labelguard.tabular._columns import ColumnReader
-from tf_labelguard.tabular._database import connect, load_parquet, load_text, plain_errors
-from tf_labelguard.tabular._layout import Layout, find_layout
+from tf_labelguard.tabular._arrow import column_of
+from tf_labelguard.tabular._columns import ColumnJudge, Reading
+from tf_labelguard.tabular._database import Database, connect, plain_errors
+from tf_labelguard.tabular._inputs import InputSpec
+from tf_labelguard.tabular._labels import check_label, positive_values
+from tf_labelguard.tabular._layout import Layout
+from tf_labelguard.tabular._load import Loaded, column_names, load
+from tf_labelguard.tabular._parts import find_parts
 from tf_labelguard.tabular._source import stage
-from tf_labelguard.tabular._table import Column, Table, listing, require_names
+from tf_labelguard.tabular._table import Column, Table, listing, require_columns, require_names
 
 _LARGE_BYTES = 2**27
-_MOST_COLUMNS = 2000
+_SMALL_MEGABYTES = 400
+_BATCH_ROWS = 2**16
+_NARROW = 50  # DuckDB takes time for every column of a relation in every query, used or not.
 
 
 def read_table(
@@ -26,74 +35,195 @@ def read_table(
     columns: Sequence[str] | None = None,
     drop: Collection[str] = (),
     categorical: Collection[str] = (),
+    inputs: Mapping[str, InputSpec] | None = None,
+    max_rows: int | None = None,
+    seed: int = 0,
 ) -> Table:
-    """Reads every row of a local file, or raises `InputError`.
+    """Reads a local table into memory, or raises `InputError`.
 
     Args:
-        path: CSV or TSV, plain or gzipped, or Parquet. The contents decide, not the name.
-        columns: The names of the columns, for a text file without a header.
+        path: A file, or a folder or glob of parts, whose `key=value` folders become columns. CSV or TSV,
+            plain or gzipped, or Parquet. The contents decide, not the name.
+        columns: The names of the columns, for text without a header.
         drop: Columns to leave out.
         categorical: Columns to read as categories, whatever they look like.
+        inputs: The inputs of a model that `model_inputs` will feed, so that text is kept as it is written.
+        max_rows: Of a table with more rows, read a uniform sample of this many, in file order.
+        seed: Chooses that sample. No value in the table does.
     """
-    path = Path(path)
-    notes: list[str] = []
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="labelguard-"))
-        staged = stage(path, Path(folder), notes)
-        database = stack.enter_context(connect(folder, on_disk=staged.stat().st_size > _LARGE_BYTES))
-        layout = None if staged.suffix == ".parquet" else find_layout(path, staged, columns, notes)
-        if layout is None and columns is not None:
-            raise InputError(f"{path} is a Parquet file, which names its columns. Leave out --columns.")
-        _check_width(path, len(layout.names) if layout else 0)
-        with plain_errors(path, staged, layout):
-            written = (
-                load_text(database, path, staged, layout, notes)
-                if layout
-                else load_parquet(database, staged, notes)
+    if max_rows is not None:
+        _checks.count("max_rows", max_rows)
+    with open_table(
+        path, columns=columns, drop=drop, categorical=categorical, inputs=inputs, small_memory=False
+    ) as source:
+        if not source.rows:
+            raise InputError(f"{path} has a header but no rows. Give a file with data.")
+        return source.sample(max_rows or source.rows, seed)
+
+
+@contextlib.contextmanager
+def open_table(
+    path: str | os.PathLike[str],
+    *,
+    columns: Sequence[str] | None = None,
+    drop: Collection[str] = (),
+    categorical: Collection[str] = (),
+    inputs: Mapping[str, InputSpec] | None = None,
+    small_memory: bool = True,
+) -> Iterator["TableSource"]:
+    """Checks a table and decides its columns' kinds, without holding its rows. It may have none.
+
+    The arguments are those of `read_table`. Without `small_memory`, up to 1 GB is used for speed.
+    """
+    path, notes = Path(path), list[str]()
+    parts = find_parts(path, notes)
+    with tempfile.TemporaryDirectory(prefix="labelguard-") as temporary:
+        folder = Path(temporary)
+        staged = [stage(part.path, folder / str(index), notes) for index, part in enumerate(parts)]
+        large = sum(copy.stat().st_size for copy in staged) > _LARGE_BYTES
+        megabytes = _SMALL_MEGABYTES if small_memory else 1000 if large else None
+        with connect(folder, megabytes=megabytes, threads=1 if small_memory else 2) as database:
+            with plain_errors(path):
+                loaded = load(database, parts, staged, columns, notes)
+                source = TableSource(path, database, list(dict.fromkeys(notes)), tuple(drop))
+                hex_ids = _criteo_ids(loaded.layout) if loaded.layout and columns else []
+                source._decide(loaded, categorical, hex_ids, inputs or {})
+            yield source
+
+
+class TableSource:
+    """An open table. Made by `open_table`, and usable until that ends."""
+
+    def __init__(self, path: Path, database: Database, notes: list[str], dropped: tuple[str, ...]) -> None:
+        self._path, self._database, self._dropped = path, database, dropped
+        self._readings: dict[str, Reading] = {}
+        self._relations: dict[str, str] = {}
+        self.notes = notes
+        self.rows: int = database.execute("SELECT count(*) FROM raw").fetchall()[0][0]
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """Each column's kind: numeric, time, categorical or list."""
+        return {name: reading.kind for name, reading in self._readings.items()}
+
+    def require(self, names: Collection[str], flag: str) -> None:
+        """Refuses a name that is not a column. `flag` is the option that it came from."""
+        require_columns(names, self._readings, self._dropped, flag)
+
+    def _decide(
+        self,
+        loaded: Loaded,
+        categorical: Collection[str],
+        hex_ids: list[str],
+        inputs: Mapping[str, InputSpec],
+    ) -> None:
+        names = column_names(loaded.names)
+        require_names(self._dropped, names, "--drop")
+        require_names(categorical, names, "--categorical")
+        types, codes = self._database.sql("FROM raw").types, []
+        for index, name in enumerate(names):
+            if name in self._dropped:
+                continue
+            relation = self._narrow("raw", index, len(names))
+            judge = ColumnJudge(self._database, relation, f"c{index}", str(types[index]), name)
+            reading = judge.decide(
+                categorical=name in categorical,
+                hex_ids=name in hex_ids,
+                layout=loaded.layout,
+                fed_to=inputs.get(name),
             )
-            _check_width(path, len(written))
-            names = _name_columns(path, written)
-            require_names(drop, names, "--drop")
-            require_names(categorical, names, "--categorical")
-            reader = ColumnReader(database, notes, decimal_comma=bool(layout and layout.decimal_comma))
-            if not reader.rows:
-                raise InputError(f"{path} has a header but no rows. Give a file with data.")
-            hex_ids = _criteo_ids(layout) if layout and columns else []
-            result = {}
-            for index, name in enumerate(names):
-                if name in drop:
-                    continue
-                column = reader.read(index, name, categorical=name in categorical, hex_ids=name in hex_ids)
-                if not written[index] and (reason := _why_unwanted(column)):
-                    notes.append(f"Left out column {index + 1}: it has no name and {reason}.")
+            if not loaded.names[index] and (reason := judge.why_unwanted(reading)):
+                self.notes.append(f"Left out column {index + 1}: it has no name and {reason}.")
+                continue
+            self._readings[name], self._relations[name] = reading, relation
+            self.notes += judge.notes
+            codes += [name] if judge.looks_like_codes and name not in inputs else []
+        if codes:
+            self.notes.append(f"Read {listing(codes)} as amounts. Name any that are codes in --categorical.")
+        if lists := [name for name, kind in self.kinds.items() if kind == "list" and name not in inputs]:
+            self.notes.append(f"Only a model of your own (--model) reads the lists in {listing(lists)}.")
+
+    def _narrow(self, relation: str, index: int, width: int) -> str:
+        """A relation that holds the column `index`. A wide table is copied into narrow ones."""
+        if width <= 4 * _NARROW:
+            return relation
+        first = index - index % _NARROW
+        name = f"{relation}_{first}"
+        if name not in self._relations.values():
+            fields = ", ".join(f"c{each}" for each in range(first, min(first + _NARROW, width)))
+            self._database.execute(f"CREATE OR REPLACE TABLE {name} AS SELECT {fields} FROM {relation}")
+        return name
+
+    def sample(self, rows: int, seed: int = 0) -> Table:
+        """A uniform sample of so many rows, in file order, or all if there are no more."""
+        relations, notes, is_sample = self._relations, list(self.notes), rows < self.rows
+        rows = min(rows, self.rows)
+        with plain_errors(self._path):
+            if is_sample:
+                relations = self._draw(np.random.default_rng(seed).choice(self.rows, rows, replace=False))
+                notes.append(f"Took a uniform sample of {rows:,} of the {self.rows:,} rows.")
+            columns, lists = {}, {}
+            for name, reading in self._readings.items():
+                cells = f"SELECT {reading.cell} AS v FROM {relations[name]}"
+                query = self._database.sql(f"SELECT {reading.value} FROM ({cells})")
+                values = query.to_arrow_table().column(0)
+                if reading.kind == "list":
+                    lists[name] = values.combine_chunks()
+                elif reading.kind == "time":
+                    columns[name] = Column("time", values.to_numpy().copy())
                 else:
-                    result[name] = column
-    return Table(reader.rows, result, notes, tuple(drop))
+                    columns[name] = column_of(values)
+        return Table(rows, columns, notes, self._dropped, lists, self.rows if is_sample else None)
 
+    def _draw(self, positions: np.ndarray) -> dict[str, str]:
+        """Copies these rows, and returns the relation that holds each column's."""
+        self._database.register("drawn", pa.table({"position": positions}))
+        for relation in set(self._relations.values()):
+            self._database.execute(
+                f"""CREATE OR REPLACE TABLE sample_of_{relation} AS
+                FROM (SELECT row_number() OVER () - 1 AS position, * FROM {relation})
+                SEMI JOIN drawn USING (position) ORDER BY position"""
+            )
+        return {name: f"sample_of_{relation}" for name, relation in self._relations.items()}
 
-def _name_columns(path: Path, written: list[str]) -> list[str]:
-    names = [name or f"unnamed_{index + 1}" for index, name in enumerate(written)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(
-            f"{path} has duplicate column names: {listing(repeated)}. Give each column its own name; "
-            "if the file has no header, use --columns."
-        )
-    return names
+    def batches(
+        self, names: Sequence[str] | None = None, rows: int = _BATCH_ROWS
+    ) -> Iterator[pa.RecordBatch]:
+        """One pass in file order. Categories are text, numbers and times float64, and null is missing."""
+        names = list(self._readings if names is None else dict.fromkeys(names))
+        self.require(names, "features")
+        with plain_errors(self._path), self._database.cursor() as cursor:
+            selected = []
+            for index, name in enumerate(names):
+                kind, cell, value = self._readings[name]
+                finite = f"CASE WHEN isfinite({value}) THEN {value} END"
+                body = finite if kind in ("numeric", "time") else value
+                cursor.execute(f"CREATE TEMP MACRO read_{index}(v) AS {body}")
+                selected.append(f"read_{index}({cell})")
+            for batch in cursor.sql(f"SELECT {', '.join(selected)} FROM raw").to_arrow_reader(rows):
+                yield pa.RecordBatch.from_arrays(batch.columns, names)
+
+    def labeller(
+        self, label: str, positive: str | None = None, *, one_class: bool = False
+    ) -> Callable[[pa.RecordBatch], np.ndarray]:
+        """Checks the column `label` as `binary_labels` does, and returns what gives a batch's labels.
+
+        With `one_class`, as for a log of conversions, the rows may all be of one class.
+        """
+        self.require([label], "--label")
+        distinct, missing = list[pa.Array](), 0
+        for batch in self.batches([label]) if self.kinds[label] != "list" else ():
+            missing += batch.column(0).null_count
+            distinct = [pc.unique(pa.chunked_array([*distinct, batch.column(0)]))]
+        check_label(label, self.kinds[label], missing, self.rows)
+        if not distinct:
+            return lambda batch: np.zeros(batch.num_rows, np.float32)
+        values = distinct[0].sort()
+        chosen = positive_values(label, column_of(values), positive, "--positive", one_class=one_class).values
+        positives = values.filter(chosen == 1)
+        return lambda batch: np.asarray(pc.is_in(batch.column(label), positives), np.float32)
 
 
 def _criteo_ids(layout: Layout) -> list[str]:
     """Criteo's raw files have a label, 13 counts and 26 hex IDs, some of which have only digits."""
     return layout.names[14:] if layout.delimiter == "\t" and len(layout.names) == 40 else []
-
-
-def _why_unwanted(column: Column) -> str | None:
-    """Recognises what exports add: an empty column after a trailing delimiter, and a data frame's index."""
-    if column.missing.all():
-        return "no values"
-    whole = column.kind == "numeric" and np.array_equal(column.values, column.values.round())
-    return "numbers the rows" if whole and column.distinct == len(column.values) else None
-
-
-def _check_width(path: Path, columns: int) -> None:
-    if columns > _MOST_COLUMNS:
-        raise InputError(f"{path} has {columns:,} columns, and the limit is {_MOST_COLUMNS:,}. Save fewer.")

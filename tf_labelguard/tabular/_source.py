@@ -29,6 +29,14 @@ _OTHER_FORMATS = {
     b"BZh91AY": "compressed with bzip2",
     b"\xfd7zXZ": "compressed with xz",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"ARROW1\0": "a Feather or Arrow file",
+    b"FEA1\0": "a Feather file",
+    b"\xff\xff\xff\xff": "an Arrow stream",
+    b"Obj\x01": "an Avro file",
+    b"SQLite format 3": "an SQLite database",
+    b"\x89HDF": "an HDF5 file",
+    b"\x93NUMPY": "a NumPy array",
+    **{bytes([0x80, protocol]): "a Python pickle" for protocol in range(2, 6)},
     b'{"': "JSON",
     b'[{"': "JSON",
 }
@@ -36,12 +44,13 @@ _CURE = "Give a CSV or TSV file, plain or gzipped, or a Parquet file."
 
 
 def stage(path: Path, folder: Path, notes: list[str]) -> Path:
-    """Returns a file in `folder` with the contents of `path`. Its suffix is .parquet or .csv."""
+    """Makes `folder`, and returns a file in it with the contents of `path`: a .parquet or a .csv."""
     try:
+        folder.mkdir()
         with path.open("rb") as file:
             zipped = file.peek(2).startswith(b"\x1f\x8b")
             stream: Any = gzip.GzipFile(fileobj=file) if zipped else file
-            head = stream.peek(8)
+            head = stream.peek(16)
             if head.startswith(b"PAR1\x15"):
                 staged = folder / "table.parquet"
                 if path.is_file() and not zipped:
@@ -53,6 +62,8 @@ def stage(path: Path, folder: Path, notes: list[str]) -> Path:
             for magic, description in _OTHER_FORMATS.items():
                 if head.startswith(magic):
                     raise InputError(f"{path} is {description}. {_CURE}")
+            if head.startswith(b"ORC") and b"\0" in head:  # Text may start with these letters too.
+                raise InputError(f"{path} is an ORC file. {_CURE}")
             encoding = next((name for mark, name in _ENCODINGS.items() if head.startswith(mark)), None)
             if encoding:
                 notes.append(f"The text is {encoding.upper()}.")
@@ -60,8 +71,6 @@ def stage(path: Path, folder: Path, notes: list[str]) -> Path:
                 return _copy_text(path, text, folder / "table.csv")
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Give the path of a local file.") from None
-    except IsADirectoryError:
-        raise InputError(f"{path} is a folder. Name one file in it.") from None
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise InputError(f"{path} is a truncated or damaged gzip file. Copy or export it again.") from None
     except UnicodeError:

@@ -1,19 +1,43 @@
 """How files spell numbers, dates and missing values, as DuckDB expressions over the text `v`."""
 
 import re
+import unicodedata
 from typing import NamedTuple
 
-_MISSING = r"'', '?', 'NA', 'N/A', 'n/a', '#N/A', '<NA>', 'NaN', 'nan', 'NaT', 'NULL', 'null', '\N'"
+_MISSING_WORDS = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", r"\N")
+_MISSING = ", ".join(f"'{word}'" for word in _MISSING_WORDS)
 # Among numbers or dates these are gaps too; among words they may be categories.
 _GAPS = f"{_MISSING}, 'None', 'none', 'na', '-', '--', '.', '\N{EN DASH}', '\N{EM DASH}'"
 
-MISSING = f"({_MISSING})"
-PRESENT = f"trim(v) NOT IN ({_GAPS})"
-CATEGORY = "nfc_normalize(trim(v, ' \t\n\N{NO-BREAK SPACE}'))"
-ZERO_PADDED = "CASE WHEN starts_with(v, '0') THEN regexp_full_match(v, '0[0-9]{2,}') END"
+# A category has one text, in a file and in a request: without blanks around it, in NFC, and 1 for 1.0.
+PADDING = " \t\n\r\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
+WHOLE_NUMBER = r"^(-?[0-9]+)\.0+$"
 
-HEX_ID = "[0-9a-f]{8,}"
-NUMBER_LIKE = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+
+def category_text(text: str) -> str:
+    """What `CATEGORY` makes of a text, with "" for missing."""
+    clean = unicodedata.normalize("NFC", text.strip(PADDING))
+    return "" if clean in _MISSING_WORDS else re.sub(WHOLE_NUMBER, r"\1", clean)
+
+
+def trimmed(text: str) -> str:
+    """Trimming several characters is slow, so text that starts and ends in visible ASCII is spared it."""
+    return f"CASE WHEN regexp_full_match({text}, '{_BARE}') THEN {text} ELSE trim({text}, '{PADDING}') END"
+
+
+_BARE = "[!-~]([ -~]*[!-~])?"
+_CLEAN = f"nfc_normalize(trim(v, '{PADDING}'))"
+CATEGORY = rf"""CASE WHEN v IS NULL OR v IN ({_MISSING}) THEN NULL
+    WHEN regexp_full_match(v, '{_BARE}') AND NOT contains(v, '.0') THEN v
+    WHEN {_CLEAN} NOT IN ({_MISSING}) THEN regexp_replace({_CLEAN}, '{WHOLE_NUMBER}', '\1') END"""
+
+# The rest take `v` trimmed.
+PRESENT = f"v NOT IN ({_GAPS})"
+ZERO_PADDED = "CASE WHEN starts_with(v, '0') THEN regexp_full_match(v, '0[0-9]{2,}') END"
+DIGITS = r"regexp_full_match(v, '[+-]?[0-9]+(\.0+)?')"
+
+HEX_ID = "[0-9a-f]{8,}|[0-9A-F]{8,}"
+NUMBER_LIKE = r"[-+]?[\d.,]*\d([eE][-+]?\d+)?"
 MAYBE_NUMBER = re.compile(r"[\W\de]+|\W*(inf|infinity|nan)\s*", re.IGNORECASE)
 MAYBE_DATE = re.compile(
     r"\s*(\d{1,4}[-/. ]+(\d\d?|[a-z]{3,9})[-/., ]+\d|[a-z]{3,9} \d\d?, \d{4})", re.IGNORECASE
@@ -51,8 +75,8 @@ def _formatted(decimal: str, group: str, note: str) -> Form:
 
 def _dated(days: list[str], note: str) -> Form:
     clocks = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
-    value = f"epoch(try_strptime(trim(v), {[day + clock for day in days for clock in clocks]}))"
-    version = r"regexp_full_match(trim(v), '\d+\.\d+\.\d{1,3}')"  # 1.2.10 is not a date.
+    value = f"epoch(try_strptime(v, {[day + clock for day in days for clock in clocks]}))"
+    version = r"regexp_full_match(v, '\d+\.\d+\.\d{1,3}')"  # 1.2.10 is not a date.
     return Form(f"{value} IS NOT NULL AND NOT {version}", value, note)
 
 
@@ -64,3 +88,4 @@ OTHER_TIMES = [
     _dated([f"%m{mark}%d{mark}{year}" for mark in "/-" for year in _YEARS], "the month first"),
     _dated(["%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"], ""),
 ]
+YEAR_FIRST = _dated([*(f"%y{mark}%m{mark}%d" for mark in "/.-"), "%y-%b-%d"], "the year first")

@@ -2,8 +2,8 @@
 
 import difflib
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -38,6 +38,10 @@ class Column:
         names = tuple(levels)
         return cls("categorical", codes.astype(np.min_scalar_type(-len(names) - 1)), names)
 
+    def take(self, rows: np.ndarray) -> "Column":
+        """These rows, with the same `levels`."""
+        return replace(self, values=self.values[rows])
+
     @property
     def missing(self) -> np.ndarray:
         return self.values < 0 if self.kind == "categorical" else np.isnan(self.values)
@@ -49,20 +53,44 @@ class Column:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Columns in file order, with notes on how the file was read."""
+    """Columns in file order, with notes on how the file was read.
+
+    Columns of lists stand apart in `lists`, as Arrow arrays, because only `model_inputs` reads them.
+    If the rows are a sample, `sampled_from` is the number that it was drawn from.
+    """
 
     rows: int
     columns: dict[str, Column]
     notes: list[str] = field(default_factory=list)
     dropped: tuple[str, ...] = ()
+    lists: dict[str, Any] = field(default_factory=dict, repr=False)
+    sampled_from: int | None = None
 
     def require(self, names: str | Iterable[str], flag: str) -> None:
-        """Refuses a name that is not a column. `flag` is the option that it came from."""
+        """Refuses a name that is not in `columns`. `flag` is the option that it came from."""
         wanted = [names] if isinstance(names, str) else list(names)
         for name in wanted:
-            if name in self.dropped:
-                raise InputError(f"{flag} names the column {name!r}, which --drop removes. Choose one.")
-        require_names(wanted, self.columns, flag)
+            if name in self.lists:
+                raise InputError(
+                    f"{flag} names the column {name!r}, which holds lists. Only a model of your own "
+                    "(--model) reads those. Name a column with one value a row."
+                )
+        require_columns(wanted, self.columns, self.dropped, flag)
+
+    def take(self, rows: np.ndarray) -> "Table":
+        """The rows with these indices."""
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        lists = {name: values.take(rows) for name, values in self.lists.items()}
+        return replace(self, rows=len(rows), columns=columns, lists=lists)
+
+
+def require_columns(
+    names: Collection[str], kept: Collection[str], dropped: Collection[str], flag: str
+) -> None:
+    for name in names:
+        if name in dropped:
+            raise InputError(f"{flag} names the column {name!r}, which --drop removes. Choose one.")
+    require_names(names, kept, flag)
 
 
 def require_names(names: Iterable[str], known: Collection[str], flag: str) -> None:

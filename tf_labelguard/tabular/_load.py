@@ -1,0 +1,206 @@
+"""Loads a table's parts as the one relation `raw`, with columns c0, c1, ..., and checks that they agree."""
+
+import glob
+import re
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tf_labelguard._errors import InputError
+from tf_labelguard.tabular._database import Database, literal, plain_errors
+from tf_labelguard.tabular._layout import DELIMITERS, Layout, explain_failure, find_layout
+from tf_labelguard.tabular._parts import Part
+from tf_labelguard.tabular._table import listing
+
+_MOST_COLUMNS = 2000
+_FAMILIES = {  # Types of one family may differ between parts.
+    "numbers": r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)",
+    "times": r"DATE|TIMESTAMP.*",
+    "text": r"VARCHAR|BLOB|UUID",
+}
+_EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
+_PART = "labelguard_part"
+
+
+class Loaded(NamedTuple):
+    names: list[str]  # As written, so perhaps empty.
+    layout: Layout | None  # Of the first part, if it is text.
+
+
+def load(
+    database: Database, parts: list[Part], staged: list[Path], columns: Sequence[str] | None, notes: list[str]
+) -> Loaded:
+    """`staged` holds each part's plain copy, in a folder named by the part's index."""
+    formats = {copy.suffix: part.path for part, copy in zip(parts, staged, strict=True)}
+    if len(formats) > 1:
+        raise InputError(
+            f"The parts disagree: {formats['.parquet']} is Parquet, and {formats['.csv']} is not. "
+            "Move one, or choose the parts with a pattern such as 'log/**/*.parquet'."
+        )
+    if ".csv" in formats:
+        return _load_text(database, parts, staged, columns, notes)
+    if columns is not None:
+        raise InputError(f"{parts[0].path} is a Parquet file, which names its columns. Leave out --columns.")
+    notes.append("The file is Parquet." if len(parts) == 1 else "The parts are Parquet.")
+    return Loaded(_load_parquet(database, parts, staged), None)
+
+
+def column_names(written: list[str]) -> list[str]:
+    return [name or f"unnamed_{index + 1}" for index, name in enumerate(written)]
+
+
+def _check_names(part: Part, written: list[str], first: Part, first_written: list[str]) -> None:
+    if len(written) > _MOST_COLUMNS:
+        raise InputError(
+            f"{part.path} has {len(written):,} columns, and the limit is {_MOST_COLUMNS:,}. Save fewer."
+        )
+    names, expected = Counter(column_names(written)), Counter(column_names(first_written))
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise InputError(
+            f"{part.path} has duplicate column names: {listing(repeated)}. Give each column its own name; "
+            "if the file has no header, use --columns."
+        )
+    if names != expected:
+        differences = {"lacks": expected - names, "adds": names - expected}
+        found = " and ".join(f"{verb} {listing(odd, 5)}" for verb, odd in differences.items() if odd)
+        raise InputError(
+            f"The parts disagree: beside {first.path}, {part.path} {found}. Give all parts the same "
+            "columns, or choose the parts with a pattern."
+        )
+
+
+def _partition_keys(parts: list[Part], names: list[str]) -> list[str]:
+    """Some writers keep a partition's column in the files too."""
+    return [key for key in parts[0].partitions if key not in names]
+
+
+def _load_text(
+    database: Database, parts: list[Part], staged: list[Path], columns: Sequence[str] | None, notes: list[str]
+) -> Loaded:
+    layouts = [find_layout(part.path, copy, columns, notes) for part, copy in zip(parts, staged, strict=True)]
+    first = layouts[0]
+    for part, layout in zip(parts, layouts, strict=True):
+        _check_names(part, layout.names, parts[0], first.names)
+        if layout.delimiter != first.delimiter:  # The delimiter decides what 1,234 means.
+            raise InputError(
+                f"The parts disagree: {part.path} is separated by {DELIMITERS[layout.delimiter]}, and "
+                f"{parts[0].path} by {DELIMITERS[first.delimiter]}. Export them in the same way."
+            )
+    keys = _partition_keys(parts, first.names)
+    fields = {name: f"c{index}" for index, name in enumerate([*column_names(first.names), *keys])}
+    database.execute(f"CREATE TABLE raw ({', '.join(f'{field} VARCHAR' for field in fields.values())})")
+    for part, copy, layout in zip(parts, staged, layouts, strict=True):
+        constants = {fields[key]: part.partitions[key] for key in keys}
+        in_file = [fields[name] for name in column_names(layout.names)]
+        _append_text(database, part.path, copy, layout, in_file, constants)
+        copy.unlink()
+    not_data = {"row(s) with no values": [""] * len(first.names), "repeat(s) of the header": first.names}
+    for description, cells in not_data.items():
+        same = [f"coalesce(trim(c{index}), '') = {literal(cell)}" for index, cell in enumerate(cells)]
+        if count := database.execute(f"DELETE FROM raw WHERE {' AND '.join(same)}").fetchall()[0][0]:
+            notes.append(f"Skipped {count:,} {description}.")
+    decimal_comma = any(layout.decimal_comma for layout in layouts)
+    return Loaded([*first.names, *keys], first._replace(decimal_comma=decimal_comma))
+
+
+def _append_text(
+    database: Database, path: Path, staged: Path, layout: Layout, fields: list[str], constants: dict[str, str]
+) -> None:
+    with staged.open("rb") as file:
+        quoted = any(b'"' in chunk for chunk in iter(lambda: file.read(1 << 20), b""))
+    # On one thread, DuckDB drops all that follows an unclosed quote. A last row of our own reveals that.
+    last_row = secrets.token_hex(16)
+    with plain_errors(path, lambda: explain_failure(path, staged, layout)):
+        with staged.open("a", encoding="utf-8", newline="") as copy:
+            copy.write(f"{last_row}{layout.delimiter * (len(fields) - 1)}\n")
+        selected = ", ".join(["*", *(f"{literal(value)} AS {field}" for field, value in constants.items())])
+        database.execute(
+            f"""INSERT INTO raw BY NAME SELECT {selected} FROM read_csv(
+                $path, delim = $delimiter, skip = $skip, columns = $columns, quote = '"', escape = '"',
+                header = false, auto_detect = false, strict_mode = true, hive_partitioning = false,
+                parallel = $parallel)""",
+            {
+                "path": glob.escape(str(staged)),
+                "delimiter": layout.delimiter,
+                "skip": layout.skip,
+                "columns": dict.fromkeys(fields, "VARCHAR"),
+                "parallel": not quoted,  # Threads must guess whether they start inside quotes.
+            },
+        )
+        if database.execute(f"DELETE FROM raw WHERE {fields[0]} = '{last_row}'").fetchall() != [(1,)]:
+            raise explain_failure(path, staged, layout)
+        if quoted and layout.delimiter == "\t":  # TSV writers often do not escape quotes.
+            swallowed = " OR ".join(rf"regexp_matches({field}, '(?s)\t.*\n|\n.*\t')" for field in fields)
+            if database.execute(f"SELECT 1 FROM raw WHERE {swallowed} LIMIT 1").fetchall():
+                raise InputError(
+                    f"A quoted value in {path} spans both tabs and lines, so a stray quote has probably "
+                    "joined rows. Remove the quote, or export the file as CSV or Parquet."
+                )
+
+
+def _load_parquet(database: Database, parts: list[Part], staged: list[Path]) -> list[str]:
+    paths = [glob.escape(str(copy)) for copy in staged]
+    schemas: list[dict[str, str]] = []
+    for part, path in zip(parts, paths, strict=True):
+        with plain_errors(part.path):
+            file = database.read_parquet(path, hive_partitioning=False)
+        schemas.append(dict(zip(file.columns, map(str, file.types), strict=True)))
+        _check_names(part, list(schemas[-1]), parts[0], list(schemas[0]))
+    names = list(schemas[0])
+    for name in names:
+        if len({schema[name] for schema in schemas}) > 1:
+            _check_types(database, name, [schema[name] for schema in schemas], parts, paths)
+    keys = _partition_keys(parts, names)
+    part_number = f"parse_filename(parse_dirpath({_PART}))::INTEGER + 1"
+    cells = [
+        *map(_identifier, names),
+        *(f"[{', '.join(literal(part.partitions[key]) for part in parts)}][{part_number}]" for key in keys),
+    ]
+    database.execute(
+        f"""CREATE VIEW raw AS SELECT {", ".join(f"{cell} AS c{index}" for index, cell in enumerate(cells))}
+        FROM read_parquet([{", ".join(map(literal, paths))}], hive_partitioning = false,
+            union_by_name = {any(schema != schemas[0] for schema in schemas)}, filename = '{_PART}')"""
+    )
+    return ["" if name == "__index_level_0__" else name for name in names] + keys
+
+
+def _check_types(
+    database: Database, name: str, types: list[str], parts: list[Part], paths: list[str]
+) -> None:
+    """A part may have a wider type than another, or any type for a column in which it has no value."""
+
+    def holds(index: int, test: str) -> bool:
+        with plain_errors(parts[index].path):
+            file = database.read_parquet(paths[index], hive_partitioning=False)
+            return bool(file.filter(test).limit(1).project("1").fetchall())
+
+    def disagree(one: int, other: int, consequence: str = "") -> InputError:
+        return InputError(
+            f"The parts disagree: the column {name!r} is {types[one]} in {parts[one].path}, and "
+            f"{types[other]} in {parts[other].path}{consequence}. Export them with one type."
+        )
+
+    cell = _identifier(name)
+    has_value = f"{cell} IS NOT NULL AND {cell}::VARCHAR <> '[]'"
+    filled = [index for index in range(len(parts)) if holds(index, has_value)]
+    for index in filled:
+        if _family(types[index]) != _family(types[filled[0]]):
+            raise disagree(filled[0], index)
+    floats = [index for index, kind in enumerate(types) if kind in _EXACT_BELOW]
+    if floats and filled and _family(types[filled[0]]) == "numbers":
+        widest = max(floats, key=lambda index: _EXACT_BELOW[types[index]])
+        for index in filled:
+            if index not in floats and holds(index, f"abs({cell}) >= {_EXACT_BELOW[types[widest]]}"):
+                raise disagree(index, widest, ", which cannot hold all its digits")
+
+
+def _family(sql_type: str) -> str:
+    if sql_type.endswith("[]"):
+        return f"lists of {_family(sql_type[:-2])}"
+    return next((name for name, types in _FAMILIES.items() if re.fullmatch(types, sql_type)), sql_type)
+
+
+def _identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
