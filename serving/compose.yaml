@@ -1,9 +1,10 @@
-# docker compose -f serving/compose.yaml up --build
+# EXPORTS_OWNER="$(id -u):$(id -g)" docker compose -f serving/compose.yaml up --build
 services:
   extractor:
     build:
       context: ..
       dockerfile: serving/Dockerfile
+    user: ${EXPORTS_OWNER:-65534:65534} # The mounted exports may be readable by their owner alone.
     # Requests hold raw records and their seeds, and these ports have no TLS, so they stay on loopback.
     ports:
       - 127.0.0.1:8500:8500

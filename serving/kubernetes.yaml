@@ -23,7 +23,11 @@ spec:
             limits: {memory: 4Gi, nvidia.com/gpu: "1"}
           securityContext:
             runAsNonRoot: true
+            runAsUser: 65534
+            runAsGroup: 65534
             allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
           # Metadata answers only once a version has loaded and warmed up.
           startupProbe:
             httpGet: {path: /v1/models/extractor/metadata, port: rest}

@@ -11,6 +11,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from support import TESTS
 from tensorflow_serving.config import model_server_config_pb2
 
+from tf_labelguard.serving._request_check import MOST_ROWS
+
 FOLDER = TESTS.parent / "serving"
 
 
@@ -25,6 +27,12 @@ def test_the_dockerfile_serves_the_configured_model_on_the_official_gpu_image():
         (FOLDER / "models.config").read_text(), model_server_config_pb2.ModelServerConfig()
     )
     assert config.model_config_list.config[0].base_path == steps["COPY"].value[-1]
+
+
+def test_the_servers_user_owns_what_is_copied_whatever_its_permissions():
+    steps = dockerfile.parse_file(str(FOLDER / "Dockerfile"))
+    (user,) = [step.value[0] for step in steps if step.cmd == "USER"]
+    assert {step.flags for step in steps if step.cmd == "COPY"} == {(f"--chown={user}",)}
 
 
 def test_the_compose_file():
@@ -48,13 +56,14 @@ def test_the_batching_parameters():
     """No package ships this message, so its fields are declared here, as in session_bundle_config.proto."""
     file = descriptor_pb2.FileDescriptorProto(name="batching", dependency=[wrappers_pb2.DESCRIPTOR.name])
     fields = file.message_type.add(name="BatchingParameters").field
-    wrapped = ("max_batch_size", "batch_timeout_micros", "max_enqueued_batches", "num_batch_threads")
-    for number, name in enumerate(wrapped, 1):
-        fields.add(name=name, number=number, type="TYPE_MESSAGE", type_name=".google.protobuf.Int64Value")
-    fields.add(name="allowed_batch_sizes", number=6, type="TYPE_INT64", label="LABEL_REPEATED")
+    wrapped = ["max_batch_size", "batch_timeout_micros", "max_enqueued_batches", "num_batch_threads"]
+    types = dict.fromkeys([*wrapped, "max_execution_batch_size"], "Int64Value")
+    for number, (name, kind) in enumerate({**types, "enable_large_batch_splitting": "BoolValue"}.items(), 1):
+        fields.add(name=name, number=number, type="TYPE_MESSAGE", type_name=f".google.protobuf.{kind}")
     (pool := descriptor_pool.Default()).Add(file)
     message = message_factory.GetMessageClass(pool.FindMessageTypeByName("BatchingParameters"))
     parameters = text_format.Parse((FOLDER / "batching.config").read_text(), message())
-    sizes = list(parameters.allowed_batch_sizes)
-    assert sizes == sorted(set(sizes))
-    assert sizes[-1] == parameters.max_batch_size.value
+    # TF Serving refuses a request over max_batch_size even when it splits, and one that its queue cannot hold.
+    assert parameters.enable_large_batch_splitting.value
+    queue_rows = parameters.max_enqueued_batches.value * parameters.max_execution_batch_size.value
+    assert MOST_ROWS == parameters.max_batch_size.value < queue_rows

@@ -4,32 +4,20 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from exports import ONE_ROW, constant, features, people, table_release
-from label_dp_support import IDS, OWN, X, Y, dp_model, make_head
+from exports import ONE_ROW, constant, table_release
+from label_dp_support import OWN, X, Y, dp_model, make_head
 from split import fit, split_model
 from support import TESTS
 
 import tf_labelguard as lg
 from tf_labelguard import serving, tiprdc
 from tf_labelguard.serving._loaded import Loaded
-from tf_labelguard.serving._table_inputs import TableInputs
-from tf_labelguard.tabular import Encoder, raw_columns
-
-
-def test_preprocessing_in_the_graph_equals_the_encoder():
-    table = people()
-    encoder = Encoder.fit(table, table.columns, np.arange(100))
-    raw = raw_columns(table, list(table.columns), np.arange(300))
-    ids, numeric = TableInputs(encoder)({name: tf.constant(x) for name, x in raw.items()})
-    np.testing.assert_array_equal(ids, encoder.transform(table).ids)
-    np.testing.assert_allclose(numeric, encoder.transform(table).numeric, atol=1e-6)
 
 
 def test_an_export_holds_the_extractor_alone_with_only_text_on_the_host(tmp_path):
@@ -56,7 +44,7 @@ def every_kind(mixed_precision):
     yield text.release(words), {"x": np.array(["a b", "", "c", "b b"], object), "noise_seed": seeds}
 
     model = dp_model(guard := lg.LabelDP(make_head(), epsilon=1, seed=0))
-    yield model, [X, OWN, IDS]
+    yield model, [X, OWN]
     yield guard.head, [np.hstack([X, X]), OWN]
     mixed_precision("mixed_float16")
     model = split_model(lg.MaxNormAlignment(), wire=False, jit_compile=True)
@@ -148,18 +136,3 @@ while True:
     assert len(names) == len(set(names))
     serving.export(constant(1), tmp_path, ONE_ROW)
     assert all(Loaded(version).predict({"x": ONE_ROW})["output"] == 1 for version in tmp_path.iterdir())
-
-
-def test_ten_releases_of_a_record_average_to_no_more_than_one(tmp_path):
-    release, rows = table_release()
-    predict = Loaded(serving.export(release, tmp_path, rows)).predict
-    quiet = tiprdc.Release(release.extractor, 1e-30, release.preprocessing)
-
-    def noise_left(seeds):
-        twins = [{**rows, "joined": rows["joined"] + 1e-3 * i, "noise_seed": seeds()} for i in range(10)]
-        with ThreadPoolExecutor(2) as pool:
-            mean = np.mean([out["features"] for out in pool.map(predict, twins)], 0)
-        return np.std(mean - features(quiet, rows))
-
-    assert noise_left(lambda: rows["noise_seed"]) == pytest.approx(release.noise, rel=0.07)
-    assert noise_left(lambda: tiprdc.new_seeds(300)) < release.noise / 2.5

@@ -1,3 +1,4 @@
+import json
 import zlib
 
 import numpy as np
@@ -67,6 +68,14 @@ def test_large_vocabularies_use_a_fixed_hash():
     encoder, features = encode(table, rows=count - 1)
     assert encoder.vocabulary_size == 2**16 + 1
     assert features.ids[[123, -1], 0].tolist() == [1 + zlib.crc32(b"123") % 2**16, 0]
+
+
+def test_an_encoder_survives_json(read):
+    table = read("b,a,z,x\nu,v,1,5\nv,,,5\nnew,w,4,9\n")
+    encoder, features = encode(table, rows=2)
+    text = json.dumps(encoder.to_dict(), allow_nan=False, sort_keys=True)
+    again = Encoder.from_dict(json.loads(text)).transform(table)
+    assert np.array_equal(again.ids, features.ids) and np.array_equal(again.numeric, features.numeric)
 
 
 def test_no_columns():

@@ -34,23 +34,37 @@ def opened(name, folder=STORED):
     return model
 
 
+def save_all(model, folder):
+    model.save(folder / "model.keras")
+    model.save_weights(folder / "model.weights.h5")
+    tf.train.Checkpoint(model=model).write(str(folder / "checkpoint"))
+
+
 FILES = ["model.keras", "model.weights.h5", "checkpoint"]
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_stored_model_keeps_its_noise_also_when_saved_again(name, tmp_path):
     model = opened(name)
-    model.save(tmp_path / "model.keras")
-    model.save_weights(tmp_path / "model.weights.h5")
-    tf.train.Checkpoint(model=model).write(str(tmp_path / "checkpoint"))
+    save_all(model, tmp_path)
     for each in (model, *(opened(other, tmp_path) for other in FILES)):
-        np.testing.assert_allclose(each.release()(ROWS)["features"], RELEASED["model"]["features"], atol=1e-5)
+        with pytest.warns(UserWarning, match="seed alone"):
+            release = each.release()
+        np.testing.assert_allclose(release(ROWS)["features"], RELEASED["model"]["features"], atol=1e-5)
+    with pytest.raises(ValueError, match="unset"):
+        release({**ROWS, "noise_seed": 0 * ROWS["noise_seed"]})
 
 
-def test_a_stored_model_resumes():
+def test_a_stored_model_resumes_and_its_new_weights_get_other_noise(tmp_path):
     model = opened("model.keras")
+    old_noise = RELEASED["model"]["features"] - np.tanh(model.extractor(ROWS["x"]))
     model.train_on_batch(ROWS["x"], ROWS["x"][:, 0] > 0)
     assert model.extractor_optimizer.iterations == 3
+    features = model.release()(ROWS)["features"]
+    assert np.std(features - np.tanh(model.extractor(ROWS["x"])) - old_noise) > 0.2
+    save_all(model, tmp_path)
+    for name in FILES:
+        np.testing.assert_array_equal(opened(name, tmp_path).release()(ROWS)["features"], features)
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])
@@ -59,4 +73,5 @@ def test_a_stored_export_is_served_with_its_noise(protocol):
         port = server.port if protocol == "grpc" else server.rest_port
         with serving.Client(f"127.0.0.1:{port}", "export", protocol=protocol) as client:
             served = client.predict(RELEASED["export"]["inputs"])["features"]
+            assert client.run() is None
     np.testing.assert_allclose(served, RELEASED["export"]["features"], atol=1e-5)

@@ -3,7 +3,6 @@ import json
 import keras
 import numpy as np
 import pytest
-from scipy import stats
 from support import TESTS
 
 from tf_labelguard import tiprdc
@@ -60,19 +59,6 @@ def test_a_saved_model_resumes_where_it_stopped(tmp_path):
         each.fit(X, U, batch_size=100, verbose=0, shuffle=False)
     assert resumed.extractor_optimizer.iterations == 57
     np.testing.assert_allclose(resumed.extractor(X), model.extractor(X), atol=1e-5)
-
-
-def test_the_release_noise_is_gaussian_and_follows_the_seed_alone():
-    zero = keras.Sequential([keras.Input([4]), keras.layers.Dense(20, kernel_initializer="zeros")])
-    release, seeds = tiprdc.Release(zero, 1.0, None), np.arange(6000).reshape(-1, 2)
-    noise = release({"x": X, "noise_seed": seeds})["features"].numpy()
-    assert stats.kstest(noise.ravel(), "norm").pvalue > 0.001
-    assert np.abs(np.corrcoef(noise.T) - np.eye(20)).max() < 0.08
-    np.testing.assert_allclose(
-        release({"x": X[:5], "noise_seed": seeds[5:10]})["features"], noise[5:10], atol=1e-6
-    )
-    with pytest.raises(ValueError, match="new_seeds"):
-        release({"x": X})
 
 
 @pytest.mark.parametrize(

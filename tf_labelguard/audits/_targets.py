@@ -43,19 +43,20 @@ def _by_signature(
 def _function(target: Any) -> Callable[[Any], Any]:
     if callable(target):
         return target
-    from tf_labelguard.serving import Client, _loaded, _versions
+    from tf_labelguard.serving import Client
+    from tf_labelguard.serving.internal import Loaded, versions
 
     if isinstance(target, Client):
         return _by_signature(target.inputs(), target.predict)
     if not isinstance(target, str | os.PathLike):
         raise InputError("The target must be a function, the path of a SavedModel, or a serving.Client.")
     path = Path(target)
-    if path.is_dir() and (found := _versions.versions(path)):
+    if path.is_dir() and (found := versions(path)):
         path /= str(found[-1])
     if not (path / "saved_model.pb").is_file():
         raise InputError(f"{target} holds no SavedModel. Name an export's folder.")
-    model = _loaded.Loaded(path)
-    return _by_signature(_loaded.input_specs(model.signature("")), model.predict)
+    model = Loaded(path)
+    return _by_signature(model.inputs(), model.predict)
 
 
 def query(target: Any, records: Records) -> np.ndarray:

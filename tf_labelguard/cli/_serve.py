@@ -4,6 +4,7 @@ import argparse
 import logging
 import signal
 import threading
+from urllib.parse import quote
 
 from tf_labelguard.cli._arguments import Commands, quiet_tensorflow, within
 
@@ -27,6 +28,7 @@ def register(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     quiet_tensorflow()
     from tf_labelguard.serving import Server
+    from tf_labelguard.serving.internal import address
 
     log = logging.getLogger("tf_labelguard.serving")
     log.addHandler(logging.StreamHandler())
@@ -35,6 +37,6 @@ def _run(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     options = {name: getattr(arguments, name) for name in ("name", "port", "rest_port", "host")}
     with Server(arguments.folder, max_request_bytes=arguments.max_request_mb * 2**20, **options) as server:
-        rest = f"http://{arguments.host}:{server.rest_port}/v1/models/{server.name}"
-        print(f"gRPC on {arguments.host}:{server.port}, REST on {rest}", flush=True)
+        rest = f"http://{address(arguments.host, server.rest_port)}/v1/models/{quote(server.name, safe='')}"
+        print(f"gRPC on {address(arguments.host, server.port)}, REST on {rest}", flush=True)
         stop.wait()

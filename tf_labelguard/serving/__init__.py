@@ -1,9 +1,9 @@
 """Exports for TF Serving, a client, and a small local server."""
 
 from tf_labelguard._tls import Tls
-from tf_labelguard.serving._client import Client
+from tf_labelguard.serving._client import Client, predict_halves
 from tf_labelguard.serving._export import export
-from tf_labelguard.serving._loaded import ServingError
 from tf_labelguard.serving._server import Server
+from tf_labelguard.serving._status import ServingError
 
-__all__ = ["Client", "Server", "ServingError", "Tls", "export"]
+__all__ = ["Client", "Server", "ServingError", "Tls", "export", "predict_halves"]

@@ -1,5 +1,6 @@
 """The client's two protocols. Each makes one attempt, and raises ServingError."""
 
+import contextlib
 import http.client
 import json
 import ssl
@@ -21,10 +22,9 @@ from tensorflow_serving.apis import (
 
 from tf_labelguard._tls import Tls, open_channel
 from tf_labelguard.serving import _rest
-from tf_labelguard.serving._loaded import SIGNATURE, ServingError, invalid, to_proto
-
-_Code = grpc.StatusCode
-_CODES = {status: code for code, status in reversed(_rest.HTTP_STATUS.items())} | {502: _Code.UNAVAILABLE}
+from tf_labelguard.serving._metadata import Metadata
+from tf_labelguard.serving._status import CODE_OF_STATUS, Code, ServingError, invalid
+from tf_labelguard.serving._tensors import as_array, fill_proto
 
 
 class GrpcChannel:
@@ -44,12 +44,12 @@ class GrpcChannel:
         except grpc.RpcError as error:
             raise ServingError(error.code(), error.details() or error.code().name) from None
 
-    def signature(self, version: int | None, timeout: float) -> tuple[int, Any]:
+    def metadata(self, version: int | None, timeout: float) -> Metadata:
         request = get_model_metadata_pb2.GetModelMetadataRequest(metadata_field=["signature_def"])
         response = self._call(self._predictions.GetModelMetadata, request, version, timeout)
         signatures = get_model_metadata_pb2.SignatureDefMap()
         response.metadata["signature_def"].Unpack(signatures)
-        return response.model_spec.version.value, signatures.signature_def[SIGNATURE]
+        return Metadata.of(response.model_spec.version.value, signatures.signature_def)
 
     def status(self, version: int | None, timeout: float) -> dict[int, str]:
         request = get_model_status_pb2.GetModelStatusRequest()
@@ -61,12 +61,7 @@ class GrpcChannel:
     ) -> dict[str, np.ndarray]:
         request = predict_pb2.PredictRequest()
         for name, values in inputs.items():
-            try:
-                to_proto(values, signature.inputs[name].dtype, request.inputs[name])
-            except (TypeError, ValueError):
-                raise invalid(
-                    f"Input {name} must be {tf.as_dtype(signature.inputs[name].dtype).name}."
-                ) from None
+            fill_proto(request.inputs[name], values)
         response = self._call(self._predictions.Predict, request, version, timeout)
         return {name: tf.make_ndarray(x) for name, x in response.outputs.items()}
 
@@ -79,7 +74,10 @@ class RestChannel:
         self._address, self._model = address, quote(model, safe="")
         self._context = tls.ssl_context() if tls else None
 
-    def _call(self, version: int | None, ending: str, timeout: float, body: bytes | None = None) -> Any:
+    def _call(
+        self, version: int | None, ending: str, timeout: float, body: bytes | None = None, *, expected: str
+    ) -> Any:
+        """The reply, which has the key `expected`."""
         path = f"/v1/models/{self._model}{'' if version is None else f'/versions/{version}'}{ending}"
         connection = (
             http.client.HTTPSConnection(self._address, timeout=timeout, context=self._context)
@@ -87,54 +85,52 @@ class RestChannel:
             else http.client.HTTPConnection(self._address, timeout=timeout)
         )
         try:
-            connection.request("GET" if body is None else "POST", path, body)
+            connection.request(
+                "GET" if body is None else "POST", path, body, {"Content-Type": "application/json"}
+            )
             response = connection.getresponse()
             text = response.read()
         except TimeoutError:
-            raise ServingError(_Code.DEADLINE_EXCEEDED, "Deadline Exceeded") from None
+            raise ServingError(Code.DEADLINE_EXCEEDED, "Deadline Exceeded") from None
         except (OSError, http.client.HTTPException) as error:
             code = (
-                _Code.UNAUTHENTICATED
-                if isinstance(error, ssl.SSLCertVerificationError)
-                else _Code.UNAVAILABLE
+                Code.UNAUTHENTICATED if isinstance(error, ssl.SSLCertVerificationError) else Code.UNAVAILABLE
             )
             raise ServingError(code, f"Cannot reach {self._address}: {error}") from None
         finally:
             connection.close()
         if response.status == 200:
-            return _rest.loads(text)
+            with contextlib.suppress(ServingError):
+                if expected in (document := _rest.loads(text)):
+                    return document
+            raise ServingError(
+                Code.INTERNAL, f"{self._address} does not answer as TF Serving. Check the port."
+            )
         try:
-            message = json.loads(text)["error"]
+            message = str(json.loads(text)["error"])
         except (ValueError, KeyError, TypeError):
             message = f"HTTP {response.status} {response.reason}"
-        raise ServingError(_CODES.get(response.status, _Code.UNKNOWN), message)
+        raise ServingError(CODE_OF_STATUS.get(response.status, Code.UNKNOWN), message)
 
-    def signature(self, version: int | None, timeout: float) -> tuple[int, Any]:
-        document, signatures = (
-            self._call(version, "/metadata", timeout),
-            get_model_metadata_pb2.SignatureDefMap(),
-        )
+    def metadata(self, version: int | None, timeout: float) -> Metadata:
+        document = self._call(version, "/metadata", timeout, expected="metadata")
+        signatures = get_model_metadata_pb2.SignatureDefMap()
         ParseDict(document["metadata"]["signature_def"], signatures, ignore_unknown_fields=True)
-        return int(document["model_spec"]["version"]), signatures.signature_def[SIGNATURE]
+        return Metadata.of(int(document["model_spec"]["version"]), signatures.signature_def)
 
     def status(self, version: int | None, timeout: float) -> dict[int, str]:
-        found = self._call(version, "", timeout)["model_version_status"]
+        found = self._call(version, "", timeout, expected="model_version_status")["model_version_status"]
         return {int(each["version"]): each["state"] for each in found}
 
     def predict(
         self, inputs: Mapping[str, np.ndarray], signature: Any, version: int | None, timeout: float
     ) -> dict[str, np.ndarray]:
-        def listed(name: str, values: np.ndarray) -> Any:
-            if values.dtype == object:  # TF Serving takes no null.
-                blank = "" if signature.inputs[name].dtype == tf.string else float("nan")
-                values = np.where(np.equal(values, np.array(None)), blank, values)
-            return values.tolist()
-
-        body = _rest.dumps({"inputs": {name: listed(name, values) for name, values in inputs.items()}})
-        outputs = self._call(version, ":predict", timeout, body)["outputs"]
-        named = outputs if len(signature.outputs) > 1 else {next(iter(signature.outputs)): outputs}
-        kinds = {name: tf.as_dtype(spec.dtype).as_numpy_dtype for name, spec in signature.outputs.items()}
-        return {name: np.array(values, kinds[name]) for name, values in named.items()}
+        body = _rest.dumps({"inputs": {name: values.tolist() for name, values in inputs.items()}})
+        outputs = self._call(version, ":predict", timeout, body, expected="outputs")["outputs"]
+        named = outputs if isinstance(outputs, dict) else {next(iter(signature.outputs)): outputs}
+        if named.keys() != set(signature.outputs):
+            raise invalid("The outputs differ from the signature's, so a new version is being served.")
+        return {name: as_array(x, tf.as_dtype(signature.outputs[name].dtype)) for name, x in named.items()}
 
     def close(self) -> None:
         """Each call has its own connection."""

@@ -5,16 +5,55 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import grpc
 import numpy as np
 import tensorflow as tf
 
 from tf_labelguard import _checks
 from tf_labelguard._tls import Tls
 from tf_labelguard.serving._channels import GrpcChannel, RestChannel
-from tf_labelguard.serving._loaded import ServingError, input_specs, invalid
+from tf_labelguard.serving._metadata import Metadata, check_run, input_specs
+from tf_labelguard.serving._seeds import SEED_INPUT, UNSET_SEED, is_unset, seeds_from_text
+from tf_labelguard.serving._status import Code, ServingError, invalid
+from tf_labelguard.serving._tensors import as_array
 
 _Result = TypeVar("_Result")
+
+
+def _row_count(inputs: Mapping[str, Any]) -> int:
+    try:
+        lengths = {0 if isinstance(values, str | bytes) else len(values) for values in inputs.values()}
+    except TypeError:
+        lengths = {0}
+    if len(lengths) != 1 or 0 in lengths:
+        raise invalid("Every input needs the same number of rows, and at least one.")
+    return lengths.pop()
+
+
+def _converted(name: str, values: Any, spec: tf.TensorSpec) -> np.ndarray:
+    if name == SEED_INPUT and spec.dtype == tf.int64 and spec.shape[1:] == [2]:
+        return _seed_words(values)
+    try:
+        return as_array(values, spec.dtype)
+    except (TypeError, ValueError, OverflowError):
+        raise invalid(
+            f"Input {name} must be a rectangular array of values that fit {spec.dtype.name}."
+        ) from None
+
+
+def _seed_words(values: Any) -> np.ndarray:
+    """Checked here, because in TF Serving one unset seed fails every request that shares its batch."""
+    try:
+        given = np.asarray(values)
+        if given.ndim == 1 and given.dtype.kind in "OUS":
+            given = seeds_from_text(given)
+        words = given.view(np.int64) if given.dtype == np.uint64 else as_array(given, tf.int64)
+        if words.shape[1:] != (2,):
+            raise ValueError
+    except (TypeError, ValueError, OverflowError):
+        raise invalid(f"Each {SEED_INPUT} must be two int64 numbers, or 32 hexadecimal digits.") from None
+    if is_unset(words).any():
+        raise invalid(UNSET_SEED)
+    return words
 
 
 class Client:
@@ -26,6 +65,7 @@ class Client:
         protocol: "grpc" or "rest".
         tls: Turns TLS on. TF Serving's own TLS covers gRPC only, so REST needs a proxy in front.
         version: By default the newest. All rows of one `predict` come from one version.
+        run: Refuses a version that was not exported with this `run`.
         timeout: Seconds for each request, retries included.
         retries: Further attempts while the server is unavailable.
         batch_size: The most rows in one request.
@@ -39,56 +79,85 @@ class Client:
         protocol: str = "grpc",
         tls: Tls | None = None,
         version: int | None = None,
+        run: str | None = None,
         timeout: float = 30.0,
         retries: int = 3,
         batch_size: int = 1024,
     ) -> None:
-        self._timeout, self._retries = (
-            _checks.number("timeout", timeout),
-            _checks.count("retries", retries, least=0),
-        )
-        self._batch_size, self._version = _checks.count("batch_size", batch_size), version
+        check_run(run)
+        self._timeout = _checks.number("timeout", timeout)
+        self._retries = _checks.count("retries", retries, least=0)
+        self._batch_size = _checks.count("batch_size", batch_size)
+        self._version, self._run = version, run
         if "/" in address:
             raise ValueError(f"address must be host:port, but is {address!r}. For https, pass tls=Tls().")
         kind = (
             GrpcChannel if _checks.choice("protocol", protocol, ("grpc", "rest")) == "grpc" else RestChannel
         )
         self._channel = kind(address, model, tls)
-        self._signature: Any = None
+        self._latest: Metadata | None = None
 
     def status(self) -> dict[int, str]:
         """Each version's state, such as "AVAILABLE"."""
         return self._retrying(self._channel.status, self._version)
 
     def inputs(self) -> dict[str, tf.TensorSpec]:
-        self._refresh()
-        return input_specs(self._signature)
+        return input_specs(self._metadata().signature)
 
-    def predict(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Maps arrays by input name, rows first, to arrays by output name."""
-        arrays = {name: np.asarray(values) for name, values in inputs.items()}
-        if len(lengths := {len(x) if x.ndim else 0 for x in arrays.values()}) != 1 or 0 in lengths:
-            raise invalid("Every input needs the same number of rows, and at least one.")
-        starts = range(0, lengths.pop(), self._batch_size)
-        for attempts_left in range(self._retries, -1, -1):
-            stale = self._signature is None or set(arrays) != set(self._signature.inputs)
-            newest = self._refresh() if stale or len(starts) > 1 else None
-            if set(arrays) != set(self._signature.inputs):
-                raise invalid(f"The model takes {sorted(self._signature.inputs)}, not {sorted(arrays)}.")
-            version = newest if len(starts) > 1 else self._version
+    def run(self) -> str | None:
+        """The `run` that the served version was exported with."""
+        return self._metadata().run
+
+    def predict(self, inputs: Mapping[str, Any], *, version: int | None = None) -> dict[str, np.ndarray]:
+        """Maps arrays by input name, rows first, to arrays by output name.
+
+        Inputs that the model declares and its export does not read, such as example IDs, are not sent.
+        """
+        wanted = self._version if version is None else version
+        pins_version = _row_count(inputs) > self._batch_size or self._run is not None or version is not None
+        remembered = None if pins_version else self._latest
+        if remembered is not None:
             try:
-                batches = ({n: x[at : at + self._batch_size] for n, x in arrays.items()} for at in starts)
-                parts = [self._retrying(self._channel.predict, b, self._signature, version) for b in batches]
-                break
+                return self._predict(inputs, remembered, wanted)
             except ServingError as error:
-                replaced = error.code == grpc.StatusCode.NOT_FOUND and version != self._version
+                # A new version may have other inputs or outputs.
+                if error.code != Code.INVALID_ARGUMENT or self._metadata(wanted) == remembered:
+                    raise
+        attempts_left = self._retries
+        while True:
+            metadata = self._metadata(wanted)
+            try:
+                return self._predict(inputs, metadata, metadata.version if pins_version else wanted)
+            except ServingError as error:
+                replaced = error.code == Code.NOT_FOUND and wanted is None
                 if not replaced or not attempts_left:
                     raise
+            attempts_left -= 1
+
+    def _predict(
+        self, inputs: Mapping[str, Any], metadata: Metadata, version: int | None
+    ) -> dict[str, np.ndarray]:
+        specs = input_specs(metadata.signature)
+        if set(inputs) - metadata.unread != set(specs):
+            raise invalid(f"The model takes {sorted(specs)}, not {sorted(inputs)}.")
+        arrays = {name: _converted(name, inputs[name], spec) for name, spec in specs.items()}
+        parts = []
+        for start in range(0, _row_count(arrays), self._batch_size):
+            batch = {name: x[start : start + self._batch_size] for name, x in arrays.items()}
+            parts.append(self._retrying(self._channel.predict, batch, metadata.signature, version))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
-    def _refresh(self) -> int:
-        version, self._signature = self._retrying(self._channel.signature, self._version)
-        return version
+    def _metadata(self, version: int | None = None) -> Metadata:
+        metadata = self._retrying(self._channel.metadata, self._version if version is None else version)
+        if self._run is not None and metadata.run != self._run:
+            raise ServingError(
+                Code.FAILED_PRECONDITION,
+                f"Version {metadata.version} is of run {metadata.run}, not {self._run}. Serve that run's "
+                "export.",
+            )
+        if version in (None, self._version):
+            self._latest = metadata
+        return metadata
 
     def _retrying(self, call: Callable[..., _Result], *arguments: Any) -> _Result:
         deadline, attempt = time.monotonic() + self._timeout, 0
@@ -98,7 +167,7 @@ class Client:
             except ServingError as error:
                 pause = min(0.2 * 2**attempt, 5) * random.SystemRandom().uniform(0.5, 1)
                 spent = attempt >= self._retries or time.monotonic() + pause > deadline
-                if spent or error.code != grpc.StatusCode.UNAVAILABLE:
+                if spent or error.code != Code.UNAVAILABLE:
                     raise
             time.sleep(pause)
             attempt += 1
@@ -111,3 +180,25 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def predict_halves(partner: Client, head: Client, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Scores rows with the two halves of one model, and refuses halves that are not of the same run.
+
+    Each half is sent only its own entries of `inputs`. The partner's outputs go to the head's inputs of the
+    same names, or its one output to the head's one input that `inputs` lacks.
+    """
+    lower, upper = partner._metadata(), head._metadata()
+    if lower.run is None or lower.run != upper.run:
+        raise ServingError(
+            Code.FAILED_PRECONDITION,
+            f"The partner's half is of run {lower.run} and the head of run {upper.run}. "
+            "Serve two halves that were trained together, and exported with the same run=.",
+        )
+    partner_inputs = {name: x for name, x in inputs.items() if name in lower.signature.inputs}
+    cut = partner.predict(partner_inputs, version=lower.version)
+    lacking = [name for name in upper.signature.inputs if name not in inputs]
+    if len(cut) == len(lacking) == 1:
+        cut = dict(zip(lacking, cut.values(), strict=True))
+    head_inputs = {name: x for name, x in {**inputs, **cut}.items() if name in upper.signature.inputs}
+    return head.predict(head_inputs, version=upper.version)

@@ -1,9 +1,8 @@
-"""Writes, verifies and publishes a SavedModel."""
+"""Traces, verifies and publishes a model."""
 
-import keyword
+import contextlib
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,94 +10,22 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
-from tensorflow_serving.apis import prediction_log_pb2
 
 from tf_labelguard._errors import InputError
 from tf_labelguard._files import write_json
-from tf_labelguard.serving import _graph_check, _versions
-from tf_labelguard.serving._loaded import SIGNATURE, Loaded
+from tf_labelguard.serving import _graph_check, _saved_model, _versions, _warm_up
+from tf_labelguard.serving._blunting import Blunting
+from tf_labelguard.serving._loaded import Loaded
+from tf_labelguard.serving._metadata import SIGNATURE, alias_names, check_run
+from tf_labelguard.serving._seeds import SEED_INPUT, TEXT_SIGNATURE, parse_seeds
+from tf_labelguard.serving._signature import Inputs, model_inputs, named_outputs
 
 _CARD_FORMAT = 1
-_EXAMPLE_ROWS = 256
 Predict = Callable[[Mapping[str, Any]], dict[str, np.ndarray]]
 
 
-def _named(structure: Any, default: str, names: list[str] | None = None) -> dict[str, Any]:
-    if isinstance(structure, Mapping):
-        return dict(structure)
-    parts = list(structure) if isinstance(structure, list | tuple) else [structure]
-    if names is None or len(set(names)) != len(parts):
-        names = [default] if len(parts) == 1 else [f"{default}_{index}" for index in range(len(parts))]
-    return dict(zip(names, parts, strict=True))
-
-
-def _example_tensors(model: keras.Model, examples: Any) -> dict[str, tf.Tensor]:
-    declared = getattr(model, "inputs", None)
-    names = [x.name for x in declared] if declared else None
-    given = _named(
-        examples, "input", None if any(n.startswith("keras_tensor") for n in names or ()) else names
-    )
-    order = sorted(given) if isinstance(examples, Mapping) else list(given)
-    types = dict(zip(order, (x.dtype for x in declared), strict=False)) if declared else {}
-    tensors = {name: tf.convert_to_tensor(np.asarray(given[name])[:_EXAMPLE_ROWS]) for name in given}
-    return {
-        name: x if x.dtype == tf.string else tf.cast(x, types.get(name, x.dtype))
-        for name, x in tensors.items()
-    }
-
-
-def _limit(scores: tf.Tensor, decimals: int | None, label_only: bool) -> tf.Tensor:
-    if decimals is None and not label_only:
-        return scores
-    if label_only and scores.shape.rank == 2 and scores.shape[1] > 1:
-        return tf.one_hot(tf.argmax(scores, 1), scores.shape[1])
-    return tf.round(scores * 10.0 ** (decimals or 0)) / 10.0 ** (decimals or 0)
-
-
-def _node_names(names: Iterable[str]) -> dict[str, str]:
-    """A graph node cannot be called "Home town", nor differ from another only in punctuation."""
-    nodes, taken = {}, set()
-    for index, name in enumerate(names):
-        plain = re.sub(r"\W", "_", name, flags=re.ASCII)
-        usable = re.fullmatch(r"[A-Za-z][\w.-]*", name, re.ASCII) and plain.lower() not in taken
-        nodes[name] = name if usable and not keyword.iskeyword(name) else f"input{index}_{plain}"
-        taken.add(plain.lower())
-    return nodes
-
-
-def _save(model: keras.Model, serve: Any, path: Path, nodes: Mapping[str, str]) -> None:
-    """Tracks only what `serve` reads, so no adversary, shadow head or accountant is written."""
-    root = tf.Module()
-    order = {id(variable.value): index for index, variable in enumerate(model.variables)}
-    root.weights = sorted(serve.variables, key=lambda variable: order.get(id(variable), len(order)))
-    parts = tf.train.TrackableView(model).descendants()
-    resources = [part for part in parts if isinstance(part, tf.saved_model.experimental.TrackableResource)]
-    root.tables = [
-        part for part in resources if any(part.resource_handle is x for x in serve.captured_inputs)
-    ]
-    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(root, os.fspath(path), signatures={SIGNATURE: serve}, options=options)
-    if renamed := {name: node for name, node in nodes.items() if name != node}:
-        saved = saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes())
-        inputs = saved.meta_graphs[0].signature_def[SIGNATURE].inputs
-        for name, node in renamed.items():
-            inputs[name].CopyFrom(inputs[node])
-            del inputs[node]
-        (path / "saved_model.pb").write_bytes(saved.SerializeToString())
-        (path / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and describes the old bytes.
-
-
-def _write_warm_up(path: Path, examples: Mapping[str, tf.Tensor]) -> None:
-    """Zeros and empty strings in the examples' shapes: an export must not carry anyone's record."""
-    with tf.io.TFRecordWriter(os.fspath(path / "tf_serving_warmup_requests")) as writer:
-        for rows in (1, _EXAMPLE_ROWS):
-            log = prediction_log_pb2.PredictionLog()
-            log.predict_log.request.model_spec.signature_name = SIGNATURE
-            for name, x in examples.items():
-                blank = tf.zeros([rows, *x.shape[1:]], x.dtype)
-                log.predict_log.request.inputs[name].ParseFromString(tf.io.serialize_tensor(blank).numpy())
-            writer.write(log.SerializeToString())
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
 
 
 def export(
@@ -107,6 +34,7 @@ def export(
     examples: Any,
     *,
     card: Mapping[str, Any] | Callable[[Predict], Mapping[str, Any]] | None = None,
+    run: str | None = None,
     decimals: int | None = None,
     label_only: bool = False,
 ) -> Path:
@@ -116,67 +44,163 @@ def export(
 
     Args:
         model: Any Keras model: a released extractor, a guarded model, or either half of one.
-        examples: A few input rows, as an array, a list of them or a dict. They set the signature and
-            verify the export, and are not stored.
+        examples: A few input rows, as an array, a list of them or a dict. The export must give what
+            `model.predict` gives for them. They set what the model does not declare, and are not stored.
         card: Facts for the model card. A function gets the export's own `predict` and returns them; if it
             raises, nothing is published.
+        run: Names the training that made the model, so that a client can tell which halves belong together.
         decimals: Rounds the output probabilities, which blunts membership attacks.
         label_only: Serves only the predicted class: 0 or 1, or a one-hot row.
     """
-    tensors = _example_tensors(model, examples)
-
-    def run(inputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        parts = [inputs[name] for name in tensors]
-        packed = dict(inputs) if isinstance(examples, Mapping) else parts if len(parts) > 1 else parts[0]
-        outputs = _named(model(packed, training=False), "output")
-        return {name: tf.cast(x, tf.float32) if x.dtype.is_floating else x for name, x in outputs.items()}
-
-    def limited(inputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        return {name: _limit(x, decimals, label_only) for name, x in run(inputs).items()}
-
-    if (decimals is not None or label_only) and any(np.any((x < 0) | (x > 1)) for x in run(tensors).values()):
+    check_run(run)
+    blunting, inputs = Blunting(decimals, label_only), model_inputs(model, examples)
+    expected = _predicted(model, inputs)
+    if blunting and not all(x.dtype == np.float32 and np.all((x >= 0) & (x <= 1)) for x in expected.values()):
         raise ValueError("decimals and label_only need probabilities. End the model in a sigmoid or softmax.")
-    expected = limited(tensors)
-    nodes = _node_names(tensors)
-    specs = {name: tf.TensorSpec([None, *x.shape[1:]], x.dtype, nodes[name]) for name, x in tensors.items()}
-    serve = tf.function(limited, autograph=False).get_concrete_function(specs)
-    _graph_check.require_stock(serve.graph.as_graph_def())
-    half = any("16" in layer.compute_dtype for layer in model._flatten_layers())
-
+    with _without_cudnn(model):
+        serve = _trace(model, inputs, inputs.specs, blunting)
+        used = _graph_check.read_inputs(serve) or set(inputs.specs) - set(inputs.not_given)
+        specs = {name: spec for name, spec in inputs.specs.items() if name in used}
+        if len(specs) < len(inputs.specs):
+            serve = _trace(model, inputs, specs, blunting)
+    if lacking := [name for name in inputs.not_given if name in specs]:
+        raise ValueError(f"examples has no rows for the inputs {lacking}. Add them.")
+    graph = serve.graph.as_graph_def()
+    _graph_check.require_stock(graph)
+    unread = [name for name in inputs.specs if name not in specs]
+    rows = {name: tf.cast(inputs.examples[name], spec.dtype) for name, spec in specs.items()}
+    about = {
+        "format": _CARD_FORMAT,
+        "inputs": {name: _describe(spec) for name, spec in specs.items()},
+        "outputs": {name: _describe(serve.structured_outputs[name]) for name in expected},
+        "unread_inputs": unread,
+        "host_ops": _graph_check.host_ops(graph),
+        "decimals": decimals,
+        "label_only": label_only,
+        **({} if run is None else {"run": run}),
+        "versions": {"tensorflow": tf.__version__, "tf_labelguard": metadata.version("tf_labelguard")},
+    }
+    signatures = {SIGNATURE: serve, **_with_text_seeds(serve, specs)}
     try:
         with _versions.draft(Path(folder)) as path:
-            _save(model, serve, path, nodes)
+            _saved_model.save(
+                model, signatures, path, _saved_model.node_names(specs), alias_names(run, unread)
+            )
             (extra := path / "assets.extra").mkdir()
-            _write_warm_up(extra, tensors)
-            loaded = Loaded(path)  # This replays the warm-up.
+            loaded = Loaded(path)
             _graph_check.require_stock(loaded.meta_graph.graph_def)
-            _verify(loaded.predict(tensors), expected, 1e-2 if half else 1e-5)
+            for _ in range(2):  # Under a global seed, a random layer's first draw is the same in every graph.
+                _verify(loaded.predict(rows), expected, blunting, _tolerance(model))
+            with tf.device("CPU"):
+                on_cpu = _checked_on_cpu(path, rows) if tf.config.list_logical_devices("GPU") else loaded
+                _warm_up.write(path, rows, on_cpu.run)
             facts = card(loaded.predict) if callable(card) else card
-            about = {
-                "inputs": {name: _describe(x) for name, x in tensors.items()},
-                "outputs": {name: _describe(x) for name, x in expected.items()},
-                "host_ops": _graph_check.host_ops(serve.graph.as_graph_def()),
-                "decimals": decimals,
-                "label_only": label_only,
-                "versions": {
-                    "tensorflow": tf.__version__,
-                    "tf_labelguard": metadata.version("tf_labelguard"),
-                },
-            }
-            write_json(extra / "model_card.json", {**(facts or {}), "format": _CARD_FORMAT, **about})
+            write_json(extra / "model_card.json", {**_privacy(model), **(facts or {}), **about})
             return _versions.publish(path)
     except OSError as error:
         raise InputError(f"Cannot export to {folder}: {error.strerror}. Choose another folder.") from error
 
 
-def _describe(x: tf.Tensor) -> dict[str, Any]:
-    return {"dtype": x.dtype.name, "shape": [None, *x.shape[1:]]}
+def _widened(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(x, tf.float32) if x.dtype.is_floating else x
 
 
-def _verify(served: Mapping[str, np.ndarray], expected: Mapping[str, tf.Tensor], tolerance: float) -> None:
-    for name, x in expected.items():
-        if x.dtype.is_floating and not np.allclose(served[name], x, tolerance, tolerance):
+def _predicted(model: keras.layers.Layer, inputs: Inputs) -> dict[str, np.ndarray]:
+    x = inputs.packed(inputs.examples)
+    if isinstance(model, keras.Model):
+        # In a dataset the rows keep their types. Given as arrays, float64 would be rounded to float32.
+        outputs = model.predict(tf.data.Dataset.from_tensors((x,)), verbose=0)
+    else:
+        outputs = model(x, training=False)
+    return {name: _widened(tf.constant(x)).numpy() for name, x in named_outputs(model, outputs).items()}
+
+
+@contextlib.contextmanager
+def _without_cudnn(model: keras.layers.Layer) -> Iterator[None]:
+    """Beside a GPU, Keras traces an LSTM or GRU to an op that no CPU can run."""
+    settings = [(layer, layer.use_cudnn) for layer in all_layers(model) if hasattr(layer, "use_cudnn")]
+    try:
+        for layer, _ in settings:
+            layer.use_cudnn = False
+        yield
+    finally:
+        for layer, setting in settings:
+            layer.use_cudnn = setting
+
+
+def _concrete(function: Callable[..., Any], specs: Mapping[str, tf.TensorSpec]) -> Any:
+    nodes = _saved_model.node_names(specs)
+    named = {name: tf.TensorSpec.from_spec(spec, nodes[name]) for name, spec in specs.items()}
+    return tf.function(function, autograph=False).get_concrete_function(named)
+
+
+def _trace(model: keras.layers.Layer, inputs: Inputs, names: Collection[str], blunting: Blunting) -> Any:
+    """Inference as a function of the inputs `names`. The model gets zeros for the others."""
+
+    def serve(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        tensors = dict(given)
+        for name in inputs.specs.keys() - given.keys():
+            rows = tf.shape(next(iter(given.values())))[0]
+            tensors[name] = tf.zeros([rows, *inputs.examples[name].shape[1:]], inputs.specs[name].dtype)
+        x = inputs.packed(tensors)
+        outputs = model.predict_step((x,)) if isinstance(model, keras.Model) else model(x, training=False)
+        return {name: blunting.apply(_widened(y)) for name, y in named_outputs(model, outputs).items()}
+
+    return _concrete(serve, {name: inputs.specs[name] for name in names})
+
+
+def _with_text_seeds(serve: Any, specs: Mapping[str, tf.TensorSpec]) -> dict[str, Any]:
+    """A second signature for an extractor, since JavaScript rounds a JSON number to 53 bits."""
+    if specs.get(SEED_INPUT) != tf.TensorSpec([None, 2], tf.int64):
+        return {}
+
+    def from_text(given: Mapping[str, tf.Tensor]) -> Any:
+        return serve({**given, SEED_INPUT: parse_seeds(given[SEED_INPUT])})
+
+    return {TEXT_SIGNATURE: _concrete(from_text, {**specs, SEED_INPUT: tf.TensorSpec([None], tf.string)})}
+
+
+def _tolerance(model: keras.layers.Layer) -> float:
+    """A GPU multiplies float32 with the precision of float16, and differently in each program."""
+    half = any("16" in layer.compute_dtype for layer in all_layers(model))
+    return 1e-2 if half or tf.config.list_logical_devices("GPU") else 1e-5
+
+
+def _verify(
+    served: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], blunting: Blunting, tolerance: float
+) -> None:
+    for name, exact in expected.items():
+        if served[name].shape == exact.shape and exact.dtype == np.float32:
+            agrees = blunting.agrees(served[name], exact, tolerance)
+        else:
+            agrees = np.array_equal(served[name], exact)
+        if not agrees:
             raise ValueError(
-                f"The export's {name} is not finite or differs from the model's, so nothing was published. "
-                "Check the model for NaN, and for layers that are random at inference."
+                f"The export's {name} is not finite or differs from model.predict's, so nothing was "
+                "published. Check the model for NaN, and for layers that are random at inference."
             )
+
+
+def _checked_on_cpu(path: Path, rows: Mapping[str, tf.Tensor]) -> Loaded:
+    loaded = Loaded(path)
+    try:
+        loaded.predict(rows)
+    except tf.errors.OpError as error:
+        raise ValueError(
+            "The export does not run on a CPU, so nothing was published. Check the model for layers that "
+            "need a GPU, such as those with data_format='channels_first'."
+        ) from error
+    return loaded
+
+
+def _privacy(model: keras.layers.Layer) -> dict[str, Any]:
+    """The model's own statement, or else its guard's. With several guards, a list of theirs."""
+    holders = [layer for layer in all_layers(model) if hasattr(layer, "privacy_statement")]
+    if model in holders:
+        holders = [model]
+    statements = [holder.privacy_statement().to_dict() for holder in holders]
+    return {"privacy": statements[0] if len(statements) == 1 else statements} if statements else {}
+
+
+def _describe(x: tf.Tensor | tf.TensorSpec) -> dict[str, Any]:
+    return {"dtype": x.dtype.name, "shape": None if x.shape.rank is None else [None, *x.shape[1:]]}

@@ -1,5 +1,6 @@
 """Whether stock TF Serving can run a SavedModel's graph, and which ops stay on the host."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,16 @@ def _nodes(graph: Any) -> Iterator[Any]:
         yield from function.node_def
 
 
+@functools.cache
+def _kernels(op: str) -> list[Any]:
+    return list(kernels.get_registered_kernels_for_op(op).kernel)
+
+
+def _needs_gpu(op: str) -> bool:
+    devices = {kernel.device_type for kernel in _kernels(op)}
+    return op.startswith("Cudnn") or ("GPU" in devices and not devices & {"CPU", "DEFAULT"})
+
+
 def require_stock(graph: Any) -> None:
     """`graph` is a GraphDef."""
     for node in _nodes(graph):
@@ -22,6 +33,11 @@ def require_stock(graph: Any) -> None:
             raise ValueError(
                 f"The model uses the op {node.op}, which TF Serving does not have. Replace that layer by "
                 "stock TensorFlow ops. Nothing was published."
+            )
+        if _needs_gpu(node.op):
+            raise ValueError(
+                f"The model uses the op {node.op}, which runs only on a GPU, and an export must also run on "
+                "a CPU. Replace that layer. Nothing was published."
             )
         if "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b:
             raise ValueError(
@@ -37,7 +53,7 @@ def _runs_on_gpu(node: Any) -> bool:
             0,  # A list of types.
         )
 
-    offered = kernels.get_registered_kernels_for_op(node.op).kernel
+    offered = _kernels(node.op)
     return any(k.device_type in ("GPU", "DEFAULT") and all(map(fits, k.constraint)) for k in offered)
 
 
@@ -49,5 +65,22 @@ def host_ops(graph: Any) -> list[str] | None:
 
 
 def _describe(node: Any) -> str:
-    types = [tf.as_dtype(node.attr[name].type).name for name in ("T", "dtype") if name in node.attr]
-    return f"{node.op}({types[0]})" if types else str(node.op)
+    """With the type that keeps it on the host, which is text if it reads any."""
+    arguments = tf.compat.v1.get_default_graph().op_def_for_type(node.op).input_arg
+    read = [node.attr[x.type_attr].type if x.type_attr in node.attr else x.type for x in arguments]
+    if tf.string.as_datatype_enum in read:
+        return f"{node.op}(string)"
+    types = [node.attr[name].type for name in ("T", "dtype") if name in node.attr and node.attr[name].type]
+    return f"{node.op}({tf.as_dtype(types[0]).name})" if types else str(node.op)
+
+
+def read_inputs(function: Any) -> set[str]:
+    """The names in a concrete function's one dict of inputs on which an output or an assertion depends."""
+    graph = function.graph
+    pending, reached = [*(x.op for x in graph.outputs), *graph.control_outputs], set()
+    while pending:
+        if (operation := pending.pop()) not in reached:
+            reached.add(operation)
+            pending += [*(x.op for x in operation.inputs), *operation.control_inputs]
+    (specs,), _ = function.structured_input_signature
+    return {name for name, x in zip(sorted(specs), graph.inputs, strict=False) if x.op in reached}

@@ -1,38 +1,49 @@
-"""TF Serving's REST form: JSON to and from its protocol buffers."""
+"""TF Serving's REST form: JSON to and from its protocol buffers, by the rules of its json_tensor.cc."""
 
 import base64
 import json
 from typing import Any
 
-import grpc
 import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2
 
-from tf_labelguard.serving._loaded import invalid, to_proto
+from tf_labelguard.serving._status import Code, ServingError, invalid
+from tf_labelguard.serving._tensors import as_array, fill_proto
 
-_Code = grpc.StatusCode
-HTTP_STATUS = {
-    _Code.INVALID_ARGUMENT: 400,
-    _Code.FAILED_PRECONDITION: 400,
-    _Code.NOT_FOUND: 404,
-    _Code.RESOURCE_EXHAUSTED: 429,
-    _Code.UNAVAILABLE: 503,
-    _Code.DEADLINE_EXCEEDED: 504,
+
+class _Constant(float):
+    """NaN or Infinity by name, as against a number too large for a double."""
+
+
+_WHOLE = (tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint32, tf.uint64)
+_JSON_TYPES: dict[tf.DType, set[type]] = {
+    **{dtype: {int} for dtype in _WHOLE},
+    **{dtype: {int, float, _Constant} for dtype in (tf.float32, tf.float64)},
+    tf.bool: {bool},
+    tf.string: {str, bytes},
 }
 
 
 def loads(body: bytes) -> dict[str, Any]:
-    def decode(fields: dict[str, Any]) -> Any:
-        return base64.b64decode(fields["b64"], validate=True) if fields.keys() == {"b64"} else fields
+    def decode(pairs: list[tuple[str, Any]]) -> Any:
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
+            raise invalid("A JSON object has the same key twice.")
+        is_bytes = fields.keys() == {"b64"} and isinstance(fields["b64"], str)
+        return base64.b64decode(fields["b64"], validate=True) if is_bytes else fields
 
     try:
-        document = json.loads(body, object_hook=decode)
-    except (ValueError, TypeError, RecursionError):
-        raise invalid("JSON Parse error: the body is not valid JSON.") from None
+        document = json.loads(body.decode("utf-8-sig"), object_pairs_hook=decode, parse_constant=_Constant)
+    except (ValueError, RecursionError):
+        raise invalid("JSON Parse error: the body is not valid JSON in UTF-8.") from None
     if not isinstance(document, dict):
         raise invalid("JSON Value is not an object.")
     return document
+
+
+def _base64(value: bytes) -> dict[str, str]:
+    return {"b64": base64.b64encode(value).decode()}
 
 
 def dumps(document: Any) -> bytes:
@@ -40,15 +51,22 @@ def dumps(document: Any) -> bytes:
         try:
             return value.decode()
         except UnicodeDecodeError:
-            return {"b64": base64.b64encode(value).decode()}
+            return _base64(value)
 
     return json.dumps(document, default=encode).encode()
 
 
-def fill_request(document: dict[str, Any], definition: Any, request: predict_pb2.PredictRequest) -> None:
+def signature_name(document: dict[str, Any]) -> str:
+    name = document.get("signature_name", "")
+    if not isinstance(name, str):
+        raise invalid('"signature_name" must be a string.')
+    return name.encode(errors="replace").decode()
+
+
+def fill_request(document: dict[str, Any], signature: Any, request: predict_pb2.PredictRequest) -> None:
     if ("instances" in document) == ("inputs" in document):
         raise invalid('Give exactly one of "instances" and "inputs".')
-    names, given = list(definition.inputs), document.get("instances", document.get("inputs"))
+    names, given = list(signature.inputs), document.get("instances", document.get("inputs"))
     if "instances" in document:
         if not isinstance(given, list) or not given:
             raise invalid('"instances" must be a list with at least one row.')
@@ -56,19 +74,49 @@ def fill_request(document: dict[str, Any], definition: Any, request: predict_pb2
             if not all(isinstance(row, dict) and row.keys() == set(names) for row in given):
                 raise invalid(f"Each instance must have exactly the keys {sorted(names)}.")
             given = {name: [row[name] for row in given] for name in names}
-    columns = given if isinstance(given, dict) else {names[0]: given}
-    if columns.keys() != set(names):
-        raise invalid(f"Inputs must have exactly the keys {sorted(names)}.")
-    for name, values in columns.items():
-        dtype = definition.inputs[name].dtype
-        try:
-            to_proto(values, dtype, request.inputs[name])
-        except (TypeError, ValueError, OverflowError):
-            raise invalid(f"Input {name} must be a rectangular array of {tf.as_dtype(dtype).name}.") from None
+    columns = given if isinstance(given, dict) else dict.fromkeys(names[:1], given)
+    if not columns.keys() >= set(names):  # TF Serving ignores further keys in "inputs".
+        raise invalid(f"Inputs must have the keys {sorted(names)}.")
+    for name in names:
+        fill_proto(
+            request.inputs[name], _array(name, columns[name], tf.as_dtype(signature.inputs[name].dtype))
+        )
+
+
+def _array(name: str, values: Any, dtype: tf.DType) -> np.ndarray:
+    if dtype not in _JSON_TYPES:
+        raise ServingError(
+            Code.UNIMPLEMENTED, f"REST cannot carry input {name}, which is {dtype.name}. Use gRPC."
+        )
+    try:
+        cells = np.array(values, object)
+        if not set(map(type, cells.ravel().tolist())) <= _JSON_TYPES[dtype]:
+            raise TypeError
+        if dtype == tf.string:
+            return as_array(cells, dtype)
+        with np.errstate(over="ignore"):
+            array = np.array(values, dtype.as_numpy_dtype)
+        if dtype.is_floating and not all(type(cell) is _Constant for cell in cells[np.isinf(array)]):
+            raise OverflowError
+        return array
+    except (TypeError, ValueError, OverflowError):
+        raise invalid(f"Input {name} must be a rectangular array of {dtype.name}, with no null.") from None
 
 
 def reply(response: predict_pb2.PredictResponse, *, by_row: bool) -> dict[str, Any]:
-    outputs = {name: np.asarray(tf.make_ndarray(x)).tolist() for name, x in response.outputs.items()}
+    arrays = {name: np.asarray(tf.make_ndarray(x)) for name, x in response.outputs.items()}
+    if unwritable := [
+        name for name, x in response.outputs.items() if tf.as_dtype(x.dtype) not in _JSON_TYPES
+    ]:
+        raise invalid(f"REST cannot carry the type of output {unwritable[0]}. Use gRPC.")
+    if by_row and (
+        len({x.shape[:1] for x in arrays.values()}) > 1 or not all(x.ndim for x in arrays.values())
+    ):
+        raise invalid('The outputs do not all have one row for each instance. Send "inputs".')
+    for name, x in arrays.items():
+        if name.endswith("_bytes") and x.dtype == object:
+            arrays[name] = np.asarray(np.frompyfunc(_base64, 1, 1)(x))
+    outputs = {name: x.tolist() for name, x in arrays.items()}
     if len(outputs) == 1:  # A single output loses its name.
         return {"predictions" if by_row else "outputs": next(iter(outputs.values()))}
     if not by_row:

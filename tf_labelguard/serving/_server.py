@@ -2,28 +2,27 @@
 
 import contextlib
 import os
-import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import grpc
-from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2, predict_pb2
 
+from tf_labelguard import _checks
 from tf_labelguard._errors import InputError
-from tf_labelguard.serving import _rest
-from tf_labelguard.serving._loaded import ServingError, invalid
+from tf_labelguard.serving._rest_server import RestServer
 from tf_labelguard.serving._service import Service
+from tf_labelguard.serving._status import ServingError
 
 MAX_REQUEST_BYTES = 64 * 2**20
-_ROUTE = re.compile(r"/v1/models/([^/:]+)(?:/versions/(\d{1,18}))?(:predict|/metadata)?")
-_JSON = {"preserving_proto_field_name": True, "always_print_fields_with_no_presence": True}
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _grpc_method(call: Callable[[Any], Any], request_type: Any) -> grpc.RpcMethodHandler:
@@ -37,60 +36,6 @@ def _grpc_method(call: Callable[[Any], Any], request_type: Any) -> grpc.RpcMetho
         raise AssertionError("abort raises")
 
     return grpc.unary_unary_rpc_method_handler(handle)
-
-
-class _Http(BaseHTTPRequestHandler):
-    server: Any
-    protocol_version, timeout, disable_nagle_algorithm = "HTTP/1.1", 30, True
-
-    def do_GET(self) -> None:
-        try:
-            status, document = 200, self._answer(self.server.service)
-        except ServingError as error:
-            status, document = _rest.HTTP_STATUS.get(error.code, 500), {"error": str(error)}
-        body = _rest.dumps(document)
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    do_POST = do_GET
-
-    def log_message(self, *_: Any) -> None:
-        """Requests are not logged."""
-
-    def _body(self) -> bytes:
-        length = self.headers.get("Content-Length", "0")
-        if not re.fullmatch(r"[0-9]{1,18}", length) or "Transfer-Encoding" in self.headers:
-            self.close_connection = True
-            raise invalid("Send the body with a Content-Length.")
-        if (left := int(length)) <= self.server.limit:
-            return self.rfile.read(left)
-        while left > 0 and (part := self.rfile.read(min(left, 2**20))):  # So that the caller sees the error.
-            left -= len(part)
-        raise ServingError(
-            grpc.StatusCode.RESOURCE_EXHAUSTED, f"The request is over {self.server.limit} bytes."
-        )
-
-    def _answer(self, service: Service) -> Any:
-        body, route = self._body(), _ROUTE.fullmatch(self.path)
-        if not route or (route[3] == ":predict") != (self.command == "POST"):
-            raise invalid(f"Malformed request: {self.command} {self.path}")
-        request = predict_pb2.PredictRequest(model_spec={"name": unquote(route[1])})
-        if route[2]:
-            request.model_spec.version.value = int(route[2])
-        if not route[3]:
-            return MessageToDict(service.status(request), **_JSON)
-        if route[3] == "/metadata":
-            document = MessageToDict(service.metadata(request), **_JSON)
-            del document["metadata"]["signature_def"]["@type"]
-            return document
-        _, model = service.find(request.model_spec)
-        document = _rest.loads(body)
-        request.model_spec.signature_name = ascii(document.get("signature_name", ""))[1:-1]
-        _rest.fill_request(document, model.signature(request.model_spec.signature_name), request)
-        return _rest.reply(model.answer(request), by_row="instances" in document)
 
 
 class Server:
@@ -113,6 +58,7 @@ class Server:
         host: str = "127.0.0.1",
         max_request_bytes: int = MAX_REQUEST_BYTES,
     ) -> None:
+        _checks.count("max_request_bytes", max_request_bytes)
         self._service = service = Service(Path(folder), name or Path(folder).resolve().name)
         self.name = service.name
         predictions = {
@@ -127,20 +73,21 @@ class Server:
             for title, methods in (("Prediction", predictions), ("Model", models))
         ]
         options = [("grpc.max_receive_message_length", max_request_bytes), ("grpc.so_reuseport", 0)]
-        self._grpc = grpc.server(ThreadPoolExecutor(8), handlers, options=options)
+        self._workers = ThreadPoolExecutor(8)
+        self._grpc = grpc.server(self._workers, handlers, options=options)
         try:
-            http: Any = ThreadingHTTPServer((host, rest_port), _Http)
-            self.port, self.rest_port = self._grpc.add_insecure_port(f"{host}:{port}"), http.server_port
+            with contextlib.ExitStack() as undo:
+                self._rest = RestServer(service, host, rest_port, max_request_bytes, self._workers)
+                undo.callback(self._rest.close)
+                self.port, self.rest_port = self._grpc.add_insecure_port(address(host, port)), self._rest.port
+                undo.pop_all()
         except (OSError, RuntimeError, OverflowError) as error:
             raise InputError(
                 f"Cannot listen on {host}, ports {port} and {rest_port}. Choose free ones."
             ) from error
-        self._http: Any = http
-        self._http.service, self._http.limit = service, max_request_bytes
         self._closed = threading.Event()
         self._grpc.start()
-        for work in (self._http.serve_forever, self._poll):
-            threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=self._poll, daemon=True).start()
 
     @property
     def version(self) -> int:
@@ -153,9 +100,9 @@ class Server:
 
     def close(self) -> None:
         self._closed.set()
-        self._http.shutdown()
-        self._http.server_close()
+        self._rest.close()
         self._grpc.stop(5).wait()
+        self._workers.shutdown(wait=False)
 
     def __enter__(self) -> "Server":
         return self

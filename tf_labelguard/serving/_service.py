@@ -4,21 +4,28 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import grpc
 from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 
 from tf_labelguard._errors import InputError
-from tf_labelguard.serving._loaded import Loaded, ServingError
-from tf_labelguard.serving._versions import versions
+from tf_labelguard.serving._loaded import Loaded
+from tf_labelguard.serving._status import Code, ServingError, invalid
+from tf_labelguard.serving._versions import version_paths
 
 _log = logging.getLogger("tf_labelguard.serving")
+_Listing = set[tuple[Path, int, int]]
+
+
+def _listing(path: Path) -> _Listing:
+    """Changes whenever a file is added, written or given other permissions."""
+    states = {file: file.stat() for file in path.rglob("*") if file.exists()}
+    return {(file, state.st_size, state.st_ctime_ns) for file, state in states.items()}
 
 
 class Service:
     def __init__(self, folder: Path, name: str) -> None:
         self._folder, self.name = folder, name
         self._current: tuple[int, Loaded] | None = None
-        self._broken: set[int] = set()
+        self._failed: dict[int, _Listing] = {}  # What each version held when it did not load.
         if not folder.is_dir() or (folder / "saved_model.pb").exists():
             raise InputError(f"{folder} is not a folder of numbered versions. Name the one that holds 1/.")
         self.poll()
@@ -31,27 +38,39 @@ class Service:
 
     def poll(self) -> None:
         """Switches to the highest version that loads. Requests under way finish on the old one."""
-        for version in reversed(versions(self._folder)):
+        for version, path in sorted(version_paths(self._folder).items(), reverse=True):
             if self._current and version == self.version:
                 return
-            if version not in self._broken:
-                try:
-                    self._current = version, Loaded(self._folder / str(version))
-                except Exception as error:
-                    self._broken.add(version)
+            listing = _listing(path)
+            if self._failed.get(version) == listing:
+                continue
+            try:
+                self._current = version, Loaded(path)
+            except Exception as error:
+                if version not in self._failed:
+                    cause = type(error).__name__
                     _log.warning(
-                        "Version %d does not load (%s). Publish a newer one.", version, type(error).__name__
+                        "Version %d does not load (%s). It is tried again if it changes.", version, cause
                     )
-                else:
-                    _log.info("Serving version %d.", version)
-                    return
+                self._failed[version] = listing
+            else:
+                _log.info("Serving version %d.", version)
+                return
 
     def find(self, spec: Any) -> tuple[int, Loaded]:
         current = self._current
         pinned = spec.WhichOneof("version_choice")
+        if not spec.name:
+            raise invalid("Missing ModelSpec name.")
+        if pinned == "version_label":
+            raise invalid("Unrecognized servable version label. Name a version by its number.")
         if current is None or spec.name != self.name or (pinned and spec.version.value != current[0]):
-            wanted = f"Specific({spec.name}, {spec.version.value})" if pinned else f"Latest({spec.name})"
-            raise ServingError(grpc.StatusCode.NOT_FOUND, f"Servable not found for request: {wanted}")
+            wanted = (
+                f"Specific({spec.name[:200]}, {spec.version.value})"
+                if pinned
+                else f"Latest({spec.name[:200]})"
+            )
+            raise ServingError(Code.NOT_FOUND, f"Servable not found for request: {wanted}")
         return current
 
     def predict(self, request: Any) -> Any:
@@ -59,6 +78,8 @@ class Service:
         return self._signed(model.answer(request), version)
 
     def metadata(self, request: Any) -> Any:
+        if set(request.metadata_field) != {"signature_def"}:
+            raise invalid('metadata_field must be "signature_def".')
         version, model = self.find(request.model_spec)
         response = get_model_metadata_pb2.GetModelMetadataResponse()
         signatures = get_model_metadata_pb2.SignatureDefMap(signature_def=model.meta_graph.signature_def)

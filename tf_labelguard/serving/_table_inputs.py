@@ -7,8 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_labelguard.serving._categories import CategoryLookup
 from tf_labelguard.tabular import Encoder
-from tf_labelguard.tabular.internal import BOUND
+from tf_labelguard.tabular.internal import BOUND, LARGEST
 
 
 class TableInputs(keras.layers.Layer):
@@ -17,14 +18,7 @@ class TableInputs(keras.layers.Layer):
     def __init__(self, encoder: Encoder, *, dense: bool = False) -> None:
         super().__init__(dtype="float32", autocast=False)
         self._encoder, self._dense = encoder, dense
-        # One table for all columns: a key is the column's number, a colon and the value.
-        entries = {
-            f"{index}:{level}": row
-            for index, vocabulary in enumerate(encoder.vocabularies.values())
-            for level, row in vocabulary.rows.items()
-        }
-        keys, rows = tf.constant(["", *entries]), tf.constant([-1, *entries.values()], tf.int64)
-        self._table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, rows), -1)
+        self._lookup = CategoryLookup([vocabulary.rows for vocabulary in encoder.vocabularies.values()])
         self.built = True
 
     @tf.autograph.experimental.do_not_convert
@@ -40,8 +34,7 @@ class TableInputs(keras.layers.Layer):
 
     def _ids(self, columns: Mapping[str, tf.Tensor]) -> tf.Tensor:
         parts = self._encoder.vocabularies
-        texts = tf.strings.strip(tf.stack([columns[name] for name in parts], 1))
-        found = self._table.lookup(tf.constant([f"{index}:" for index in range(len(parts))]) + texts)
+        found = self._lookup([columns[name] for name in parts])
         unknown = tf.constant([part.offset for part in parts.values()], tf.int64)
         return tf.cast(tf.where(found < 0, unknown, found), tf.int32)
 
@@ -52,6 +45,7 @@ class TableInputs(keras.layers.Layer):
         ).T
         values = tf.stack([tf.cast(columns[name], tf.float64) for name in self._encoder.scalers], 1)
         known = tf.math.is_finite(values)
+        values = tf.clip_by_value(values, -LARGEST, LARGEST)
         scaled = (tf.asinh((values - centre) / spread) - mean) / deviation
         scaled = tf.cast(tf.where(known, tf.clip_by_value(scaled, -BOUND, BOUND), 0), tf.float32)
         order = [i + k * len(scalers) for i, s in enumerate(scalers) for k in range(1 + s.flags_missing)]

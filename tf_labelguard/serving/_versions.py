@@ -13,9 +13,14 @@ from tf_labelguard._files import sync_folder
 _DRAFT = ".draft-"
 
 
+def version_paths(folder: Path) -> dict[int, Path]:
+    """A version's name may have leading zeros."""
+    children = (child for child in folder.iterdir() if child.name.isascii() and child.name.isdigit())
+    return {int(child.name): child for child in children if child.is_dir()}
+
+
 def versions(folder: Path) -> list[int]:
-    names = (child.name for child in folder.iterdir() if child.is_dir())
-    return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+    return sorted(version_paths(folder))
 
 
 @contextlib.contextmanager

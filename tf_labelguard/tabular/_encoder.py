@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,10 +11,11 @@ import numpy as np
 from tf_labelguard._errors import InputError
 from tf_labelguard.tabular._table import Column, Table
 
+_FORMAT = 1
 _BUCKETS = 2**16
 BOUND = 6.0
 _MOST_KEPT_CELLS = 50_000_000
-_LARGEST = 1e150  # Keeps differences and ratios of float64 values finite.
+LARGEST = 1e150  # Keeps differences and ratios of float64 values finite.
 Rows: TypeAlias = np.ndarray | slice
 
 
@@ -41,7 +42,7 @@ class _Scaler:
         if not len(known) or known.min() == known.max():
             return cls(0.0, 1.0, 0.0, np.inf, flags_missing)
         centre = float(np.median(known))
-        spread = max(float(np.median(np.abs(known[known != centre] - centre))), 1 / _LARGEST)
+        spread = max(float(np.median(np.abs(known[known != centre] - centre))), 1 / LARGEST)
         tamed = np.arcsinh((known - centre) / spread)
         return cls(centre, spread, float(tamed.mean()), float(tamed.std()) or np.inf, flags_missing)
 
@@ -73,7 +74,7 @@ class _Vocabulary:
             slots[seen] += 1 + np.arange(len(seen))
         return cls(offset, 1 + min(len(seen), _BUCKETS), column.levels, slots)
 
-    @property
+    @functools.cached_property
     def rows(self) -> dict[str, int]:
         return {
             level: row
@@ -131,6 +132,37 @@ class Encoder:
                 scalers[name] = _Scaler.fit(column.values[rows])
         return cls(scalers, vocabularies)
 
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON, from which `from_dict` makes an encoder with the same results."""
+        scalers = {
+            name: {**asdict(scaler), "deviation": None if scaler.deviation == np.inf else scaler.deviation}
+            for name, scaler in self.scalers.items()
+        }
+        vocabularies = {
+            name: {"offset": vocabulary.offset, "size": vocabulary.size, "rows": dict(vocabulary.rows)}
+            for name, vocabulary in self.vocabularies.items()
+        }
+        # The order of the columns matters, and a JSON object need not keep it.
+        return {
+            "format": _FORMAT,
+            "scalers": [{"name": name, **fields} for name, fields in scalers.items()],
+            "vocabularies": [{"name": name, **fields} for name, fields in vocabularies.items()],
+        }
+
+    @classmethod
+    def from_dict(cls, document: dict[str, Any]) -> "Encoder":
+        if document["format"] != _FORMAT:
+            raise InputError("This encoder is from a newer tf_labelguard. Upgrade the package.")
+        scalers, vocabularies = {}, {}
+        for fields in map(dict, document["scalers"]):
+            name = fields.pop("name")
+            scalers[name] = _Scaler(**{**fields, "deviation": fields["deviation"] or np.inf})
+        for fields in document["vocabularies"]:
+            offset, rows = fields["offset"], fields["rows"]
+            slots = np.array([*rows.values(), offset], np.int32)
+            vocabularies[fields["name"]] = _Vocabulary(offset, fields["size"], tuple(rows), slots)
+        return cls(scalers, vocabularies)
+
     def transform(self, table: Table) -> Features:
         return Features(self._numeric(table, slice(None)), self._ids(table, slice(None)))
 
@@ -163,7 +195,7 @@ def _matrix(columns: list[np.ndarray], table: Table, rows: Rows, dtype: type) ->
 
 
 def _widen(values: np.ndarray) -> np.ndarray:
-    return np.clip(values.astype(np.float64), -_LARGEST, _LARGEST)
+    return np.clip(values.astype(np.float64), -LARGEST, LARGEST)
 
 
 def _column(table: Table, name: str, *, categorical: bool) -> Column:

@@ -1,7 +1,7 @@
 """What other packages of the library use of this one. These names are not public, and may change."""
 
 from tf_labelguard.tabular._arrow import table_of
-from tf_labelguard.tabular._encoder import BOUND
+from tf_labelguard.tabular._encoder import BOUND, LARGEST
 from tf_labelguard.tabular._inputs import arrow_inputs
 from tf_labelguard.tabular._labels import shared_classes
 from tf_labelguard.tabular._read import TableSource, open_table
@@ -11,6 +11,7 @@ from tf_labelguard.tabular._table import listing
 
 __all__ = [
     "BOUND",
+    "LARGEST",
     "PADDING",
     "WHOLE_NUMBER",
     "TableSource",

@@ -1,11 +1,13 @@
 """Feature extractors that hide a private attribute (Li, Duan, Yang, Chen and Yang 2020)."""
 
+from tf_labelguard.serving.internal import seeds_as_text
 from tf_labelguard.tiprdc import baselines
 from tf_labelguard.tiprdc._architectures import Networks, for_images, for_tables, for_text
 from tf_labelguard.tiprdc._judge import judge
 from tf_labelguard.tiprdc._model import TIPRDC
 from tf_labelguard.tiprdc._recipe import Recipe
-from tf_labelguard.tiprdc._release import Release, new_seeds
+from tf_labelguard.tiprdc._release import Release
+from tf_labelguard.tiprdc._seeds import derive_seeds, new_seeds
 
 __all__ = [
     "TIPRDC",
@@ -13,9 +15,11 @@ __all__ = [
     "Recipe",
     "Release",
     "baselines",
+    "derive_seeds",
     "for_images",
     "for_tables",
     "for_text",
     "judge",
     "new_seeds",
+    "seeds_as_text",
 ]

@@ -1,19 +1,23 @@
 """The hybrid learning method, under `fit`."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_labelguard import _checks
 from tf_labelguard._saving import read_format, register, require_tensorflow, with_format
 from tf_labelguard.ops.internal import nan_unless, replica_id, require
 from tf_labelguard.tiprdc._recipe import Recipe
-from tf_labelguard.tiprdc._release import Release
+from tf_labelguard.tiprdc._release import Release, SeedOnlyRelease
 
 _PARTS = ("extractor", "adversary", "critic")
+# What a release's noise follows from: the seed alone, as in 0.1.0, or also the record and the weights.
+_UNKNOWN, _SEED_NOISE, _BOUND_NOISE = 0, 1, 2
 
 
 def class_counts(classes: int | Sequence[int]) -> list[int]:
@@ -68,6 +72,10 @@ class TIPRDC(keras.Model):
         self.extractor_optimizer = self._optimizer_for(extractor, 1)
         self.adversary_optimizer = self._optimizer_for(adversary, self.recipe.adversary_steps)
         self.critic_optimizer = self._optimizer_for(critic, 1)
+        # Not a Keras weight, so that older weight files still fit.
+        self._stored_noise_format = tf.Variable(
+            _UNKNOWN, False, dtype=tf.int64, aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA
+        )
         self.built = True
 
     def _optimizer_for(self, part: keras.Model, updates: int) -> keras.optimizers.Optimizer:
@@ -88,7 +96,30 @@ class TIPRDC(keras.Model):
 
     def release(self, preprocessing: keras.layers.Layer | None = None) -> Release:
         """The extractor alone, with its noise, for `serving.export`."""
-        return Release(self.extractor, self.recipe.noise, preprocessing)
+        seed_only = bool(self.recipe.noise) and self._noise_format() == _SEED_NOISE
+        if seed_only:
+            warnings.warn(
+                "This model is from tf_labelguard 0.1.0 and keeps its noise, which follows from the seed "
+                "alone: an edited record that is sent with the same seed gives the attribute away. Train "
+                "it further, or train a new one, before you release edited records.",
+                stacklevel=2,
+            )
+        kind = SeedOnlyRelease if seed_only else Release
+        return kind(self.extractor, self.recipe.noise, preprocessing)
+
+    def _noise_format(self) -> int:
+        """Only a `tf.train.Checkpoint` of version 0.1.0 has steps and no format."""
+        trained = int(self.extractor_optimizer.iterations.numpy()) > 0
+        return int(self._stored_noise_format.numpy()) or (_SEED_NOISE if trained else _BOUND_NOISE)
+
+    def save_own_variables(self, store: Any) -> None:
+        store["noise_format"] = np.int64(self._noise_format())
+
+    def load_own_variables(self, store: Any) -> None:
+        found = int(store["noise_format"][()]) if "noise_format" in store.keys() else _SEED_NOISE  # noqa: SIM118
+        if found > _BOUND_NOISE:
+            raise ValueError("This extractor's noise is of a newer tf_labelguard. Upgrade the package.")
+        self._stored_noise_format.assign(found)
 
     def call(self, x: Any, training: Any = None) -> tf.Tensor:
         """Features with noise that is neither secret nor tied to the record. Share only `release`'s."""
@@ -148,6 +179,7 @@ class TIPRDC(keras.Model):
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         x, u = self._one_hot(data)
+        self._stored_noise_format.assign(_BOUND_NOISE)  # New weights must never meet the old noise.
         with tf.GradientTape() as tape:
             z = self._clean(x, True)
             with tape.stop_recording():

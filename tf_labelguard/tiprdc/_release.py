@@ -1,22 +1,27 @@
-"""What leaves the data's owner: the extractor, with noise that follows from each record's secret seed."""
+"""What leaves the data's owner: the extractor's features, with secret noise."""
 
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.ops.internal import normals_by_row
+from tf_labelguard.serving.internal import SEED_INPUT, TableInputs
+from tf_labelguard.tiprdc._noise import bound_normals, seed_normals, seeds_in
 
-SEED_INPUT = "noise_seed"
+
+def _declared(layer: keras.layers.Layer) -> list[Any]:
+    return list(getattr(layer, "inputs", None) or ())
 
 
-def new_seeds(rows: int) -> np.ndarray:
-    """A secret 128-bit seed for each record, as int64 (rows, 2). Store it with the record, and reuse it."""
-    return np.frombuffer(os.urandom(16 * rows), np.int64).reshape(rows, 2).copy()
+def _as_read_by(layer: keras.layers.Layer, x: Any) -> list[tf.Tensor]:
+    """The tensors of `x` in the layer's types, so that 1, 1.0 and a float64 1.0 are the same content."""
+    tensors, declared = keras.tree.flatten(x), _declared(layer)
+    if len(tensors) == len(declared) == 1 and tensors[0].dtype != tf.string:
+        return [tf.cast(tensors[0], declared[0].dtype)]
+    float_type = tf.float64 if layer.compute_dtype == "float64" or not layer.autocast else tf.float32
+    return [tf.cast(part, float_type) if part.dtype.is_floating else part for part in tensors]
 
 
 class Release(keras.Model):
@@ -33,20 +38,41 @@ class Release(keras.Model):
         self.extractor, self.noise, self.preprocessing = extractor, noise, preprocessing
         self.built = True
 
+    def declared_inputs(self) -> dict[str, Any]:
+        """For `serving.export`."""
+        declared = _declared(self.extractor) if self.preprocessing is None else []
+        return {"x": declared[0]} if len(declared) == 1 else {}
+
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Mapping[str, Any]) -> dict[str, tf.Tensor]:
-        if not isinstance(inputs, Mapping) or (self.noise and SEED_INPUT not in inputs):
+        if not isinstance(inputs, Mapping):
             raise ValueError(f"Pass a dict of the inputs and {SEED_INPUT!r}, from tiprdc.new_seeds(rows).")
-        raw = {name: x for name, x in inputs.items() if name != SEED_INPUT}
-        x = raw["x"] if raw.keys() == {"x"} else raw
-        z = tf.cast(
-            self.extractor(self.preprocessing(x) if self.preprocessing else x, training=False), tf.float32
-        )
+        named = {name: x for name, x in inputs.items() if name != SEED_INPUT}
+        is_one = named.keys() == {"x"} and not isinstance(self.preprocessing, TableInputs)
+        raw = named["x"] if is_one else named
+        x = raw if self.preprocessing is None else self.preprocessing(raw)
+        z = tf.cast(self.extractor(x, training=False), tf.float32)
         if not self.noise:
             return {"features": z}
-        seeds = inputs[SEED_INPUT]
-        if seeds.dtype != tf.int64 or seeds.shape[1:] != [2]:
-            raise ValueError(f"{SEED_INPUT} must be int64 of shape (rows, 2). Use tiprdc.new_seeds(rows).")
+        if not z.shape[1:].is_fully_defined():
+            raise ValueError(
+                "An extractor with noise must give features of a fixed size. Pool its open axes."
+            )
+        normals = self._normals(seeds_in(inputs), raw, x, math.prod(z.shape[1:]))
         # This fails unless each row has its own seed.
-        normals = tf.reshape(normals_by_row(seeds, math.prod(z.shape[1:])), tf.shape(z))
-        return {"features": tf.tanh(z) + self.noise * normals}
+        return {"features": tf.tanh(z) + self.noise * tf.reshape(normals, tf.shape(z))}
+
+    def _normals(self, seeds: tf.Tensor, raw: Any, x: Any, width: int) -> tf.Tensor:
+        content = _as_read_by(self.extractor, x)
+        exact = [part for part in keras.tree.flatten(x) if not part.dtype.is_floating]
+        if len(exact) < len(content) and not isinstance(self.preprocessing, TableInputs | None):
+            # Another layer's floats may differ in their last bit between devices, so its inputs stand in.
+            content = [*_as_read_by(self.preprocessing, raw), *exact]
+        return bound_normals(seeds, content, self.weights, self.noise, width)
+
+
+class SeedOnlyRelease(Release):
+    """The noise of version 0.1.0. Its stored models keep it, since a second draw for a record would leak."""
+
+    def _normals(self, seeds: tf.Tensor, raw: Any, x: Any, width: int) -> tf.Tensor:
+        return seed_normals(seeds, width)

@@ -12,13 +12,12 @@ import tensorflow as tf
 
 from tf_labelguard import serving
 from tf_labelguard._errors import InputError, LimitExceeded
-from tf_labelguard.serving.internal import TableInputs
+from tf_labelguard.serving.internal import SEED_INPUT, TableInputs
 from tf_labelguard.tabular import Encoder, Table, raw_columns, split_rows
 from tf_labelguard.tiprdc._architectures import for_tables
 from tf_labelguard.tiprdc._judge import judge
 from tf_labelguard.tiprdc._model import TIPRDC
 from tf_labelguard.tiprdc._recipe import Recipe
-from tf_labelguard.tiprdc._release import SEED_INPUT
 
 _FORMAT = 1
 _MOST_LEVELS = 100  # Of one categorical column; rarer values count as unseen.

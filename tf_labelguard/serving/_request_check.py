@@ -1,0 +1,102 @@
+"""TF Serving's checks of a Predict request, and limits on its size. They run before any tensor is made."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from tf_labelguard.serving._seeds import SEED_INPUT, UNSET_SEED, is_unset
+from tf_labelguard.serving._status import invalid, too_large
+
+MOST_ROWS = 2**17  # The max_batch_size of serving/batching.config.
+_MOST_OUTPUT_BYTES = 2**28
+# A TensorProto may declare a shape and send fewer values, of which the last is then repeated.
+_MOST_UNSENT_BYTES = 2**22
+_MOST_UNSENT_ROWS = 2**13
+_STRING_BYTES = 24  # Of a string tensor's element, beside its text.
+
+
+def check_request(request: Any, signature: Any) -> None:
+    _check_names(request, signature)
+    for name, spec in signature.inputs.items():
+        _check_type(name, request.inputs[name], spec)
+    batched = [name for name, spec in signature.inputs.items() if _sizes(spec)[:1] == [-1]]
+    row_counts = {_sizes(request.inputs[name])[0] for name in batched}
+    if len(row_counts) > 1:
+        raise invalid("Input tensors must have equal 0th-dimension size.")
+    _check_size(request, signature, max(row_counts, default=1))
+    if SEED_INPUT in signature.inputs:
+        _check_seeds(request.inputs[SEED_INPUT])
+
+
+def _sizes(tensor: Any) -> list[int]:
+    return [dim.size for dim in tensor.tensor_shape.dim]
+
+
+def _check_names(request: Any, signature: Any) -> None:
+    if set(request.inputs) != set(signature.inputs):
+        raise invalid(f"input keys do not match signature. Inputs expected: {sorted(signature.inputs)}")
+    if not set(request.output_filter) <= set(signature.outputs):
+        raise invalid(f"output tensor alias not found in signature. Outputs: {sorted(signature.outputs)}")
+    if len(set(request.output_filter)) < len(request.output_filter):
+        raise invalid("duplicate output tensor alias.")
+
+
+def _check_type(name: str, given: Any, spec: Any) -> None:
+    if given.dtype != spec.dtype:
+        raise invalid(f"Expects input {name} to be {tf.as_dtype(spec.dtype).name}.")
+    shape, wanted = _sizes(given), _sizes(spec)
+    fits = len(shape) == len(wanted) and all(w in (-1, s) for s, w in zip(shape, wanted, strict=True))
+    if min(shape, default=0) < 0 or len(shape) > 32 or not (fits or spec.tensor_shape.unknown_rank):
+        raise invalid(f"Expects input {name} to have shape {wanted}, but it has {shape[:32]}.")
+
+
+def _check_size(request: Any, signature: Any, rows: int) -> None:
+    if rows > MOST_ROWS:
+        raise too_large(f"The request is too large: it has over {MOST_ROWS:,} rows. Send fewer.")
+    unsent = sum(map(_unsent_bytes, request.inputs.values()))
+    if unsent > _MOST_UNSENT_BYTES or (unsent and rows > _MOST_UNSENT_ROWS):
+        raise too_large("The request is too large for the values that it holds. Send each one.")
+    longest_open_axis = max(
+        (
+            size
+            for name, spec in signature.inputs.items()
+            for size, wanted in zip(_sizes(request.inputs[name])[1:], _sizes(spec)[1:], strict=False)
+            if wanted == -1
+        ),
+        default=1,
+    )
+    reply_bytes = 0
+    for spec in signature.outputs.values():
+        # An output's open axes are taken to be as long as the longest of the inputs'.
+        row = math.prod(longest_open_axis if size == -1 else size for size in _sizes(spec)[1:])
+        reply_bytes += rows * row * tf.as_dtype(spec.dtype).size
+    if reply_bytes > _MOST_OUTPUT_BYTES:
+        raise too_large(
+            f"The reply would be too large: over {_MOST_OUTPUT_BYTES >> 20} MiB. Send fewer rows."
+        )
+
+
+def _unsent_bytes(proto: Any) -> int:
+    """The memory that repeating the last value takes. An axis of length 0 hides none of the others."""
+    declared = math.prod(max(size, 1) for size in _sizes(proto))
+    if proto.dtype == tf.string:
+        last = len(proto.string_val[-1]) if proto.string_val else 0
+        return max(declared - len(proto.string_val), 0) * (_STRING_BYTES + last)
+    size = tf.as_dtype(proto.dtype).size
+    listed = max(
+        (len(values) for field, values in proto.ListFields() if field.name.endswith("_val")), default=0
+    )
+    return int(max(declared - listed - len(proto.tensor_content) // size, 0) * size)
+
+
+def _check_seeds(proto: Any) -> None:
+    """The graph's own message cannot be passed on, and exports of version 0.1.0 have no such check."""
+    if proto.dtype != tf.int64 or _sizes(proto)[1:] != [2]:
+        return
+    try:
+        seeds = tf.make_ndarray(proto)
+    except ValueError:
+        raise invalid(f"Input {SEED_INPUT} does not hold the values that its shape declares.") from None
+    if is_unset(seeds).any():
+        raise invalid(UNSET_SEED)
