@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from scipy.stats import binom
+from scipy.special import expit
+from scipy.stats import binom, norm
 from sklearn.metrics import roc_curve
 
 from tf_labelguard.attacks import Leak
-from tf_labelguard.attacks._leak import measure
+from tf_labelguard.attacks.internal import auc_with_error, measure
 
 
 @pytest.mark.parametrize("decimals", [0, 1, 8])
@@ -47,3 +48,81 @@ def test_a_real_excess_is_noticed():
     assert not Leak(1.0, 0, 0.6, 10**4, 10**5).exceeds(1.0)
     with pytest.raises(ValueError, match="NaN"):
         Leak(1.0, 0, 0.6, 10, 10).exceeds(float("nan"))
+
+
+def test_the_standard_error_is_the_spread_of_the_auc():
+    rng, labels = np.random.default_rng(0), np.arange(600) < 100
+    aucs, errors = np.transpose([auc_with_error(rng.normal(size=600) - labels, labels) for _ in range(500)])
+    assert aucs.mean() == pytest.approx(norm.cdf(-(0.5**0.5)), abs=0.005)
+    assert errors.mean() == pytest.approx(aucs.std(), rel=0.1)
+
+
+LAWS = {
+    "gaussian": (lambda rng, m: rng.normal(1.2, size=m), norm.cdf(1.2 / 2**0.5)),
+    "some exposed": (lambda rng, m: rng.normal(size=m) + 99 * (rng.random(m) < 0.6), 0.8),
+    "some reversed": (lambda rng, m: np.where(rng.random(m) < 0.9, 99, -99), 0.9),
+}
+
+
+@pytest.mark.parametrize(("draw", "true_auc"), LAWS.values(), ids=LAWS)
+@pytest.mark.parametrize("positives", [12, 200])
+def test_auc_bounds_cover_the_truth(draw, true_auc, positives):
+    rng, labels = np.random.default_rng(0), np.arange(positives + 500) < positives
+    leaks = [measure(np.append(draw(rng, positives), rng.normal(size=500)), labels) for _ in range(300)]
+    lower, upper = np.transpose([leak.bounds() for leak in leaks])
+    assert upper.tolist() == [leak.auc_upper for leak in leaks]
+    assert max(np.mean(lower > true_auc), np.mean(upper < true_auc)) <= 0.07
+    assert np.mean(upper - lower) < 1.6 / positives**0.5
+
+
+def randomised_response(epsilon, rows, seed=0):
+    rng = np.random.default_rng(seed)
+    labels = rng.random(rows) < 0.2
+    return labels ^ (rng.random(rows) > expit(epsilon)), labels
+
+
+@pytest.mark.parametrize("epsilon", [0.2, 1, 3])
+def test_the_epsilon_bound_is_true_and_close(epsilon):
+    bounds = []
+    for seed in range(10):
+        reports, labels = randomised_response(epsilon, 50_000, seed)
+        blur = np.random.default_rng(seed + 99).random(50_000) * (seed % 2) / 2
+        bounds.append(measure(reports + blur, labels).epsilon_lower)
+    assert 0.9 * epsilon - 0.12 < min(bounds) <= max(bounds) < epsilon
+
+
+@pytest.mark.parametrize("exposed", [False, True])
+def test_certainty_that_the_auc_hides(exposed):
+    rng = np.random.default_rng(0)
+    labels = rng.random(20_000) < 0.5
+    revealed = (labels == exposed) & (rng.random(20_000) < 0.46)
+    leak = measure(rng.normal(size=20_000) + np.where(exposed, 99, -99) * revealed, labels)
+    assert leak.auc == pytest.approx(expit(1), abs=0.01)
+    assert leak.epsilon_lower > 5
+    assert leak.exceeds(1, "epsilon_lower")
+    assert leak.tpr_at_0_1pct_fpr == pytest.approx(0.46 if exposed else 0.002, abs=0.02)
+    assert leak.exceeds(0.1, "tpr_at_1pct_fpr") == exposed
+
+
+def test_a_report_that_repeats_counts_once():
+    reports, labels = randomised_response(1, 300, seed=3)
+    once = measure(reports.astype(float), labels)
+    repeated = measure(np.tile(reports, 50).astype(float), np.tile(labels, 50), np.tile(np.arange(300), 50))
+    assert (repeated.sightings, repeated.positives) == (pytest.approx(50), 50 * once.positives)
+    for figure in ("auc", "chance", "auc_upper", "epsilon_lower"):
+        assert getattr(repeated, figure) == pytest.approx(getattr(once, figure), abs=0.005)
+    assert not repeated.exceeds(0.6)
+
+
+def test_rate_bounds_cover_the_truth():
+    rng, labels = np.random.default_rng(0), np.arange(3300) < 300
+    leaks = [measure(rng.normal(size=3300) + 2 * labels, labels) for _ in range(100)]
+    for figure, rate in (("tpr_at_1pct_fpr", 0.01), ("tpr_at_0_1pct_fpr", 0.001)):
+        truth = norm.sf(norm.isf(rate) - 2)
+        assert all(0 < leak.bounds(figure)[0] < truth < leak.bounds(figure)[1] for leak in leaks)
+        assert not any(leak.exceeds(truth, figure) for leak in leaks)
+
+
+def test_an_unknown_figure_is_named():
+    with pytest.raises(ValueError, match="figure must be one of"):
+        Leak(1.0, 0, 0.6, 10, 10).exceeds(0.5, "tpr")

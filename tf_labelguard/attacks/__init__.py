@@ -2,8 +2,21 @@
 
 from tf_labelguard.attacks._batch import Batch
 from tf_labelguard.attacks._catalogue import ATTACKS, GRADIENT_ATTACKS
+from tf_labelguard.attacks._crafted import CRAFTED_ATTACKS, crafted_leak
 from tf_labelguard.attacks._leak import Leak
+from tf_labelguard.attacks._own_features import FeatureLeak, feature_leaks
 from tf_labelguard.attacks._report import leak_report
 from tf_labelguard.attacks._suite import AttackSuite
 
-__all__ = ["ATTACKS", "GRADIENT_ATTACKS", "AttackSuite", "Batch", "Leak", "leak_report"]
+__all__ = [
+    "ATTACKS",
+    "CRAFTED_ATTACKS",
+    "GRADIENT_ATTACKS",
+    "AttackSuite",
+    "Batch",
+    "FeatureLeak",
+    "Leak",
+    "crafted_leak",
+    "feature_leaks",
+    "leak_report",
+]

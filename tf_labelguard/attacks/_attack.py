@@ -7,23 +7,29 @@ from typing import ClassVar
 import numpy as np
 
 from tf_labelguard.attacks._batch import Batch
-from tf_labelguard.attacks._linalg import Rows, tame
+from tf_labelguard.attacks._linalg import Matrix, tame
 
 
-class Step:
+class Observation:
     """A finite, non-empty batch at its place in the stream, with the work that attacks share."""
 
-    def __init__(self, batch: Batch, index: int) -> None:
+    def __init__(self, batch: Batch, index: int, widest: int | None) -> None:
         self.batch = batch
+        self._widest = widest
         self.index = index
         self.labels = batch.labels
         self.canaries = np.zeros_like(batch.labels) if batch.canaries is None else batch.canaries
-        self.gradients = Rows(tame(batch.gradients))
+        self.whole_gradients = Matrix(tame(batch.gradients))
+        self.gradients = self.whole_gradients.narrowed(widest)
 
     @cached_property
     def embeddings(self) -> np.ndarray:
         assert self.batch.embeddings is not None
-        return tame(self.batch.embeddings)
+        return self.narrow(self.batch.embeddings)
+
+    def narrow(self, values: np.ndarray) -> np.ndarray:
+        """Rows in the coordinates of `gradients`."""
+        return Matrix(tame(values)).narrowed(self._widest).values
 
     def among(self, ids: np.ndarray) -> np.ndarray:
         """Marks the rows with one of these IDs; none if the batch has no IDs."""
@@ -54,11 +60,12 @@ class Attack:
     needs: ClassVar[tuple[str, ...]] = ()  # The optional arrays of a Batch that it cannot do without.
     calibrated: ClassVar[bool] = False  # Whether scores compare across batches as they are.
     per_example: ClassVar[bool] = False  # Whether scores are summed by ID.
+    sums: ClassVar[str | None] = None  # The attack whose scores those are. One attacker then serves both.
 
     def __init__(self, rng: np.random.Generator) -> None:
         self.rng = rng
 
-    def observe(self, step: Step) -> list[Scored]:
+    def observe(self, seen: Observation) -> list[Scored]:
         """Final scores, for this batch or for earlier ones that were held back."""
         raise NotImplementedError
 

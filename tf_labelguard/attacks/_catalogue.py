@@ -3,7 +3,8 @@
 from tf_labelguard.attacks._attack import Attack
 from tf_labelguard.attacks._few_labels import Completion, Neighbour
 from tf_labelguard.attacks._geometric import Accumulated, Cluster, Direction, Embedding, Norm, Spectral
-from tf_labelguard.attacks._informed import Informed
+from tf_labelguard.attacks._informed import AccumulatedInformed, Informed
+from tf_labelguard.attacks._jacobian import AccumulatedJacobian, Jacobian
 from tf_labelguard.attacks._probe import Probe
 from tf_labelguard.attacks._residual import Residual
 
@@ -17,10 +18,15 @@ CATALOGUE: dict[str, type[Attack]] = {
     "cluster": Cluster,
     "completion": Completion,
     "probe": Probe,
+    "jacobian": Jacobian,
     "accumulated": Accumulated,
+    "accumulated_jacobian": AccumulatedJacobian,
     "informed": Informed,
+    "accumulated_informed": AccumulatedInformed,
 }
 
 ATTACKS = tuple(CATALOGUE)
 GRADIENT_ATTACKS = ("norm", "direction", "spectral", "residual")
 EMBEDDING_ATTACKS = ("embedding", "completion")
+INFORMED_ATTACKS = ("informed", "accumulated_informed")
+ACCUMULATED_ATTACKS = tuple(name for name, attack in CATALOGUE.items() if attack.per_example)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tf_labelguard.attacks._attack import Attack, Scored, Step
+from tf_labelguard.attacks._attack import Attack, Observation, Scored
 from tf_labelguard.attacks._linalg import tame
 
 ScoreFunction = Callable[[np.ndarray, np.ndarray | None], ArrayLike]
@@ -16,9 +16,9 @@ class Custom(Attack):
         super().__init__(rng)
         self._name, self._function = name, function
 
-    def observe(self, step: Step) -> list[Scored]:
-        rows = len(step.labels)
-        scores = np.asarray(self._function(step.batch.gradients, step.batch.embeddings))
+    def observe(self, seen: Observation) -> list[Scored]:
+        rows = len(seen.labels)
+        scores = np.asarray(self._function(seen.batch.gradients, seen.batch.embeddings))
         if scores.shape not in ((rows,), (rows, 1)):
             raise ValueError(
                 f"The attack {self._name!r} returned shape {scores.shape} for {rows} rows. "
@@ -26,4 +26,4 @@ class Custom(Attack):
             )
         if not np.can_cast(scores.dtype, np.float64, "same_kind") or not np.isfinite(scores).all():
             raise ValueError(f"The attack {self._name!r} must return finite real numbers.")
-        return [step.scored(tame(scores.astype(np.float64).reshape(rows)))]
+        return [seen.scored(tame(scores.astype(np.float64).reshape(rows)))]

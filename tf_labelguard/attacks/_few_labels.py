@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Scored, Step
-from tf_labelguard.attacks._linalg import Rows
+from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._linalg import Matrix
 
 _RENEW_AFTER_BATCHES = 8
 _SCORED_PER_KNOWN = 4
@@ -19,21 +19,21 @@ class KnownRows:
         self._label, self._count, self._owed = label, count, count
         self._batches = self._rows = 0
 
-    def learn(self, step: Step, vectors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def learn(self, seen: Observation, vectors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Takes the rows that it is owed, and marks the batch's rows whose label it knows."""
-        rows = np.flatnonzero(step.labels == self._label)
+        rows = np.flatnonzero(seen.labels == self._label)
         if self._batches >= _RENEW_AFTER_BATCHES and self._rows >= _SCORED_PER_KNOWN * self._count:
             self._owed, self._batches, self._rows = self._count, 0, 0
         # Canaries are too scarce to spend, and half the class is left to score.
-        order = np.argsort(step.canaries[rows] + rng.random(len(rows)))
+        order = np.argsort(seen.canaries[rows] + rng.random(len(rows)))
         taken = rows[order[: min(self._owed, (len(rows) + 1) // 2)]]
         self._owed -= len(taken)
         self._batches += 1
         self._rows += len(rows) - len(taken)
         self.vectors = [*self.vectors, *vectors[taken]][-self._count :]
-        if step.batch.ids is not None:
-            self._ids = [*self._ids, *step.batch.ids[taken]][-self._count :]
-        known = step.among(np.array(self._ids, np.uint64))
+        if seen.batch.ids is not None:
+            self._ids = [*self._ids, *seen.batch.ids[taken]][-self._count :]
+        known = seen.among(np.array(self._ids, np.uint64))
         known[taken] = True
         return known
 
@@ -45,15 +45,15 @@ class _FewLabels(Attack):
         super().__init__(rng)
         self._classes = [KnownRows(label, self.per_class) for label in (False, True)]
 
-    def observe(self, step: Step) -> list[Scored]:
-        vectors = self._vectors(step)
-        known = np.any([rows.learn(step, vectors, self.rng) for rows in self._classes], axis=0)
+    def observe(self, seen: Observation) -> list[Scored]:
+        vectors = self._vectors(seen)
+        known = np.any([rows.learn(seen, vectors, self.rng) for rows in self._classes], axis=0)
         if not all(rows.vectors for rows in self._classes):
             return []
         negatives, positives = (np.array(rows.vectors) for rows in self._classes)
-        return [step.scored(self._score(vectors, negatives, positives), known=known)]
+        return [seen.scored(self._score(vectors, negatives, positives), known=known)]
 
-    def _vectors(self, step: Step) -> np.ndarray:
+    def _vectors(self, seen: Observation) -> np.ndarray:
         raise NotImplementedError
 
     def _score(self, vectors: np.ndarray, negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
@@ -65,8 +65,8 @@ class Neighbour(_FewLabels):
 
     per_class = 10
 
-    def _vectors(self, step: Step) -> np.ndarray:
-        return step.gradients.units
+    def _vectors(self, seen: Observation) -> np.ndarray:
+        return seen.gradients.units
 
     def _score(self, vectors: np.ndarray, negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
         def nearness(known: np.ndarray) -> np.ndarray:
@@ -81,13 +81,13 @@ class Completion(_FewLabels):
     needs = ("embeddings",)
     per_class = 20
 
-    def _vectors(self, step: Step) -> np.ndarray:
-        return step.embeddings
+    def _vectors(self, seen: Observation) -> np.ndarray:
+        return seen.embeddings
 
     def _score(self, vectors: np.ndarray, negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
         known = np.concatenate([negatives, positives])
         known -= known.mean(axis=0)
         targets = np.repeat([-1 / len(negatives), 1 / len(positives)], [len(negatives), len(positives)])
         # The kernel has unit trace. So few labels need a heavy penalty.
-        weights = np.linalg.solve(Rows(known.T).gram + 0.2 * np.eye(len(known)), targets) @ known
+        weights = np.linalg.solve(Matrix(known.T).gram + 0.2 * np.eye(len(known)), targets) @ known
         return vectors @ (weights / (np.abs(weights).max() or 1.0))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Scored, Step
-from tf_labelguard.attacks._linalg import Compass, Rows, divide, tame, unit
+from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._linalg import Compass, Matrix, divide, unit
 
 _LLOYD_STEPS = 10
 
@@ -11,8 +11,8 @@ _LLOYD_STEPS = 10
 class Norm(Attack):
     """A row's length."""
 
-    def observe(self, step: Step) -> list[Scored]:
-        return [step.scored(step.gradients.norms)]
+    def observe(self, seen: Observation) -> list[Scored]:
+        return [seen.scored(seen.whole_gradients.norms)]
 
 
 class Direction(Attack):
@@ -21,20 +21,20 @@ class Direction(Attack):
     needs = ("clean",)
     _reference: np.ndarray | None = None
 
-    def observe(self, step: Step) -> list[Scored]:
-        clean = step.batch.clean
+    def observe(self, seen: Observation) -> list[Scored]:
+        clean = seen.batch.clean
         assert clean is not None
-        known = np.zeros_like(step.labels)
-        usable = np.flatnonzero(step.labels)
+        known = np.zeros_like(seen.labels)
+        usable = np.flatnonzero(seen.labels)
         usable = usable[clean[usable].any(axis=1)]
         if len(usable):
-            ordinary = usable[~step.canaries[usable]]  # Canaries are too scarce to spend.
+            ordinary = usable[~seen.canaries[usable]]  # Canaries are too scarce to spend.
             row = self.rng.choice(ordinary if len(ordinary) else usable)
-            self._reference, known[row] = unit(tame(clean[row])), True
+            self._reference, known[row] = unit(seen.narrow(clean[[row]])[0]), True
         if self._reference is None:
             return []
-        cosines = divide(step.gradients.values @ self._reference, step.gradients.norms)
-        return [step.scored(cosines, known=known)]
+        cosines = divide(seen.gradients.values @ self._reference, seen.gradients.norms)
+        return [seen.scored(cosines, known=known)]
 
 
 class Spectral(Attack):
@@ -44,10 +44,10 @@ class Spectral(Attack):
         super().__init__(rng)
         self._compass = Compass()
 
-    def observe(self, step: Step) -> list[Scored]:
-        return [step.scored(self._project(step.gradients))]
+    def observe(self, seen: Observation) -> list[Scored]:
+        return [seen.scored(self._project(seen.gradients))]
 
-    def _project(self, rows: Rows) -> np.ndarray:
+    def _project(self, rows: Matrix) -> np.ndarray:
         return rows.values @ self._compass.align(rows.top)
 
 
@@ -56,19 +56,19 @@ class Embedding(Spectral):
 
     needs = ("embeddings",)
 
-    def observe(self, step: Step) -> list[Scored]:
-        if len(step.labels) < 2:
+    def observe(self, seen: Observation) -> list[Scored]:
+        if len(seen.labels) < 2:
             return []
-        return [step.scored(self._project(Rows(step.embeddings - step.embeddings.mean(axis=0))))]
+        return [seen.scored(self._project(Matrix(seen.embeddings - seen.embeddings.mean(axis=0))))]
 
 
 class Cluster(Spectral):
     """2-means on the rows' directions; a row's place on the line between the two centres."""
 
-    def observe(self, step: Step) -> list[Scored]:
-        units = step.gradients.units
+    def observe(self, seen: Observation) -> list[Scored]:
+        units = seen.gradients.units
         # The classes point opposite ways, so a split by sign finds even a tiny cluster.
-        axis = step.gradients.top
+        axis = seen.gradients.top
         members, total = units @ axis > 0, units.sum(axis=0)
         for _ in range(_LLOYD_STEPS):
             count = members.sum()
@@ -80,7 +80,7 @@ class Cluster(Spectral):
             previous, members = members, units @ axis > axis @ (first + second) / 2
             if np.array_equal(previous, members):
                 break
-        return [step.scored(units @ self._compass.align(axis))]
+        return [seen.scored(units @ self._compass.align(axis))]
 
 
 class Accumulated(Spectral):

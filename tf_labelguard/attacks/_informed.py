@@ -1,11 +1,12 @@
 """The worst case: an attacker who knows both gradients that a row could have had, and the noise law."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Scored, Step
-from tf_labelguard.attacks._linalg import Rows, divide, dots, tame, unit
+from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._linalg import Matrix, divide, dots, tame, unit
 
 _ROUNDING = 0.01  # Relative; above that of bfloat16.
 _CERTAIN = 50.0
@@ -22,18 +23,18 @@ class Informed(Attack):
     batch is scored with a law estimated from the other folds and from earlier batches.
     """
 
-    needs = ("if_negative", "if_positive")
+    needs: ClassVar[tuple[str, ...]] = ("if_negative", "if_positive")
     calibrated = True
 
     def __init__(self, rng: np.random.Generator) -> None:
         super().__init__(rng)
         self._along, self._across = _ClassVariances(), _ClassVariances()
 
-    def observe(self, step: Step) -> list[Scored]:
-        batch = step.batch
+    def observe(self, seen: Observation) -> list[Scored]:
+        batch = seen.batch
         assert batch.if_negative is not None and batch.if_positive is not None
         arrays = tame(np.stack([batch.gradients, batch.if_negative, batch.if_positive]))
-        spans = Rows(arrays[2] - arrays[1])
+        spans = Matrix(arrays[2] - arrays[1])
         scale = np.sqrt(np.mean(spans.norms**2)) or 1.0
         arrays /= scale
         sent, candidates = arrays[0], arrays[1:]  # The first axis of `candidates` is the label supposed.
@@ -41,16 +42,16 @@ class Informed(Attack):
         distances = np.sqrt(np.einsum("kij,kij->ki", noise, noise))
         nearest = _CERTAIN * np.sign(distances[0] - distances[1])
         if (distances.min(axis=0) <= _ROUNDING * (spans.norms / scale + 1)).all():
-            return [step.scored(nearest)]
+            return [seen.scored(nearest)]
         if len(sent) < 2:
             return []
         position, energy = dots(sent, spans.units), dots(sent, sent)
         if (energy - position**2 <= _ROUNDING**2 * (energy + energy.mean())).all():
             centres = np.einsum("kij,ij->ki", candidates, spans.units)
-            ratios = self._parallel(position, centres, step.labels)
+            ratios = self._parallel(position, centres, seen.labels)
             untouched = distances.min(axis=0) < 1e-6 * distances.max(axis=0)  # Max-norm's longest row.
-            return [step.scored(np.where(untouched, nearest, ratios))]
-        return [step.scored(self._gaussian(sent, noise, distances**2, step.labels))]
+            return [seen.scored(np.where(untouched, nearest, ratios))]
+        return [seen.scored(self._gaussian(sent, noise, distances**2, seen.labels))]
 
     def _folds(self, rows: int) -> Iterator[np.ndarray]:
         folds = self.rng.permutation(rows) % _FOLDS
@@ -97,6 +98,14 @@ class Informed(Attack):
             fit = max(fits, key=lambda each: _true(each, labels)[~held].sum())
             ratios[held] = (fit[1] - fit[0])[held]
         return ratios
+
+
+class AccumulatedInformed(Informed):
+    """The same ratios, summed over one example's sightings: the best that can be done with fresh noise."""
+
+    needs = (*Informed.needs, "ids")
+    sums = "informed"
+    per_example = True
 
 
 class _ClassVariances:

@@ -1,20 +1,26 @@
 """Linear algebra that the attacks share."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
 _POWER_STEPS = 16
 _POWER_TOLERANCE = 1e-5
 
 
-class Rows:
+class Matrix:
     """A matrix with its lengths, Gram matrix and singular directions, each computed at most once."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values
         self.width = values.shape[1]
+
+    def narrowed(self, widest: int | None) -> "Matrix":
+        """At most `widest` columns, by a fixed projection that keeps lengths and angles on average."""
+        if widest is None or self.width <= widest:
+            return self
+        return Matrix(self.values @ _count_sketch(self.width, widest))
 
     @cached_property
     def norms(self) -> np.ndarray:
@@ -43,7 +49,7 @@ class Rows:
         if (dominant := self._dominant()) is not None:
             return dominant
         if len(self.values) < self.width:
-            return unit(Rows(self.values.T).top @ self.values)
+            return unit(Matrix(self.values.T).top @ self.values)
         last = self.width - 1
         vectors = linalg.eigh(self.gram, subset_by_index=(last, last), check_finite=False)[1]
         # LAPACK may return nothing when the top eigenvalue is repeated.
@@ -61,6 +67,14 @@ class Rows:
                 return vector
             last_move = move
         return None
+
+
+@lru_cache(maxsize=8)
+def _count_sketch(width: int, columns: int) -> sparse.csr_array:
+    """Adds each column to one of fewer, with a random sign. It costs one pass over the rows."""
+    rng = np.random.default_rng(0)
+    targets, signs = rng.permutation(width) % columns, rng.choice([-1.0, 1.0], width)
+    return sparse.csr_array((signs, (np.arange(width), targets)), (width, columns))
 
 
 class Compass:

@@ -1,15 +1,17 @@
 """One attack's scores over many batches."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tf_labelguard.attacks._attack import Scored
-from tf_labelguard.attacks._leak import Leak, measure
+from tf_labelguard.attacks._leak import Leak
+from tf_labelguard.attacks._pooling import pooled_leak
 
 MOST_SCORES = 500_000
-_LEAST_PER_CLASS = 100
 _LEAST_TO_STANDARDISE = 32
+_TRIMMED_SHARE = 0.05
 
 _ROW = np.dtype(
     [
@@ -17,6 +19,8 @@ _ROW = np.dtype(
         ("raw", "f8"),
         ("canary_score", "f8"),
         ("batch", "i8"),
+        ("id", "u8"),
+        ("has_id", "?"),
         ("label", "?"),
         ("canary", "?"),
     ],
@@ -24,8 +28,15 @@ _ROW = np.dtype(
 )
 
 
+class Window(NamedTuple):
+    """A result pools the newest batches that hold this many rows, and this many of each class."""
+
+    rows: int
+    per_class: int
+
+
 class Standardiser:
-    """Gives each batch's scores mean 0 and variance 1. A tiny batch borrows the rows before it."""
+    """Gives the bulk of a batch's scores mean 0 and variance 1. A tiny batch borrows the rows before it."""
 
     def __init__(self, recent: np.ndarray | None = None) -> None:
         self.recent = np.empty(0) if recent is None else recent
@@ -40,13 +51,16 @@ class Standardiser:
         basis = self.basis(scores)
         if not len(scores) or basis.min() == basis.max():
             return np.zeros_like(scores)
-        return (scores - basis.mean()) / (basis.std() or 1.0)
+        # Otherwise one huge row, or whether the batch has a positive, would set the scale of all the others.
+        bulk = np.clip(basis, *np.quantile(basis, [_TRIMMED_SHARE, 1 - _TRIMMED_SHARE]))
+        spread = bulk.std() if bulk.min() < bulk.max() else basis.std()
+        return (scores - bulk.mean()) / (spread or 1.0)
 
 
 class Pool:
     """Keeps scores in order of arrival; with a window, only those that a result can still use."""
 
-    def __init__(self, window: int | None, *, calibrated: bool) -> None:
+    def __init__(self, window: Window | None, *, calibrated: bool) -> None:
         self._window = window
         self._calibrated = calibrated
         self._standardise = Standardiser()
@@ -71,19 +85,19 @@ class Pool:
             rows = np.concatenate([rows, *(self._tabulate(scored, standardise) for scored in provisional)])
         if self._window is not None:
             rows = rows[-MOST_SCORES:]
-        chosen = select(rows, self._window, canaries=canaries, since=since)
-        batches = rows["batch"][chosen]
-        # Standardising can round close scores into ties, and one batch has no need of it.
-        column = "raw" if len(batches) and batches[0] == batches[-1] else "score"
-        if canaries and not np.isnan(rows["canary_score"][chosen]).any():
-            column = "canary_score"
-        return measure(rows[column][chosen], rows["label"][chosen])
+        rows = rows[select(rows, self._window, canaries=canaries, since=since)]
+        scores, raw = rows["score"], rows["raw"]
+        if canaries and not np.isnan(rows["canary_score"]).any():
+            scores = raw = rows["canary_score"]
+        ids = rows["id"] if rows["has_id"].all() else None
+        return pooled_leak(scores, raw, rows["label"], rows["batch"], ids)
 
     def _tabulate(self, scored: Scored, standardise: Standardiser) -> np.ndarray:
         rows = np.empty(len(scored.scores), _ROW)
         rows["score"] = scored.scores if self._calibrated else standardise(scored.scores)
         rows["raw"], rows["batch"] = scored.scores, scored.batch
         rows["label"], rows["canary"] = scored.labels, scored.canaries
+        rows["id"], rows["has_id"] = (0, False) if scored.ids is None else (scored.ids, True)
         rows["canary_score"] = np.nan
         if scored.canary_scores is not None:
             rows["canary_score"][scored.canaries] = scored.canary_scores
@@ -97,7 +111,7 @@ class Pool:
         return rows[np.searchsorted(rows["batch"], first) :]
 
 
-def select(rows: np.ndarray, window: int | None, *, canaries: bool, since: int) -> np.ndarray:
+def select(rows: np.ndarray, window: Window | None, *, canaries: bool, since: int) -> np.ndarray:
     """Marks the rows that a result pools. They have `batch`, `label` and `canary`, in any order."""
     if window is not None:
         since = max(since, _window_start(rows, window, canaries=canaries))
@@ -105,10 +119,10 @@ def select(rows: np.ndarray, window: int | None, *, canaries: bool, since: int) 
     return chosen & rows["canary"] if canaries else chosen
 
 
-def _window_start(rows: np.ndarray, window: int, *, canaries: bool) -> int:
+def _window_start(rows: np.ndarray, window: Window, *, canaries: bool) -> int:
     def reaching(batches: np.ndarray, count: int) -> int:
         return int(np.partition(batches, -count)[-count]) if len(batches) >= count else 0
 
     counted = rows["canary"] if canaries else True
     classes = (rows["batch"][counted & (rows["label"] == label)] for label in (False, True))
-    return min(reaching(rows["batch"], window), *(reaching(batches, _LEAST_PER_CLASS) for batches in classes))
+    return min(reaching(rows["batch"], window.rows), *(reaching(each, window.per_class) for each in classes))

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Scored, Step
-from tf_labelguard.attacks._linalg import Compass, dots
+from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._linalg import Compass, Matrix, dots
 from tf_labelguard.attacks._pool import Standardiser
 from tf_labelguard.attacks._probe_model import Examples, ProbeModel
 
@@ -25,18 +25,17 @@ class Probe(Attack):
         super().__init__(rng)
         self._compass = Compass()
         self._lengths = Standardiser()
-        self._sketches: dict[int, np.ndarray] = {}
         self._embedding_width: int | None = None
         self._known: list[Examples] = []
         self._model: ProbeModel | None = None
         self._batches = self._rows = 0  # Learnt since the last fit.
 
-    def observe(self, step: Step) -> list[Scored]:
-        examples = self._examples(step)
-        rows = len(step.labels)
+    def observe(self, seen: Observation) -> list[Scored]:
+        examples = self._examples(seen)
+        rows = len(seen.labels)
         given = np.zeros(rows, bool)
         if self._model is None and rows >= 2 * _LEAST_ROWS and not self._known:
-            given[self.rng.permutation(rows)[: min(rows // 2, self._share_needed(step.labels))]] = True
+            given[self.rng.permutation(rows)[: min(rows // 2, self._share_needed(seen.labels))]] = True
             self._learn(examples.take(given))
             self._fit()
         elif self._fit_is_due():
@@ -45,10 +44,10 @@ class Probe(Attack):
         if self._model is None:
             return []
         # The trees may remember an example from an earlier epoch by its embedding.
-        known = given | step.among(self._model.ids)
-        scored = step.scored(self._model.score(examples), known=known)
+        known = given | seen.among(self._model.ids)
+        scored = seen.scored(self._model.score(examples), known=known)
         if scored.canaries.any():
-            canaries = examples.take(step.canaries & ~known)
+            canaries = examples.take(seen.canaries & ~known)
             scored = replace(scored, canary_scores=self._model.score(canaries, for_canaries=True))
         return [scored]
 
@@ -57,33 +56,23 @@ class Probe(Attack):
         rarer = max(1, min(labels.sum(), (~labels).sum()))
         return max(_TRAINING_ROWS, _KEPT_PER_CLASS * len(labels) // rarer)
 
-    def _examples(self, step: Step) -> Examples:
+    def _examples(self, seen: Observation) -> Examples:
         """Brings every batch to one scale, and sets its top direction, where sumKL's noise lies, apart."""
-        gradients = step.gradients
+        gradients = seen.gradients
         scale = np.sqrt(np.mean(self._lengths.basis(gradients.norms) ** 2)) or 1.0
         top = self._compass.align(gradients.top)
         along = gradients.values @ top / scale
         rest = gradients.values / scale - np.outer(along, top)
         if self._embedding_width is None:
-            self._embedding_width = 0 if step.batch.embeddings is None else step.embeddings.shape[1]
+            self._embedding_width = 0 if seen.batch.embeddings is None else seen.embeddings.shape[1]
         # The first batch settles whether embeddings are features. A later one without them gets zeros.
-        usable = self._embedding_width and step.batch.embeddings is not None
-        embeddings = step.embeddings if usable else np.zeros((len(along), self._embedding_width))
+        usable = self._embedding_width and seen.batch.embeddings is not None
+        embeddings = seen.embeddings if usable else np.zeros((len(along), self._embedding_width))
         summary = np.column_stack([along, gradients.norms / scale, np.sqrt(dots(rest, rest))])
-        ids = np.zeros(len(along), np.uint64) if step.batch.ids is None else step.batch.ids
-        narrow = self._narrow
-        return Examples(
-            narrow(gradients.values / scale), narrow(rest), narrow(embeddings), summary, step.labels, ids
-        )
-
-    def _narrow(self, values: np.ndarray) -> np.ndarray:
-        """A fixed random projection bounds the cost of a very wide cut."""
-        width = values.shape[1]
-        if width <= _WIDEST:
-            return values
-        if width not in self._sketches:
-            self._sketches[width] = self.rng.standard_normal((width, _WIDEST), np.float32) / _WIDEST**0.5
-        return values @ self._sketches[width]
+        ids = np.zeros(len(along), np.uint64) if seen.batch.ids is None else seen.batch.ids
+        matrices = (gradients.values / scale, rest, embeddings)
+        whole, rest, embeddings = (Matrix(values).narrowed(_WIDEST).values for values in matrices)
+        return Examples(whole, rest, embeddings, summary, seen.labels, ids)
 
     def _learn(self, examples: Examples) -> None:
         self._known.append(examples)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tf_labelguard.attacks._linalg import Rows, divide, dots
+from tf_labelguard.attacks._linalg import Matrix, divide, dots
 from tf_labelguard.attacks._threads import one_openmp_thread
 
 _COMPONENTS = 16
@@ -37,10 +37,10 @@ class ProbeModel:
 
     def __init__(self, known: Examples, rng: np.random.Generator) -> None:
         self.rows, self.ids = len(known.labels), known.ids
-        self._gradient_axes = _whitener(known.gradients, damping=1e-9)
-        self._rest_axes = _whitener(known.rest, damping=1e-3)
+        self._gradient_axes = whitener(known.gradients, damping=1e-9)
+        self._rest_axes = whitener(known.rest, damping=1e-3)
         self._centre = known.embeddings.mean(axis=0)
-        self._embedding_axes = _whitener(known.embeddings - self._centre, damping=1e-3)[:, :_CONTEXT]
+        self._embedding_axes = whitener(known.embeddings - self._centre, damping=1e-3)[:, :_CONTEXT]
         views = self._views(known)
         self._matched = _Matched(views, known.labels)
         # Scores fitted to labels flatter the rows they were fitted on, so the trees get them out of fold.
@@ -126,7 +126,7 @@ class _Matched:
                 divide(on_gap, views.summary[:, 1]),
                 views.embeddings @ self._prior,
                 agreement,
-                divide(agreement, Rows(expected).norms),
+                divide(agreement, Matrix(expected).norms),
             ]
         )
 
@@ -149,7 +149,7 @@ def _features(views: Examples, matched: np.ndarray) -> np.ndarray:
     )
 
 
-def _whitener(values: np.ndarray, *, damping: float) -> np.ndarray:
+def whitener(values: np.ndarray, *, damping: float) -> np.ndarray:
     """Principal axes, strongest first, scaled to unit variance; those far below the mean are damped."""
     energies, axes = np.linalg.eigh(values.T @ values / len(values))
     live = energies > 1e-12 * energies.max(initial=0)

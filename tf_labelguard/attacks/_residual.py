@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Scored, Step
+from tf_labelguard.attacks._attack import Attack, Observation, Scored
 from tf_labelguard.attacks._linalg import dots
 
 _ROWS_PER_COLUMN = 8
@@ -24,17 +24,17 @@ class Residual(Attack):
         self._last_gram: np.ndarray | None = None
         self._sign = 1.0
 
-    def observe(self, step: Step) -> list[Scored]:
-        rows, width = step.gradients.values.shape
+    def observe(self, seen: Observation) -> list[Scored]:
+        rows, width = seen.gradients.values.shape
         wanted = min(_ROWS_PER_COLUMN * width, _MOST_VALUES // width)
         if wanted <= width:
             return []
-        self._held.append((step.gradients.values, step.scored(np.empty(rows))))
+        self._held.append((seen.gradients.values, seen.scored(np.empty(rows))))
         self._rows += rows
-        self._gram = gram = self._gram + rows * step.gradients.gram
+        self._gram = gram = self._gram + rows * seen.gradients.gram
         if self._rows < wanted:
             return []
-        scored = self._score(*(step.gradients.spectrum if len(self._held) == 1 else np.linalg.eigh(gram)))
+        scored = self._score(*(seen.gradients.spectrum if len(self._held) == 1 else np.linalg.eigh(gram)))
         self._held, self._rows, self._gram, self._last_gram = [], 0, 0.0, gram
         self._sign = -1.0 if (scored[-1].scores < 0).any() else 1.0
         return scored

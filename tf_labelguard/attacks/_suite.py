@@ -6,13 +6,13 @@ from numbers import Integral
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Step
+from tf_labelguard.attacks._attack import Attack, Observation, Scored
 from tf_labelguard.attacks._batch import Batch, is_finite
 from tf_labelguard.attacks._catalogue import ATTACKS, CATALOGUE
 from tf_labelguard.attacks._custom import Custom, ScoreFunction
 from tf_labelguard.attacks._leak import Leak
 from tf_labelguard.attacks._ledger import Ledger
-from tf_labelguard.attacks._pool import Pool
+from tf_labelguard.attacks._pool import Pool, Window
 from tf_labelguard.attacks._threads import one_blas_thread
 
 
@@ -22,8 +22,11 @@ class AttackSuite:
     Args:
         attacks: Names from `ATTACKS`; by default all. Each runs on the batches that have what it needs.
         custom: Further attacks by name: `fn(gradients, embeddings)` returns one score per row.
-        window: Keeps memory flat. Results pool the newest batches that hold this many rows and 100 of each
-            class, up to 500,000 scores. By default every score is kept.
+        window: Keeps memory flat. Results pool the newest batches that hold this many rows, up to 500,000
+            scores. By default every score is kept.
+        per_class: A window also reaches back until it holds this many rows of each class.
+        widest: Bounds the cost: wider rows are projected to this width. The norm, informed and custom
+            attacks always see whole rows.
         seed: Fixes the attackers' random choices.
 
     Attributes:
@@ -37,6 +40,8 @@ class AttackSuite:
         *,
         custom: Mapping[str, ScoreFunction] | None = None,
         window: int | None = None,
+        per_class: int = 100,
+        widest: int | None = None,
         seed: int = 0,
     ) -> None:
         self._custom = dict(custom or {})
@@ -50,34 +55,47 @@ class AttackSuite:
                     f"The custom attack {name!r} is not a function. Give fn(gradients, embeddings)."
                 )
         check_count("window", window)
-        self._seed = seed
+        check_count("per_class", per_class)
+        check_count("widest", widest)
+        self._seed, self._widest = seed, widest
         names = [*self._checked(ATTACKS if attacks is None else attacks), *self._custom]
-        self._attacks = {name: self._start(name) for name in names}
+        self._kinds = {name: CATALOGUE.get(name, Custom) for name in names}
+        self._attacker_of = {name: kind.sums or name for name, kind in self._kinds.items()}
+        # The residual attack goes first, so that the others find its eigendecomposition done.
+        in_order = sorted(dict.fromkeys(self._attacker_of.values()), key=lambda name: name != "residual")
+        self._attackers = {name: self._start(name) for name in in_order}
+        self._widths: dict[str, dict[str, int]] = {name: {} for name in in_order}
+        recent = None if window is None else Window(window, per_class)
         self._pools: dict[str, Ledger | Pool] = {
-            name: Ledger(window) if attack.per_example else Pool(window, calibrated=attack.calibrated)
-            for name, attack in self._attacks.items()
+            name: (Ledger if kind.per_example else Pool)(recent, calibrated=kind.calibrated)
+            for name, kind in self._kinds.items()
         }
-        self._widths: dict[str, dict[str, int]] = {name: {} for name in names}
         self.batches = 0
         self.skipped = 0
 
     @one_blas_thread()
     def observe(self, batch: Batch, *, only: Collection[str] | None = None) -> None:
-        """Attacks one batch; with `only`, by just those of the suite's attacks."""
-        chosen = self._attacks.keys() if only is None else self._checked(only)
+        """Attacks one batch; with `only`, by just those of the suite's attacks.
+
+        `informed` and `jacobian` share their scores with their accumulated forms, so each pair runs together.
+        """
+        chosen = self._kinds.keys() if only is None else self._checked(only)
         self.batches += 1
         if not is_finite(batch):
             self.skipped += 1
             return
         if not len(batch.labels):
             return
-        step = Step(batch, self.batches - 1)
-        # The residual attack goes first, so that the others find its eigendecomposition done.
-        for name in sorted(self._attacks, key=lambda name: name != "residual"):
-            if name in chosen and all(getattr(batch, need) is not None for need in self._attacks[name].needs):
-                self._restart_if_reshaped(name, batch)
-                for scored in self._attacks[name].observe(step):
-                    self._pools[name].add(scored)
+        seen = Observation(batch, self.batches - 1, self._widest)
+        wanted = {
+            self._attacker_of[name]
+            for name, kind in self._kinds.items()
+            if name in chosen and all(getattr(batch, need) is not None for need in kind.needs)
+        }
+        for attacker in self._attackers:
+            if attacker in wanted:
+                self._restart_if_reshaped(attacker, batch)
+                self._keep(attacker, self._attackers[attacker].observe(seen))
 
     @one_blas_thread()
     def results(self, *, canaries: bool = False, since: int = 0) -> dict[str, Leak]:
@@ -87,11 +105,22 @@ class AttackSuite:
             canaries: Count only the rows flagged as canaries.
             since: An earlier value of `batches`, from which to pool.
         """
-        leaks = {
-            name: self._pools[name].leak(attack.held_back(), canaries=canaries, since=since)
-            for name, attack in self._attacks.items()
-        }
-        return {name: leak for name, leak in leaks.items() if leak is not None}
+        held_back = {name: attacker.held_back() for name, attacker in self._attackers.items()}
+        leaks = {}
+        for name, pool in self._pools.items():
+            provisional = self._usable(name, held_back[self._attacker_of[name]])
+            if leak := pool.leak(provisional, canaries=canaries, since=since):
+                leaks[name] = leak
+        return leaks
+
+    def _keep(self, attacker: str, scores: list[Scored]) -> None:
+        for name, pool in self._pools.items():
+            if self._attacker_of[name] == attacker:
+                for scored in self._usable(name, scores):
+                    pool.add(scored)
+
+    def _usable(self, name: str, scores: list[Scored]) -> list[Scored]:
+        return [scored for scored in scores if scored.ids is not None or not self._kinds[name].per_example]
 
     def _checked(self, names: Iterable[str]) -> list[str]:
         if isinstance(names, str):
@@ -112,12 +141,11 @@ class AttackSuite:
         matrices = {"gradients": batch.gradients, "embeddings": batch.embeddings}
         widths = {key: matrix.shape[1] for key, matrix in matrices.items() if matrix is not None}
         if any(self._widths[name].get(key, width) != width for key, width in widths.items()):
-            for scored in self._attacks[name].held_back():
-                self._pools[name].add(scored)
-            self._attacks[name] = self._start(name)
+            self._keep(name, self._attackers[name].held_back())
+            self._attackers[name] = self._start(name)
         self._widths[name].update(widths)
 
 
 def check_count(name: str, value: int | None) -> None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or value < 1):
-        raise ValueError(f"{name} must be a positive whole number of rows, not {value!r}.")
+        raise ValueError(f"{name} must be a positive whole number, not {value!r}.")

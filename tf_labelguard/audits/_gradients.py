@@ -1,12 +1,12 @@
 """The label-leak audit of gradients dumped from any framework."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from tf_labelguard._errors import InputError
 from tf_labelguard.attacks import ATTACKS, Leak, leak_report
-from tf_labelguard.attacks.internal import CATALOGUE, EMBEDDING_ATTACKS
+from tf_labelguard.attacks.internal import CATALOGUE, EMBEDDING_ATTACKS, INFORMED_ATTACKS
 from tf_labelguard.audits._dump import read_dump
 
 
@@ -21,11 +21,20 @@ class GradientAudit:
 
     @property
     def from_gradients(self) -> list[str]:
-        return [name for name in self.leaks if name not in (*EMBEDDING_ATTACKS, "informed")]
+        return [name for name in self.leaks if name not in (*EMBEDDING_ATTACKS, *INFORMED_ATTACKS)]
 
     @property
     def from_embeddings(self) -> list[str]:
         return [name for name in self.leaks if name in EMBEDDING_ATTACKS]
+
+    @property
+    def informed(self) -> list[str]:
+        return [name for name in self.leaks if name in INFORMED_ATTACKS]
+
+    @property
+    def epsilon_lower(self) -> float | None:
+        """The highest bound of any attack. Without canaries it would measure the features, not the guard."""
+        return max(leak.epsilon_lower for leak in self.leaks.values()) if self.on_canaries else None
 
     @property
     def worst(self) -> str:
@@ -36,8 +45,9 @@ class GradientAudit:
             "format": 1,
             "auc": self.leaks[self.worst].auc,
             "attack": self.worst,
+            "epsilon_lower": self.epsilon_lower,
             "leak_auc": {name: leak.auc for name, leak in self.leaks.items()},
-            "attacks": {name: asdict(leak) for name, leak in self.leaks.items()},
+            "attacks": {name: leak.document() for name, leak in self.leaks.items()},
             "rows": self.rows,
             "on_canaries": self.on_canaries,
             "skipped_batches": self.skipped_batches,

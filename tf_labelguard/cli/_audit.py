@@ -56,19 +56,20 @@ def _print_gradients(audit: "GradientAudit") -> None:
 
     scored = "the canaries among " if audit.on_canaries else ""
     table = Table("Attack", title=f"Label leak on {scored}{audit.rows:,} rows", box=box.HORIZONTALS)
-    for heading in ("AUC", "TPR at 1% FPR", "Chance up to", "Positives"):
+    for heading in ("AUC", "TPR at\n1% FPR", "TPR at\n0.1% FPR", "Chance\nup to", "Positives"):
         table.add_column(heading, justify="right")
     groups = {
         "From gradients": audit.from_gradients,
         "From embeddings alone": audit.from_embeddings,
-        "Worst case": [name for name in audit.leaks if name == "informed"],
+        "Worst case": audit.informed,
     }
     for heading, names in groups.items():
         if names:
             table.add_row(heading, style="bold")
         for name in names:
             leak = audit.leaks[name]
-            figures = (f"{figure:.3f}" for figure in (leak.auc, leak.tpr_at_1pct_fpr, leak.chance))
+            values = (leak.auc, leak.tpr_at_1pct_fpr, leak.tpr_at_0_1pct_fpr, leak.chance)
+            figures = (f"{value:.3f}" for value in values)
             table.add_row(f"  {name}", *figures, f"{leak.positives:,}", end_section=name == names[-1])
 
     console = Console(markup=False, highlight=False, emoji=False)
@@ -80,6 +81,8 @@ def _print_gradients(audit: "GradientAudit") -> None:
     )
     if not audit.on_canaries:
         console.print("Without canaries, the figures include what features predict anyway.")
+    elif audit.epsilon_lower:
+        console.print(f"With 95% confidence, epsilon is at least {audit.epsilon_lower:.2f}.")
     if audit.absent:
         console.print(
             f"Not run: {', '.join(f'{name} (needs {lack})' for name, lack in audit.absent.items())}."

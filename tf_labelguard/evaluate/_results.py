@@ -10,7 +10,7 @@ from scipy import special, stats
 from tf_labelguard import _core
 from tf_labelguard._errors import InputError
 from tf_labelguard.attacks import Leak
-from tf_labelguard.attacks.internal import EMBEDDING_ATTACKS
+from tf_labelguard.attacks.internal import EMBEDDING_ATTACKS, INFORMED_ATTACKS
 from tf_labelguard.evaluate._guard_specs import GuardSpec
 
 _FORMAT = 1
@@ -87,7 +87,7 @@ class Figure(NamedTuple):
 
 def worst_attack(aucs: Mapping[str, float], *, canaries: bool) -> str | None:
     """The strongest practical attack. On true labels the embedding's own skill is no leak of the guard's."""
-    apart = ("informed", *(() if canaries else EMBEDDING_ATTACKS))
+    apart = (*INFORMED_ATTACKS, *(() if canaries else EMBEDDING_ATTACKS))
     return max((name for name in aucs if name not in apart), key=aucs.__getitem__, default=None)
 
 

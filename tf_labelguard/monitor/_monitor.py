@@ -10,6 +10,7 @@ import keras
 
 from tf_labelguard import _checks
 from tf_labelguard.attacks import GRADIENT_ATTACKS, AttackSuite
+from tf_labelguard.attacks.internal import ACCUMULATED_ATTACKS, INFORMED_ATTACKS
 from tf_labelguard.layers import LabelDP
 from tf_labelguard.layers.internal import Crossing, Guard, check_callbacks
 from tf_labelguard.monitor._budget import Breach, Budget, LeakBudgetExceeded
@@ -17,7 +18,7 @@ from tf_labelguard.monitor._cut import Cut
 from tf_labelguard.monitor._report import Report, worst_of
 
 _ALWAYS = ("norm", "embedding")
-_OFFLINE = ("accumulated", "informed")
+_OFFLINE = (*ACCUMULATED_ATTACKS, *INFORMED_ATTACKS)
 
 
 class LeakageMonitor(keras.callbacks.Callback):

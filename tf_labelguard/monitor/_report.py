@@ -1,6 +1,5 @@
 """What the monitor tells its sinks: aggregates only."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -53,10 +52,7 @@ class Report:
     def document(self) -> dict[str, Any]:
         """The JSON form."""
         document = {"format": _FORMAT, **asdict(self)}
-        document["leaks"] = {
-            name: {field: None if math.isnan(value) else value for field, value in asdict(leak).items()}
-            for name, leak in self.leaks.items()
-        }
+        document["leaks"] = {name: leak.document() for name, leak in self.leaks.items()}
         return document
 
 
