@@ -1,0 +1,190 @@
+"""Fits a logistic model on tokens to noisy counts. All of it is post-processing: no true label comes here.
+
+The likelihood needs labels only through each token's count of positives. A token's weight has a normal
+prior, whose mean follows how common the token is. The prior's mean and variance are estimated for each
+column from the same noisy counts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, logit
+
+from tf_labelguard._errors import InputError
+from tf_labelguard.pooling._noise import GRID
+from tf_labelguard.pooling._release import Release
+from tf_labelguard.pooling._tokens import distinct, find, token_columns
+
+_ROUNDS = 3
+_MOST_STEPS = 15  # In each round. A step is one pass over the rows.
+_PRIOR_VARIANCES = np.geomspace(1e-3, 10, 41)
+_SLOPE_PRECISION = 25.0
+_LEAST_CURVATURE = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class SoftLabeller:
+    """Maps groups to private soft labels: the sigmoid of `intercept` plus one weight for each column.
+
+    Attributes:
+        columns: The names of the groups, in the order of the next three.
+        tokens: Each column's tokens, as sorted int64.
+        weights: Their weights.
+        unseen: Each column's weight for a token that was not counted.
+        positive_rate: The share of positives, from the noisy totals.
+        assumptions: What the guarantee rests on, for a statement.
+    """
+
+    columns: list[str]
+    tokens: list[np.ndarray] = field(repr=False)
+    weights: list[np.ndarray] = field(repr=False)
+    unseen: list[float]
+    intercept: float
+    positive_rate: float
+    assumptions: tuple[str, ...] = ()
+
+    def __call__(self, groups: Any) -> np.ndarray:
+        columns = token_columns(groups)
+        if list(columns) != self.columns:
+            raise InputError(
+                f"The groups that were pooled are {self.columns}, but these are {list(columns)}."
+            )
+        logits: Any = self.intercept
+        for k, column in enumerate(columns.values()):
+            places, is_known = find(self.tokens[k], column)
+            logits = logits + np.where(is_known, self.weights[k][places], self.unseen[k])
+        return expit(logits).astype(np.float32)
+
+
+class _Counts:
+    """The sum of several releases, over the tokens of all columns one after another."""
+
+    def __init__(self, releases: Sequence[Release]) -> None:
+        self._releases = releases
+        self.tokens = [np.empty(0, np.int64) for _ in releases[0].header.columns]
+        for release in releases:
+            self.tokens = [
+                distinct(a, b["token"]) for a, b in zip(self.tokens, release.tokens(), strict=True)
+            ]
+        self.offsets = np.cumsum([0, *map(len, self.tokens)])
+        self.rows, self.positives, self.noise = np.zeros((3, self.offsets[-1]))
+        self.all_rows = sum(release.header.rows for release in releases)
+        total = 0.0
+        for release in releases:
+            columns, header, places = release.tokens(), release.header, self._places(release)
+            self.rows[places] += np.concatenate([column["rows"] for column in columns])
+            self.positives[places] += np.concatenate([column["noisy"] for column in columns]) / GRID
+            self.noise[places] += np.repeat(header.variances[:-1], header.sizes)
+            # Each column's counts add up to the total too, with the noise of all its tokens.
+            sums = [*(column["noisy"].sum() for column in columns), header.noisy_total]
+            total += np.average(sums, weights=1 / np.multiply(header.variances, [*header.sizes, 1])) / GRID
+        self.total = float(np.clip(total, 0.5, self.all_rows - 0.5))
+
+    def _places(self, release: Release) -> np.ndarray | slice:
+        if sum(release.header.sizes) == self.offsets[-1]:
+            return slice(None)
+        columns = zip(self.offsets, self.tokens, release.tokens(), strict=False)
+        return np.concatenate([at + np.searchsorted(known, own["token"]) for at, known, own in columns])
+
+    def expect(
+        self, intercept: float, weights: np.ndarray, power: int = 0
+    ) -> tuple[float, float, np.ndarray]:
+        """One pass. The sums of log(1 + odds) and of p, and each token's sum of p (1 - p) ** power."""
+        loss, total, by_token = 0.0, 0.0, np.zeros(len(weights))
+        for release in self._releases:
+            places = self._places(release)
+            own_weights = weights[places]
+            own_sums = np.zeros(len(own_weights))
+            for rows in release.rows():
+                columns = np.ascontiguousarray(rows.T, np.intp)
+                logits = intercept + own_weights[columns].sum(axis=0)
+                p = expit(logits)
+                loss, total = loss + np.logaddexp(0, logits).sum(), total + p.sum()
+                terms = p * (1 - p) if power else p
+                for column in columns:
+                    np.add.at(own_sums, column, terms)
+            by_token[places] += own_sums
+        return loss, total, by_token
+
+
+def fit(releases: Sequence[Release], assumptions: tuple[str, ...]) -> SoftLabeller:
+    """Holds a few numbers for each token, and one batch of rows."""
+    counts = _Counts(releases)
+    columns = [slice(*ends) for ends in zip(counts.offsets, counts.offsets[1:], strict=False)]
+    rate = counts.total / counts.all_rows
+    intercept, weights = float(logit(rate)), np.zeros(len(counts.rows))
+    means, variances = np.zeros_like(weights), np.full_like(weights, _usual_variance(len(columns)))
+    curvature = counts.rows * rate * (1 - rate)
+    for finished in range(_ROUNDS):
+        if finished:
+            expected, curvature = (counts.expect(intercept, weights, power)[2] for power in (0, 1))
+            curvature = np.maximum(curvature, _LEAST_CURVATURE)
+            # What each token's own count says of its weight, and the variance of that.
+            alone = weights + (counts.positives - expected) / curvature
+            error = (curvature + counts.noise) / curvature**2
+            for k in columns:
+                means[k], variances[k] = _prior(
+                    alone[k], error[k], counts.rows[k], variances[k][0], _usual_variance(len(columns))
+                )
+        # Noise makes a count worth fewer rows, which is the same as a stronger prior.
+        ridge = (1 + counts.noise / curvature) / variances
+        intercept, weights = _minimise(counts, intercept, weights, means, ridge, curvature)
+    unseen = [float(means[k][counts.rows[k].argmin()]) for k in columns]
+    names = releases[0].header.columns
+    return SoftLabeller(
+        names, counts.tokens, [weights[k] for k in columns], unseen, intercept, rate, assumptions
+    )
+
+
+def _usual_variance(columns: int) -> float:
+    """The more columns there are, the less each explains."""
+    return min(0.5, 2 / columns)
+
+
+def _prior(
+    alone: np.ndarray, error: np.ndarray, rows: np.ndarray, variance: float, usual_variance: float
+) -> tuple[np.ndarray, float]:
+    """Empirical Bayes for one column: each token's prior mean, and the variance about it."""
+    precision = 1 / (variance + error)
+    commonness = np.log(rows) - np.average(np.log(rows), weights=precision)
+    slope = np.sum(precision * commonness * alone) / (np.sum(precision * commonness**2) + _SLOPE_PRECISION)
+    squares = (alone - np.average(alone, weights=precision) - slope * commonness) ** 2
+
+    def surprise(candidate: float) -> float:
+        spread = candidate + error
+        return np.sum(np.log(spread) + squares / spread) + np.log(candidate / usual_variance) ** 2
+
+    return slope * commonness, float(min(_PRIOR_VARIANCES, key=surprise))
+
+
+def _minimise(
+    counts: _Counts,
+    intercept: float,
+    weights: np.ndarray,
+    means: np.ndarray,
+    ridge: np.ndarray,
+    curvature: np.ndarray,
+) -> tuple[float, np.ndarray]:
+    """L-BFGS on the convex penalised likelihood, with each unknown scaled by its curvature."""
+    from scipy.optimize import minimize
+
+    scale = np.append(curvature + ridge, counts.total * (1 - counts.total / counts.all_rows)) ** -0.5
+    start = np.append(weights, intercept)
+
+    def objective(step: np.ndarray) -> tuple[float, np.ndarray]:
+        point = start + scale * step
+        w, b = point[:-1], point[-1]
+        loss, total, expected = counts.expect(b, w)
+        loss += np.sum(ridge * (w - means) ** 2 / 2 - counts.positives * w) - counts.total * b
+        return loss, scale * np.append(
+            expected - counts.positives + ridge * (w - means), total - counts.total
+        )
+
+    options = {"maxiter": _MOST_STEPS, "maxcor": 5, "gtol": 1e-2, "ftol": 0}
+    best = (
+        start
+        + scale * minimize(objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options).x
+    )
+    return float(best[-1]), best[:-1]
