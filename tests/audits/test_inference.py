@@ -11,7 +11,7 @@ from stored_results import lost_keys
 
 from tf_labelguard import audits, serving
 from tf_labelguard._errors import InputError
-from tf_labelguard.audits._result import findings
+from tf_labelguard.audits._finding import findings
 from tf_labelguard.cli import main
 
 RNG = np.random.default_rng(0)

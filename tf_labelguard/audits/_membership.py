@@ -10,9 +10,10 @@ from tf_labelguard import _checks
 from tf_labelguard._errors import InputError
 from tf_labelguard._fitting import quietly
 from tf_labelguard.audits import _socinf
+from tf_labelguard.audits._finding import Rows, aucs, findings
 from tf_labelguard.audits._learners import attack_model
 from tf_labelguard.audits._records import Records, Vectoriser, require_alike, require_disjoint
-from tf_labelguard.audits._result import Audit, Rows, aucs, findings
+from tf_labelguard.audits._result import Audit
 from tf_labelguard.audits._targets import query
 
 _LEAST_MEMBERS, _LEAST_BUDGET = 100, 1000

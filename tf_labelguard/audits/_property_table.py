@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard import tiprdc
+from tf_labelguard.audits._finding import aucs
 from tf_labelguard.audits._property import audit_embedding_rows, audit_property, halves
-from tf_labelguard.audits._result import Audit, aucs
+from tf_labelguard.audits._result import Audit
 from tf_labelguard.evaluate._dataset import Dataset, Task, prepare
 from tf_labelguard.evaluate._guard_specs import GuardSpec, parse_guard
 from tf_labelguard.evaluate._model import build_guard

@@ -92,7 +92,7 @@ def _run(audit: Callable[[argparse.Namespace], "Audit"], arguments: argparse.Nam
     result = audit(arguments)
     from tf_labelguard.audits.internal import text_tables
 
-    for title, rows in text_tables(result).items():
+    for title, rows in text_tables(result.attacks, result.tables).items():
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
         print(title, *lines, "", sep="\n")
