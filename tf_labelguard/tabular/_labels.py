@@ -101,7 +101,7 @@ def _usual_positive(label: str, texts: list[str]) -> str:
         )
     raise InputError(
         f"The label {label!r} has {_describe(texts)}, not two. Say which are positive with "
-        "--positive A,B or --positive '>=NUMBER', or name another column."
+        "--positive A,B or --positive '>=NUMBER', name another column, or remove a row of totals."
     )
 
 
