@@ -13,7 +13,7 @@ import numpy as np
 
 from tf_labelguard._errors import InputError
 from tf_labelguard.pooling._release import BATCH_CELLS, EXAMPLE, INDEX
-from tf_labelguard.pooling._tokens import as_tokens, distinct, row_hashes, token_columns
+from tf_labelguard.pooling._tokens import as_tokens, distinct, find, row_hashes, token_columns
 
 MOST_TOKENS = 50_000_000
 
@@ -92,7 +92,7 @@ class Spool:
         with rows_path.open("wb") as file:
             for records in self._batches(chosen):
                 columns = zip(vocabularies, records["tokens"].T, strict=True)
-                places = np.stack([np.searchsorted(*column) for column in columns], axis=1) + offsets[:-1]
+                places = np.stack([find(*column)[0] for column in columns], axis=1) + offsets[:-1]
                 np.add.at(rows, places.ravel(), 1)
                 np.add.at(positives, places[records["label"] == 1].ravel(), 1)
                 file.write(places.astype(INDEX).tobytes())

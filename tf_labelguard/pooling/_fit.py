@@ -17,8 +17,7 @@ from tf_labelguard.pooling._noise import GRID
 from tf_labelguard.pooling._release import Release
 from tf_labelguard.pooling._tokens import distinct, find, token_columns
 
-_ROUNDS = 3
-_MOST_STEPS = 15  # In each round. A step is one pass over the rows.
+_MOST_STEPS = (7, 7, 12)  # In each round of estimating the prior. A step is one pass over the rows.
 _PRIOR_VARIANCES = np.geomspace(1e-3, 10, 41)
 _SLOPE_PRECISION = 25.0
 _LEAST_CURVATURE = 1e-9
@@ -117,7 +116,7 @@ def fit(releases: Sequence[Release], assumptions: tuple[str, ...]) -> SoftLabell
     intercept, weights = float(logit(rate)), np.zeros(len(counts.rows))
     means, variances = np.zeros_like(weights), np.full_like(weights, _usual_variance(len(columns)))
     curvature = counts.rows * rate * (1 - rate)
-    for finished in range(_ROUNDS):
+    for finished, steps in enumerate(_MOST_STEPS):
         if finished:
             expected, curvature = (counts.expect(intercept, weights, power)[2] for power in (0, 1))
             curvature = np.maximum(curvature, _LEAST_CURVATURE)
@@ -130,7 +129,7 @@ def fit(releases: Sequence[Release], assumptions: tuple[str, ...]) -> SoftLabell
                 )
         # Noise makes a count worth fewer rows, which is the same as a stronger prior.
         ridge = (1 + counts.noise / curvature) / variances
-        intercept, weights = _minimise(counts, intercept, weights, means, ridge, curvature)
+        intercept, weights = _minimise(counts, intercept, weights, means, ridge, curvature, steps)
     unseen = [float(means[k][counts.rows[k].argmin()]) for k in columns]
     names = releases[0].header.columns
     return SoftLabeller(
@@ -166,6 +165,7 @@ def _minimise(
     means: np.ndarray,
     ridge: np.ndarray,
     curvature: np.ndarray,
+    steps: int,
 ) -> tuple[float, np.ndarray]:
     """L-BFGS on the convex penalised likelihood, with each unknown scaled by its curvature."""
     from scipy.optimize import minimize
@@ -182,7 +182,7 @@ def _minimise(
             expected - counts.positives + ridge * (w - means), total - counts.total
         )
 
-    options = {"maxiter": _MOST_STEPS, "maxcor": 5, "gtol": 1e-2, "ftol": 0}
+    options = {"maxiter": steps, "maxcor": 5, "gtol": 1e-2, "ftol": 0}
     best = (
         start
         + scale * minimize(objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options).x

@@ -70,7 +70,8 @@ def row_hashes(tokens: np.ndarray) -> np.ndarray:
 
 def find(known: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The places of `wanted` in the sorted and non-empty `known`, and which of them are there."""
-    places = np.searchsorted(known, wanted).clip(max=len(known) - 1)
+    order, places = np.argsort(wanted), np.empty(len(wanted), np.intp)  # Searches in order stay in the cache.
+    places[order] = np.searchsorted(known, wanted[order]).clip(max=len(known) - 1)
     return places, known[places] == wanted
 
 
