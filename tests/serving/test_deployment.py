@@ -63,7 +63,7 @@ def test_the_batching_parameters():
     (pool := descriptor_pool.Default()).Add(file)
     message = message_factory.GetMessageClass(pool.FindMessageTypeByName("BatchingParameters"))
     parameters = text_format.Parse((FOLDER / "batching.config").read_text(), message())
-    # TF Serving refuses a request over max_batch_size even when it splits, and one that its queue cannot hold.
+    # TF Serving refuses a request over max_batch_size even if it splits, or over its queue's size.
     assert parameters.enable_large_batch_splitting.value
     queue_rows = parameters.max_enqueued_batches.value * parameters.max_execution_batch_size.value
     assert MOST_ROWS == parameters.max_batch_size.value < queue_rows

@@ -41,7 +41,7 @@ def derive_seeds(key: bytes | str, record_ids: Iterable[Any]) -> np.ndarray:
 
 def _id_bytes(record_id: Any) -> bytes:
     if isinstance(record_id, float | np.floating) and float(record_id).is_integer():
-        if np.spacing(abs(record_id)) > 1:
+        if np.spacing(np.abs(record_id)) > 1:
             raise ValueError("A record ID is a float too large to be exact. Give IDs as integers or text.")
         record_id = int(record_id)
     if isinstance(record_id, numbers.Integral):
