@@ -12,12 +12,12 @@ from tf_labelguard._errors import InputError
 Database = duckdb.DuckDBPyConnection
 
 
-def connect(folder: Path, *, megabytes: int | None, threads: int) -> Database:
-    """With `megabytes`, the database lies in `folder` and keeps to that memory and to `threads`."""
+def connect(folder: Path, *, on_disk: bool, threads: int) -> Database:
+    """With `on_disk`, the database lies in `folder`, and keeps to 1 GB and to `threads`."""
     database = duckdb.connect(
-        os.path.join(folder, "table.duckdb") if megabytes else ":memory:",
+        os.path.join(folder, "table.duckdb") if on_disk else ":memory:",
         config={
-            **({"memory_limit": f"{megabytes}MB", "threads": threads} if megabytes else {}),
+            **({"memory_limit": "1GB", "threads": threads} if on_disk else {}),
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "python_enable_replacements": False,
@@ -28,6 +28,11 @@ def connect(folder: Path, *, megabytes: int | None, threads: int) -> Database:
         "SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false; "
         "SET GLOBAL enable_external_file_cache = false"
     )
+
+
+def limit_memory(database: Database, columns: int) -> None:
+    """DuckDB fills whatever it is allowed with cached rows, so this allows what one row group needs."""
+    database.execute(f"SET memory_limit = '{160 + 6 * columns}MB'")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tf_labelguard._errors import InputError
-from tf_labelguard.tabular._database import Database, literal, plain_errors
+from tf_labelguard.tabular._database import Database, limit_memory, literal, plain_errors
 from tf_labelguard.tabular._layout import DELIMITERS, Layout, explain_failure, find_layout
 from tf_labelguard.tabular._parts import Part
 from tf_labelguard.tabular._table import listing
@@ -30,7 +30,13 @@ class Loaded(NamedTuple):
 
 
 def load(
-    database: Database, parts: list[Part], staged: list[Path], columns: Sequence[str] | None, notes: list[str]
+    database: Database,
+    parts: list[Part],
+    staged: list[Path],
+    columns: Sequence[str] | None,
+    notes: list[str],
+    *,
+    small_memory: bool,
 ) -> Loaded:
     """`staged` holds each part's plain copy, in a folder named by the part's index."""
     formats = {copy.suffix: part.path for part, copy in zip(parts, staged, strict=True)}
@@ -40,7 +46,12 @@ def load(
             "Move one, or choose the parts with a pattern such as 'log/**/*.parquet'."
         )
     if ".csv" in formats:
-        return _load_text(database, parts, staged, columns, notes)
+        layouts = [
+            find_layout(part.path, copy, columns, notes) for part, copy in zip(parts, staged, strict=True)
+        ]
+        if small_memory:  # Parquet is read in place, and is not cached.
+            limit_memory(database, len(layouts[0].names))
+        return _load_text(database, parts, staged, layouts, notes)
     if columns is not None:
         raise InputError(f"{parts[0].path} is a Parquet file, which names its columns. Leave out --columns.")
     notes.append("The file is Parquet." if len(parts) == 1 else "The parts are Parquet.")
@@ -77,9 +88,8 @@ def _partition_keys(parts: list[Part], names: list[str]) -> list[str]:
 
 
 def _load_text(
-    database: Database, parts: list[Part], staged: list[Path], columns: Sequence[str] | None, notes: list[str]
+    database: Database, parts: list[Part], staged: list[Path], layouts: list[Layout], notes: list[str]
 ) -> Loaded:
-    layouts = [find_layout(part.path, copy, columns, notes) for part, copy in zip(parts, staged, strict=True)]
     first = layouts[0]
     for part, layout in zip(parts, layouts, strict=True):
         _check_names(part, layout.names, parts[0], first.names)

@@ -24,7 +24,6 @@ from tf_labelguard.tabular._source import stage
 from tf_labelguard.tabular._table import Column, Table, listing, require_columns, require_names
 
 _LARGE_BYTES = 2**27
-_SMALL_MEGABYTES = 400
 _BATCH_ROWS = 2**16
 _NARROW = 50  # DuckDB takes time for every column of a relation in every query, used or not.
 
@@ -81,10 +80,9 @@ def open_table(
         folder = Path(temporary)
         staged = [stage(part.path, folder / str(index), notes) for index, part in enumerate(parts)]
         large = sum(copy.stat().st_size for copy in staged) > _LARGE_BYTES
-        megabytes = _SMALL_MEGABYTES if small_memory else 1000 if large else None
-        with connect(folder, megabytes=megabytes, threads=1 if small_memory else 2) as database:
+        with connect(folder, on_disk=small_memory or large, threads=1 if small_memory else 2) as database:
             with plain_errors(path):
-                loaded = load(database, parts, staged, columns, notes)
+                loaded = load(database, parts, staged, columns, notes, small_memory=small_memory)
                 source = TableSource(path, database, list(dict.fromkeys(notes)), tuple(drop))
                 hex_ids = _criteo_ids(loaded.layout) if loaded.layout and columns else []
                 source._decide(loaded, categorical, hex_ids, inputs or {})
