@@ -1,4 +1,4 @@
-"""TIPRDC on real data: `extractors.py adult|race|faces|reviews`. Figures are the best fresh model's AUC."""
+"""TIPRDC on images and text: `extractors.py faces|reviews`. Figures are the best fresh model's AUC."""
 
 import csv
 import gzip
@@ -6,34 +6,17 @@ import io
 import os
 import sys
 import tarfile
-import tempfile
 from pathlib import Path
 
 import keras
 import numpy as np
-import public_data
+import tensorflow as tf
 from PIL import Image
 
 from tf_labelguard import tiprdc
-from tf_labelguard.tabular import class_labels
 from tf_labelguard.tiprdc import TIPRDC, Recipe, baselines
-from tf_labelguard.tiprdc._tables import Job, Plan
 
 DATA = Path(os.environ["LABELGUARD_DATA"])
-
-
-def on_adult(private: str, task: str, positive: str | None, runs: list[tuple[str, float, int]]) -> None:
-    table = public_data.adult()
-    u, y = class_labels(table, private, positive, "", ""), class_labels(table, task, None, "", "")
-    inputs = [name for name in table.columns if name not in (private, task)]
-    for recipe, budget, seed in runs:
-        job = Job(table, inputs, {private: u}, y, Plan(recipe, [budget], budget, None, 16, 3000, seed))
-        with tempfile.TemporaryDirectory() as folder:
-            result = job.run(Path(folder), lambda text: None)
-        figures = [
-            f"{part[name]:.3f}" for part in (result, result["raw"]) for name in ("attacker_auc", "task_auc")
-        ]
-        print(f"{private} {task} {recipe} seed {seed}: attacker, task, raw attacker, raw task", *figures)
 
 
 def compare(
@@ -49,14 +32,17 @@ def compare(
         "Encoder": codes,
     }
     shared["Hybrid"] = baselines.hybrid(codes, train)
+    leaks = {}
     for name, model in models.items():
         model.compile()
         model.fit(x[train], u[train], verbose=0, **fit)
         seeds = np.random.default_rng(0).integers(2**63, size=(len(x), 2))
         shared[name] = model.release()({"x": x, "noise_seed": seeds})["features"].numpy()
+        release = tf.function(model.release(), reduce_retracing=True)
+        leaks[name] = tiprdc.judge_release(release, x[train], u[train], x[test], u[test])["attacker_auc"]
     for name, z in shared.items():
         aucs = [max(tiprdc.judge(z[train], t[train], z[test], t[test]).values()) for t in (u, y)]
-        rebuilt = ""
+        aucs[0], rebuilt = max(aucs[0], leaks.get(name, 0)), ""
         if x.ndim == 4 and name.startswith(("Enc", "TIP")):
             rebuilt = f"{baselines.reconstruction_error(z, x, train, test):.2f}"
         print(f"| {name} | {aucs[0]:.3f} | {aucs[1]:.3f} | {rebuilt}")
@@ -103,12 +89,6 @@ def reviews() -> None:
 
 
 if __name__ == "__main__":
-    adult = [*(("bottleneck", 0.6, seed) for seed in range(3)), ("paper", 0.9, 0)]
     for name in sys.argv[1:]:
         keras.utils.set_random_seed(0)
-        {
-            "adult": lambda: on_adult("sex", "income", None, adult),
-            "race": lambda: on_adult("race", "occupation", "White", adult[:1]),
-            "faces": faces,
-            "reviews": reviews,
-        }[name]()
+        {"faces": faces, "reviews": reviews}[name]()

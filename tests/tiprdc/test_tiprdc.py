@@ -124,6 +124,18 @@ def test_a_leak_over_the_limit_exports_nothing(staff, tmp_path, capsys):
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["trade-off.svg"]
 
 
+@pytest.mark.long
+def test_transport_passes_a_strict_limit_and_its_card_has_the_rival_and_the_repeats(staff, tmp_path, capsys):
+    assert main([*staff, "--private=sex", "--recipe=transport", "--max-leak=0.6"]) == 0
+    card = json.loads((tmp_path / "out/1/assets.extra/model_card.json").read_text())
+    assert card["inputs"].keys() == {"sex", "height", "skill", "noise_seed"}
+    assert card["attacker_auc"] < 0.6 < 0.97 < min(card["task_auc"], card["raw"]["attacker_auc"])
+    assert (card["rival"]["columns"], card["rival"]["left_out"]) == (["skill"], ["height"])
+    assert card["repeats"].keys() == {"edited_record", "two_versions", "several_records"}
+    assert all(each["attacker_auc"] >= card["attacker_auc"] for each in card["repeats"].values())
+    assert "two versions" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("private", "message"), [("sx", "'sex'"), ("hired", "both"), ("height", "--private-positive")]
 )
@@ -152,7 +164,8 @@ def test_on_adult_the_export_hides_sex_and_keeps_income(data_dir, tmp_path):
     assert not {"sex", "income"} & card["inputs"].keys()
 
 
-def test_the_result_and_the_card_keep_every_stored_field(staff, tmp_path):
+@pytest.mark.long
+def test_a_plain_leak_is_exported_loudly_with_every_stored_field(staff, tmp_path, capsys):
     def fields(document):
         if isinstance(document, list) and document:
             return fields(document[0])
@@ -160,8 +173,9 @@ def test_the_result_and_the_card_keep_every_stored_field(staff, tmp_path):
             return {()}
         return {(name, *rest) for name, value in document.items() for rest in fields(value)}
 
-    flags = ["--private=sex", "--lambda=0.6", "--steps=10", f"--json={tmp_path}/result.json"]
+    flags = ["--private=sex", "--lambda=0", "--steps=10", f"--json={tmp_path}/result.json"]
     assert main([*staff, *flags]) == 0
+    assert "WARNING: this export does NOT hide" in capsys.readouterr().err
     stored, card = TESTS / "stored" / "extractor_format_1", "1/assets.extra/model_card.json"
     for old, new in (("result.json", "result.json"), (f"export/{card}", f"out/{card}")):
         was, written = json.loads((stored / old).read_text()), json.loads((tmp_path / new).read_text())

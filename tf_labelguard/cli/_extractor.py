@@ -1,4 +1,4 @@
-"""`labelguard extractor train`: learn, judge and export a TIPRDC extractor for a table."""
+"""`labelguard extractor train`: learn, judge and export an extractor for a table."""
 
 import argparse
 import os
@@ -13,6 +13,8 @@ from tf_labelguard.cli._table_options import add_table_options, comma_list, read
 
 _BUDGETS = (0.0, 0.3, 0.6, 0.9)
 _BUDGET = 0.6
+_FEATURES = 16
+_PLAIN_LEAK = 0.75  # An export that leaks this much gets a warning.
 
 
 def register(commands: Commands) -> None:
@@ -28,7 +30,12 @@ def register(commands: Commands) -> None:
     add("--private-positive", metavar="VALUES", help="makes one --private column binary, as in '>=45'")
     add("--task", metavar="COL", required=True, help="what the features should predict; never trained on")
     add("--out", metavar="DIR", required=True, help="gets a new numbered version")
-    add("--recipe", choices=("bottleneck", "paper"), default="bottleneck", help="default: bottleneck")
+    add(
+        "--recipe",
+        choices=("bottleneck", "transport", "paper"),
+        default="bottleneck",
+        help="transport hides most, and its export also takes --private as an input (default: bottleneck)",
+    )
     add(
         "--lambda",
         dest="budgets",
@@ -43,7 +50,7 @@ def register(commands: Commands) -> None:
         type=within(float, 0.5, 1),
         help="export the least lambda that keeps attackers within this, or nothing (exit 1)",
     )
-    add("--features", metavar="N", type=within(int, 1, 4096), default=16, help="default: 16")
+    add("--features", metavar="N", type=within(int, 1, 4096), help=f"default: {_FEATURES}")
     add("--steps", metavar="N", type=COUNT, default=3000, help="of 512 rows, for each lambda (default: 3000)")
     add("--seed", metavar="N", type=SEED, default=0, help="default: 0")
     add("--plot", metavar="PATH", help="the trade-off, as SVG (default: trade-off.svg in DIR)")
@@ -70,29 +77,76 @@ def _run(arguments: argparse.Namespace) -> None:
     inputs = [name for name in table.columns if name not in (*private, arguments.task)]
 
     quiet_tensorflow()
-    from tf_labelguard.tiprdc._plot import trade_off
-    from tf_labelguard.tiprdc._tables import Job, Plan
+    from tf_labelguard.tiprdc.internal import Job, Plan, trade_off
 
     budgets = set(arguments.budgets or _BUDGETS)
-    budget = min(budgets, key=lambda each: abs(each - _BUDGET))
-    options = {name: getattr(arguments, name) for name in ("recipe", "max_leak", "features", "steps", "seed")}
-    job = Job(table, inputs, private, task, Plan(budgets=[*budgets], budget=budget, **options))
+    if arguments.recipe == "transport":
+        if arguments.budgets or arguments.features:
+            print("--lambda and --features have no effect on --recipe transport.", file=sys.stderr)
+        budgets = {1.0}
+    plan = Plan(
+        recipe=arguments.recipe,
+        budgets=[*budgets],
+        budget=min(budgets, key=lambda each: abs(each - _BUDGET)),
+        max_leak=arguments.max_leak,
+        features=arguments.features or _FEATURES,
+        steps=arguments.steps,
+        seed=arguments.seed,
+    )
+    job = Job(table, inputs, private, task, plan)
     result = {**job.run(out, lambda text: print(text, file=sys.stderr)), "task": arguments.task}
     _show(result)
     write_text(arguments.plot or out / "trade-off.svg", trade_off(result))
     if arguments.json is not None:
         write_json(arguments.json, result)
+    cure = "--drop the closest proxies"
+    if arguments.recipe != "transport":
+        cure = f"--recipe transport, a higher --lambda, fewer --features, or {cure}"
     if result["export"] is None:
         raise LimitExceeded(
             f"An attacker reads {result['attacker_auc']:.3f}, over --max-leak {arguments.max_leak:g}, so "
-            "nothing was exported. Try a higher --lambda, fewer --features, or --drop the closest proxies."
+            f"nothing was exported. Try {cure}."
         )
     print(f"Exported to {result['export']}. Try it with: labelguard serve {out}")
+    _warn(result, cure)
 
 
 def _show(result: dict[str, Any]) -> None:
-    rows = [(f"lambda {point['budget']:g}, validation", point) for point in result["sweep"]]
-    rows += [("raw features, test", result["raw"]), (f"export (lambda {result['budget']:g}), test", result)]
-    print(f"{'':30}{'best attacker AUC':>18}{'task AUC':>10}")
+    from tf_labelguard.tabular.internal import listing
+
+    has_lambda = result["recipe"]["name"] != "transport"
+    rows = [(f"lambda {point['budget']:g}, validation", point) for point in result["sweep"] if has_lambda]
+    rows += [("raw features, test", result["raw"]), ("rival raw columns, test", result["rival"])]
+    rows += [(f"export (lambda {result['budget']:g}), test" if has_lambda else "export, test", result)]
+    if repeats := result.get("repeats"):
+        rows += [("  a record and an edit of it", repeats["edited_record"])]
+        rows += [("  two versions", repeats["two_versions"])]
+        rows += [
+            (f"  {repeats['several_records']['records']} records of one person", repeats["several_records"])
+        ]
+    print(f"{'':30}{'best attacker AUC':>18}{'task AUC':>10}{'found at 1% false':>19}")
     for title, point in rows:
-        print(f"{title:30}{point['attacker_auc']:18.3f}{point['task_auc']:10.3f}")
+        task = f"{point['task_auc']:.3f}" if "task_auc" in point else ""
+        print(f"{title:30}{point['attacker_auc']:18.3f}{task:>10}{point['tpr_at_1pct_fpr']:19.1%}")
+    print(f"The export's attacker AUC has a standard error of {result['standard_error']:.3f}.")
+    print(f"The rival leaves out {listing(result['rival']['left_out']) or 'no column'}.")
+
+
+def _warn(result: dict[str, Any], cure: str) -> None:
+    leak, rival, limit = result["attacker_auc"], result["rival"], result["max_leak"]
+    repeated = max(each["attacker_auc"] for each in result["repeats"].values())
+    warnings = []
+    if limit is None and leak >= _PLAIN_LEAK:
+        warnings.append(
+            f"this export does NOT hide the private attribute: an attacker reads it with AUC {leak:.3f}. "
+            f"Do not share its features. Try {cure}, and set --max-leak to refuse such an export."
+        )
+    elif repeated > (limit or _PLAIN_LEAK):
+        warnings.append(
+            f"from several releases of one person an attacker reads up to {repeated:.3f}. "
+            "Release each person once, or keep their releases from being linked."
+        )
+    if rival["attacker_auc"] <= leak and rival["task_auc"] >= result["task_auc"]:
+        warnings.append("the rival's raw columns leak no more than this export, and serve the task as well.")
+    for text in warnings:
+        print(f"WARNING: {text}", file=sys.stderr)

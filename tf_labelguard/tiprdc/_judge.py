@@ -1,5 +1,6 @@
 """Fresh models, trained on released features, as the judge of what those tell."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,42 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
 from tf_labelguard._fitting import quietly
+from tf_labelguard.serving.internal import SEED_INPUT
+from tf_labelguard.tiprdc._attackers import attack
+from tf_labelguard.tiprdc._receiver import Extractor, Receiver
 
 _MOST_ROWS = 100_000
 _ROWS_TO_STOP_EARLY = 2000
 
 
+def judge_release(
+    release: Extractor, public: Any, public_labels: Any, test: Any, test_labels: Any, *, seed: int = 0
+) -> dict[str, Any]:
+    """What a receiver who has `release` and the `public` rows reads of the `test` rows' attribute.
+
+    It draws fresh noise for as long as it improves. The result has `attacker_auc`, its `standard_error`,
+    `tpr_at_1pct_fpr`, and each learner's AUC under `attackers`.
+
+    Args:
+        release: `TIPRDC.release()`, a `Transport`, or the `predict` of an export or a client.
+        public, test: The release's inputs by name, or the array `x`. The judge adds its own seeds, unless
+            `release.noise` is 0.
+        public_labels, test_labels: Each row's class.
+    """
+    known, unknown = (dict(rows) if isinstance(rows, Mapping) else {"x": rows} for rows in (public, test))
+    inputs = {name: np.concatenate([known[name], unknown[name]]) for name in known if name != SEED_INPUT}
+    labels, count = np.append(public_labels, test_labels), np.size(public_labels)
+    if any(len(known[name]) != count or len(x) != len(labels) for name, x in inputs.items()):
+        raise ValueError("Give one label for each row. Judge several attributes one at a time.")
+    receiver = Receiver(release, inputs, takes_seeds=bool(getattr(release, "noise", True)), seed=seed)
+    found = attack(receiver.once, labels, np.arange(count), np.arange(count, len(labels)), seed=seed)
+    return {**found.best().to_dict(), "attackers": found.aucs()}
+
+
 def judge(train: Any, train_labels: Any, test: Any, test_labels: Any, *, seed: int = 0) -> dict[str, float]:
     """The held-out AUC of a "linear", a "neural" and a boosted-"trees" model. The highest is the answer.
 
+    It sees one release of each row, which suits a task. For a private attribute, use `judge_release`.
     With several classes it is the mean AUC of each against the rest. An AUC under 0.5 is folded.
     """
     known, unknown = (np.asarray(x, np.float32).reshape(len(x), -1)[:_MOST_ROWS] for x in (train, test))

@@ -1,8 +1,7 @@
 """From a table to a judged and published extractor."""
 
-import math
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +11,26 @@ import tensorflow as tf
 
 from tf_labelguard import serving
 from tf_labelguard._errors import InputError, LimitExceeded
-from tf_labelguard.serving.internal import SEED_INPUT, TableInputs
-from tf_labelguard.tabular import Encoder, Table, raw_columns, split_rows
-from tf_labelguard.tiprdc._architectures import for_tables
+from tf_labelguard.serving.internal import SEED_INPUT
+from tf_labelguard.tabular import Table, split_rows
+from tf_labelguard.tiprdc._attackers import Attack, Draw, Reading, attack, strongest
 from tf_labelguard.tiprdc._judge import judge
-from tf_labelguard.tiprdc._model import TIPRDC
-from tf_labelguard.tiprdc._recipe import Recipe
+from tf_labelguard.tiprdc._receiver import Extractor, Receiver
+from tf_labelguard.tiprdc._rival import least_telling_first, rival_columns
+from tf_labelguard.tiprdc._table_recipes import Plan, Sample, table_recipe
 
 _FORMAT = 1
-_MOST_LEVELS = 100  # Of one categorical column; rarer values count as unseen.
 _MOST_ROWS = 200_000
-_BATCH_SIZE = 512
+_RECORDS_OF_A_PERSON = 5
 
 
-@dataclass(frozen=True)
-class Plan:
-    recipe: str
-    budgets: Sequence[float]
-    budget: float  # Exported unless there is a limit.
-    max_leak: float | None
-    features: int
-    steps: int
-    seed: int
+def _traced(release: keras.Model) -> Extractor:
+    function: Extractor = tf.function(release, autograph=False, reduce_retracing=True)
+    return function
 
 
 class Job:
-    """`private` and `task` hold class numbers. `inputs` names the columns that the extractor reads."""
+    """`private` and `task` hold class numbers. `inputs` names the columns that the features are made of."""
 
     def __init__(
         self,
@@ -49,90 +42,134 @@ class Job:
     ) -> None:
         if not inputs or SEED_INPUT in inputs:
             raise InputError(f"The extractor needs feature columns, and none may be named {SEED_INPUT}.")
-        self._plan, rng = plan, np.random.default_rng(plan.seed)
-        rows = rng.permutation(table.rows)[:_MOST_ROWS]
+        rows = np.random.default_rng(plan.seed).permutation(table.rows)[:_MOST_ROWS]
         self._train, self._validation, self._test = split_rows(np.arange(len(rows)))
-        self._private, self._task = {name: u[rows] for name, u in private.items()}, task[rows]
-        for labels in (*self._private.values(), self._task):
+        for labels in (*private.values(), task):
+            trained_on = labels[rows[self._train]]
             if any(
-                len(np.intersect1d(labels[self._train], labels[p])) < 2
-                for p in (self._validation, self._test)
+                len(np.intersect1d(trained_on, labels[rows[part]])) < 2
+                for part in (self._validation, self._test)
             ):
                 raise InputError("The held-out rows lack a class of --private or --task. Use more rows.")
-        encoder = Encoder.fit(table, inputs, rows[self._train], most_levels=_MOST_LEVELS)
-        self._preprocessing = TableInputs(encoder, dense=True)
-        self._raw = raw_columns(table, inputs, rows)
-        self._x = self._preprocessing({name: tf.constant(x) for name, x in self._raw.items()}).numpy()
-        # These seeds only serve the measurement, which should repeat.
-        self._raw[SEED_INPUT] = rng.integers(-(2**63), 2**63, (len(rows), 2))
-
-    def fit(self, budget: float, recipe: Recipe | None = None) -> TIPRDC:
-        keras.utils.set_random_seed(self._plan.seed)
-        steps, u = self._plan.steps, np.stack(list(self._private.values()), 1)
-        if recipe is None:
-            paper = self._plan.recipe == "paper"
-            recipe = (
-                Recipe.paper(pretrain_steps=steps // 10) if paper else replace(Recipe(), decay_steps=steps)
-            )
-        classes = (u.max(0) + 1).tolist()
-        networks = for_tables(self._x.shape[1], classes, recipe=recipe, features=self._plan.features)
-        model = TIPRDC(*networks, classes=classes, budget=budget, recipe=recipe)
-        model.compile(steps_per_execution=math.gcd(steps, 50))
-        x, u = tf.constant(self._x), tf.constant(u)
-        order = tf.data.Dataset.from_tensor_slices(self._train).shuffle(len(self._train)).repeat()
-        batches = order.batch(_BATCH_SIZE).map(lambda rows: (tf.gather(x, rows), tf.gather(u, rows)))
-        model.fit(batches, steps_per_epoch=steps, verbose=0, shuffle=False)
-        return model
-
-    def figures(self, z: np.ndarray, *, final: bool) -> dict[str, Any]:
-        """The final attackers also learn from rows that the extractor never trained on."""
-        known = np.concatenate([self._validation, self._train]) if final else self._train
-        scored = self._test if final else self._validation
-
-        def fresh(labels: np.ndarray) -> dict[str, float]:
-            return judge(z[known], labels[known], z[scored], labels[scored], seed=self._plan.seed)
-
-        attackers = {name: fresh(u) for name, u in self._private.items()}
-        best = max(auc for aucs in attackers.values() for auc in aucs.values())
-        return {"attacker_auc": best, "task_auc": max(fresh(self._task).values()), "attackers": attackers}
-
-    def validate(self, model: TIPRDC) -> dict[str, Any]:
-        z = model.release()({"x": self._x, SEED_INPUT: self._raw[SEED_INPUT]})["features"].numpy()
-        return {"budget": model.budget, **self.figures(z, final=False)}
+        self._plan, self._task = plan, task[rows]
+        self._sample = Sample(table, inputs, private, rows, self._train)
+        self._recipe = table_recipe(self._sample, plan)
+        # The final attackers also learn from rows that the extractor never trained on.
+        self._public = np.concatenate([self._validation, self._train])
 
     def run(self, folder: Path, on_progress: Callable[[str], None]) -> dict[str, Any]:
         """The result. Its "export" is None if the leak was over the limit."""
-        plan, models, sweep = self._plan, {}, []
+        plan, releases, sweep = self._plan, {}, []
         for budget in sorted(plan.budgets):
-            on_progress(f"Training with lambda {budget:g}")
-            models[budget] = self.fit(budget)
-            sweep.append(self.validate(models[budget]))
-        budget = plan.budget
-        if plan.max_leak is not None:  # The task has no say: the least lambda within the limit.
-            within = (point for point in sweep if point["attacker_auc"] <= plan.max_leak)
-            budget = next(within, min(sweep, key=lambda point: point["attacker_auc"]))["budget"]
-        on_progress(f"Judging the raw features, and the export for lambda {budget:g}")
-        model = models[budget]
+            on_progress("Training" if plan.recipe == "transport" else f"Training with lambda {budget:g}")
+            releases[budget] = self._recipe.release(budget, plan.seed)
+            sweep.append(
+                {
+                    "budget": budget,
+                    **self._figures(self._receiver(_traced(releases[budget])).once, final=False),
+                }
+            )
+        chosen = self._choose(sweep)
+        on_progress("Judging the raw columns")
+        order = least_telling_first(self._sample)
         result: dict[str, Any] = {
             "format": _FORMAT,
-            "private": list(self._private),
-            "budget": budget,
-            "recipe": asdict(model.recipe),
+            "private": list(self._sample.private),
+            "budget": chosen["budget"],
+            "recipe": self._recipe.settings,
             "max_leak": plan.max_leak,
             "test_rows": len(self._test),
-            "raw": self.figures(self._x, final=True),
+            "raw": self._figures(self._sample.dense.__getitem__, final=True),
+            "rival": self._rival(order, chosen["attacker_auc"]),
             "sweep": sweep,
         }
-        raw = {name: x for name, x in self._raw.items() if name != SEED_INPUT or model.recipe.noise}
 
-        def card(predict: Any) -> dict[str, Any]:
-            result.update(self.figures(predict(raw)["features"], final=True))
+        def card(predict: Extractor) -> dict[str, Any]:
+            on_progress("Judging the export")
+            receiver = self._receiver(predict)
+            attacks = self._attacks(receiver.once, final=True)
+            result.update(self._figures(receiver.once, final=True, attacks=attacks))
             if plan.max_leak is not None and result["attacker_auc"] > plan.max_leak:
                 raise LimitExceeded
+            on_progress("Judging an edited record, a second version and several records")
+            other_version = _traced(self._recipe.release(chosen["budget"], plan.seed + 1))
+            result["repeats"] = self._repeats(receiver, attacks, order[0], other_version)
             return result
 
+        release = releases[chosen["budget"]]
         try:
-            published = str(serving.export(model.release(self._preprocessing), folder, raw, card=card))
+            published = str(serving.export(release, folder, self._examples(release), card=card))
         except LimitExceeded:
             published = None
         return {**result, "export": published}
+
+    def publish_one(self, folder: Path) -> dict[str, Any]:
+        """The export's own figures, with no sweep, limit or comparison."""
+        release, figures = self._recipe.release(self._plan.budget, self._plan.seed), {}
+
+        def card(predict: Extractor) -> dict[str, Any]:
+            figures.update(self._figures(self._receiver(predict).once, final=True))
+            return figures
+
+        published = serving.export(release, folder, self._examples(release), card=card)
+        return {**figures, "export": str(published)}
+
+    def _examples(self, release: keras.Model) -> dict[str, np.ndarray]:
+        return self._receiver(release).records(self._train[:256])
+
+    def _choose(self, sweep: list[dict[str, Any]]) -> dict[str, Any]:
+        """The task has no say: with a limit, the least lambda within it."""
+        if (limit := self._plan.max_leak) is None:
+            return next(point for point in sweep if point["budget"] == self._plan.budget)
+        within = (point for point in sweep if point["attacker_auc"] <= limit)
+        return next(within, min(sweep, key=lambda point: point["attacker_auc"]))
+
+    def _receiver(self, extractor: Extractor) -> Receiver:
+        return Receiver(
+            extractor, self._recipe.inputs, takes_seeds=self._recipe.takes_seeds, seed=self._plan.seed
+        )
+
+    def _rows(self, final: bool) -> tuple[np.ndarray, np.ndarray]:
+        return (self._public, self._test) if final else (self._train, self._validation)
+
+    def _attacks(self, draw: Draw, *, final: bool, network_only: bool = False) -> dict[str, Attack]:
+        return {
+            name: attack(draw, classes, *self._rows(final), seed=self._plan.seed, network_only=network_only)
+            for name, classes in self._sample.private.items()
+        }
+
+    def _figures(
+        self, draw: Draw, *, final: bool, attacks: Mapping[str, Attack] | None = None
+    ) -> dict[str, Any]:
+        """The task is learnt from one release of each row, as a receiver would have it."""
+        attacks, (known, scored) = attacks or self._attacks(draw, final=final), self._rows(final)
+        task = judge(draw(known), self._task[known], draw(scored), self._task[scored], seed=self._plan.seed)
+        return {
+            **strongest(*(each.best() for each in attacks.values())).to_dict(),
+            "task_auc": max(task.values()),
+            "attackers": {name: each.aucs() for name, each in attacks.items()},
+        }
+
+    def _rival(self, order: list[str], leak: float) -> dict[str, Any]:
+        kept = rival_columns(self._sample, order, self._validation, leak, self._plan.seed)
+        figures = self._figures(self._sample.dense_columns(kept).__getitem__, final=True)
+        return {"columns": kept, "left_out": order[len(kept) :][::-1], **figures}
+
+    def _repeats(
+        self, receiver: Receiver, single: Mapping[str, Attack], column: str, other_version: Extractor
+    ) -> dict[str, Any]:
+        def reading(draw: Draw, *others: Reading) -> dict[str, float]:
+            """A receiver of several releases may also ignore all but one."""
+            attacks = (*single.values(), *self._attacks(draw, final=True, network_only=True).values())
+            return strongest(*others, *(each.best() for each in attacks)).to_dict()
+
+        edited = functools.partial(receiver.edited, column=column)
+        unrelated = [each.on_several(_RECORDS_OF_A_PERSON, self._plan.seed) for each in single.values()]
+        return {
+            "edited_record": {"column": column, **reading(functools.partial(edited, releases=2))},
+            "two_versions": reading(functools.partial(receiver.with_version, other=other_version)),
+            "several_records": {
+                "records": _RECORDS_OF_A_PERSON,
+                **reading(functools.partial(edited, releases=_RECORDS_OF_A_PERSON), *unrelated),
+            },
+        }

@@ -1,0 +1,128 @@
+"""Extractors on Adult, scored on adult.test by an attacker that shares no code with the product's judge.
+
+python benchmarks/extractors_adult.py RECIPE SEED...           # Hide sex, predict income.
+python benchmarks/extractors_adult.py RECIPE SEED... --race    # Hide race, predict occupation.
+python benchmarks/extractors_adult.py RECIPE SEED SEED --twice # Also two releases, with one seed or two.
+"""
+
+import argparse
+import csv
+import gzip
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import keras
+import numpy as np
+import public_data
+import tensorflow as tf
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.metrics import roc_auc_score
+
+from tf_labelguard import tiprdc
+from tf_labelguard.tabular import class_labels
+from tf_labelguard.tiprdc.internal import Job, Plan
+
+Records = dict[str, np.ndarray]
+Release = Callable[[Records], np.ndarray]
+TABLE = public_data.adult()
+
+
+def read(name: str) -> Records:
+    with gzip.open(Path(os.environ["LABELGUARD_DATA"], name), "rt") as file:
+        rows = [row for row in csv.reader(file, skipinitialspace=True) if len(row) == len(TABLE.columns)]
+    return dict(zip(TABLE.columns, np.char.rstrip(np.array(rows).T, "."), strict=True))
+
+
+PUBLIC, TEST = read("adult.data.gz"), read("adult.test.gz")
+
+
+def load(path: str) -> Callable[..., np.ndarray]:
+    model = tf.saved_model.load(path)
+
+    def release(records: Records, seeds: np.ndarray | None = None) -> np.ndarray:
+        function = model.signatures["serving_default"]
+        given = {**records, "noise_seed": tiprdc.new_seeds(len(records["age"])) if seeds is None else seeds}
+        specs = function.structured_input_signature[1]
+        arrays = {name: given[name].astype(spec.dtype.as_numpy_dtype) for name, spec in specs.items()}
+        return function(**{name: tf.constant(x) for name, x in arrays.items()})["features"].numpy()
+
+    return release
+
+
+def auc(labels: np.ndarray, probabilities: np.ndarray) -> float:
+    return float(np.mean([roc_auc_score(labels == index, x) for index, x in enumerate(probabilities.T)]))
+
+
+def network(release: Release, labels: np.ndarray, epochs: int) -> np.ndarray:
+    """Its probabilities for the test rows, after `epochs` of fresh releases."""
+    tested = release(TEST)
+    mean, deviation = tested.mean(0), tested.std(0) + 1e-3
+    dense = keras.layers.Dense
+    model = keras.Sequential([dense(256, "relu"), dense(128, "relu"), dense(labels.max() + 1, "softmax")])
+    rate = keras.optimizers.schedules.CosineDecay(3e-3, epochs * (len(labels) // 512 + 1))
+    model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", steps_per_execution=16)
+    for _ in range(epochs):
+        order = np.random.permutation(len(labels))
+        x = (release(PUBLIC)[order] - mean) / deviation
+        model.fit(x, labels[order], batch_size=512, shuffle=False, verbose=0)
+    return np.asarray(model((tested - mean) / deviation))
+
+
+def trees(release: Release, labels: np.ndarray, draws: int) -> np.ndarray:
+    model = HistGradientBoostingClassifier(max_iter=100, learning_rate=0.08, early_stopping=False)
+    model.fit(np.vstack([release(PUBLIC) for _ in range(draws)]), np.tile(labels, draws))
+    return np.asarray(model.predict_proba(release(TEST)))
+
+
+def twice(
+    first: Callable[..., np.ndarray], second: Callable[..., np.ndarray], *, edit: bool, same: bool
+) -> Release:
+    def release(records: Records) -> np.ndarray:
+        seeds = tiprdc.new_seeds(len(records["age"]))
+        later = {**records, "fnlwgt": np.random.permutation(records["fnlwgt"])} if edit else records
+        one, other = first(records, seeds), second(later, seeds if same else None)
+        return np.hstack([one + other, one - other])
+
+    return release
+
+
+def main(recipe: str, seeds: list[int], race: bool, two_releases: bool, folder: Path) -> None:
+    private, positive, task = ("race", "White", "occupation") if race else ("sex", "Male", "income")
+    inputs = [name for name in TABLE.columns if name not in (private, task)]
+    classes = {private: class_labels(TABLE, private, positive, "", "")}
+    u, test_u = ((records[private] == positive).astype(int) for records in (PUBLIC, TEST))
+    y, test_y = (np.searchsorted(np.unique(PUBLIC[task]), records[task]) for records in (PUBLIC, TEST))
+    budget, releases = 0.9 if recipe == "paper" else 0.6, []
+    for seed in seeds:
+        plan = Plan(recipe, [budget], budget, max_leak=None, features=16, steps=3000, seed=seed)
+        stated = Job(TABLE, inputs, classes, class_labels(TABLE, task, None, "", ""), plan).publish_one(
+            folder
+        )
+        releases.append(release := load(stated["export"]))
+        read_by = [auc(test_u, network(release, u, 40)), auc(test_u, trees(release, u, 4))]
+        task_auc = max(auc(test_y, network(release, y, 3)), auc(test_y, trees(release, y, 1)))
+        print(
+            f"{recipe} seed {seed}: stated {stated['attacker_auc']:.3f}, network {read_by[0]:.3f}, "
+            f"trees {read_by[1]:.3f}; task stated {stated['task_auc']:.3f}, measured {task_auc:.3f}",
+            flush=True,
+        )
+    for edit in (True, False) if two_releases else ():
+        pairs = (twice(releases[0], releases[not edit], edit=edit, same=same) for same in (True, False))
+        same, apart = (auc(test_u, network(pair, u, 8)) for pair in pairs)
+        print(
+            f"{recipe}, {'an edit' if edit else 'two versions'}: one seed {same:.3f}, two seeds {apart:.3f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("recipe", choices=("bottleneck", "transport", "paper"))
+    parser.add_argument("seeds", type=int, nargs="+")
+    parser.add_argument("--race", action="store_true")
+    parser.add_argument("--twice", action="store_true")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(arguments.recipe, arguments.seeds, arguments.race, arguments.twice, Path(scratch))

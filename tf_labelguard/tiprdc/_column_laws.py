@@ -1,0 +1,121 @@
+"""One network for the law of every column, given the earlier columns and the private attributes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_labelguard.tiprdc._codes import Coding
+
+_WIDTH = 48
+_BATCH_SIZE = 256
+_LEARNING_RATE, _WEIGHT_DECAY = 2e-2, 0.2
+_MOST_EPOCHS, _LEAST_STEPS = 20, 200
+_IMPOSSIBLE = -1e4  # A logit whose probability is 0, also in float64.
+
+
+class ColumnLaws(keras.Model):
+    """A column's context is the sum of earlier codes' embeddings, as in NADE (Larochelle and Murray 2011).
+
+    Neighbouring bins of a number share what they learn, through weights on a bin's position and its square.
+    """
+
+    def __init__(self, codings: Sequence[Coding], class_count: int) -> None:
+        super().__init__(dtype="float32", autocast=False, name="laws")
+        self.sizes = tuple(coding.size for coding in codings)
+        columns, codes, rng = len(codings), max(self.sizes), np.random.default_rng(0)
+        positions = np.array([np.pad(coding.positions(), (0, codes - coding.size)) for coding in codings])
+        self._powers = np.stack([positions, positions**2], 2).astype(np.float32)
+
+        def weight(name: str, *shape: int, deviation: float) -> keras.Variable:
+            initializer = keras.initializers.RandomNormal(0, deviation, int(rng.integers(2**31)))
+            return self.add_weight(shape, initializer, name=name)
+
+        self.embeddings = weight("embeddings", columns, codes, _WIDTH, deviation=0.03)
+        self.smooth_embeddings = weight("smooth_embeddings", columns, 2, _WIDTH, deviation=0.1)
+        self.class_embeddings = weight("class_embeddings", class_count, _WIDTH, deviation=0.03)
+        self.column_embeddings = weight("column_embeddings", columns, _WIDTH, deviation=0.1)
+        self.kernel = weight("kernel", _WIDTH, _WIDTH, deviation=_WIDTH**-0.5)
+        self.biases = weight("biases", columns, _WIDTH, deviation=0)
+        self.readouts = weight("readouts", columns, codes, _WIDTH, deviation=0.01)
+        self.smooth_readouts = weight("smooth_readouts", columns, 2, _WIDTH, deviation=0.01)
+        # The logits with no context, which are counted and not trained.
+        self.base_logits = self.add_weight((columns, codes), "zeros", trainable=False, name="base_logits")
+        self.class_logits = self.add_weight(
+            (class_count, columns, codes), "zeros", trainable=False, name="class_logits"
+        )
+        self.built = True
+
+    def _per_code(self, free: keras.Variable, smooth: keras.Variable) -> tf.Tensor:
+        return free.value + tf.matmul(self._powers, smooth.value)
+
+    def _hidden(self, context: tf.Tensor, classes: tf.Tensor, columns: int | slice) -> tf.Tensor:
+        def value(weight: keras.Variable) -> tf.Tensor:
+            return tf.cast(weight.value, context.dtype)
+
+        first = tf.nn.relu(
+            context + classes @ value(self.class_embeddings) + value(self.column_embeddings)[columns]
+        )
+        return first + tf.nn.relu(tf.tensordot(first, value(self.kernel), 1) + value(self.biases)[columns])
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: Any) -> tf.Tensor:
+        """Every column's logits at once, for training. `classes` has a 1 for each attribute."""
+        codes, classes = inputs
+        table = tf.reshape(self._per_code(self.embeddings, self.smooth_embeddings), [-1, _WIDTH])
+        embedded = tf.gather(table, codes + max(self.sizes) * tf.range(len(self.sizes)))
+        hidden = self._hidden(tf.cumsum(embedded, 1, exclusive=True), classes[:, None], slice(None))
+        logits = tf.einsum("rcw,ckw->rck", hidden, self._per_code(self.readouts, self.smooth_readouts))
+        return logits + self.base_logits + tf.tensordot(classes, self.class_logits.value, 1)
+
+    def tables(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each code's embedding and readout, in float64."""
+        embeddings, smooth, readouts, smooth_readouts = (
+            tf.cast(weight.value, tf.float64)
+            for weight in (self.embeddings, self.smooth_embeddings, self.readouts, self.smooth_readouts)
+        )
+        powers = self._powers.astype(np.float64)
+        return embeddings + powers @ smooth, readouts + powers @ smooth_readouts
+
+    def law(self, column: int, context: tf.Tensor, classes: tf.Tensor, readouts: tf.Tensor) -> tf.Tensor:
+        """One column's probabilities, in float64 so that all devices move a record to the same code."""
+        size = self.sizes[column]
+        logits = tf.matmul(self._hidden(context, classes, column), readouts[column, :size], transpose_b=True)
+        logits += classes @ tf.cast(self.class_logits.value[:, column, :size], tf.float64)
+        return tf.nn.softmax(logits + tf.cast(self.base_logits.value[column, :size], tf.float64))
+
+    def learn(self, codes: np.ndarray, classes: np.ndarray, steps: int, seed: int) -> None:
+        self._count(codes, classes)
+        steps = min(steps, max(_LEAST_STEPS, 50 * math.ceil(_MOST_EPOCHS * len(codes) / _BATCH_SIZE / 50)))
+        rate = keras.optimizers.schedules.CosineDecay(_LEARNING_RATE, steps)
+        optimizer = keras.optimizers.AdamW(rate, weight_decay=_WEIGHT_DECAY)
+        optimizer.build(self.trainable_variables)
+        all_codes, all_classes = tf.constant(codes, tf.int32), tf.constant(classes, tf.float32)
+
+        @tf.function(autograph=False)
+        def step(rows: tf.Tensor) -> None:
+            batch = tf.gather(all_codes, rows)
+            with tf.GradientTape() as tape:
+                logits = self([batch, tf.gather(all_classes, rows)])
+                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(batch, logits))
+            optimizer.apply(tape.gradient(loss, self.trainable_variables), self.trainable_variables)
+
+        rng = np.random.default_rng(seed)
+        epochs = [rng.permutation(len(codes)) for _ in range(math.ceil(steps * _BATCH_SIZE / len(codes)))]
+        for rows in np.concatenate(epochs)[: steps * _BATCH_SIZE].reshape(steps, _BATCH_SIZE):
+            step(rows)
+
+    def _count(self, codes: np.ndarray, classes: np.ndarray) -> None:
+        """A code that no row has is impossible. A class's counts are smoothed with one row a code."""
+        width = max(self.sizes)
+        counts = np.array([[np.bincount(x, member, width) for x in codes.T] for member in classes.T])
+        shares = counts.sum(0) / counts.sum((0, 2))[:, None]
+        smoothed = counts + shares * np.array(self.sizes)[:, None]
+        seen = np.where(shares > 0, shares, 1)
+        self.base_logits.assign(np.where(shares > 0, np.log(seen), _IMPOSSIBLE))
+        self.class_logits.assign(
+            np.log(np.where(shares > 0, smoothed / smoothed.sum(2, keepdims=True) / seen, 1))
+        )
