@@ -9,7 +9,7 @@ namespace {
 // energy displace the memory: noise sized for the past would not hide them.
 constexpr double kSurprise = 2;
 
-void Blend(ClassMoments& batch, const ClassMoments& past) {
+void Blend(ClassMoments& batch, const ClassMoments& past, bool clipped) {
   if (batch.count == 0) {
     batch = past;
     return;
@@ -19,7 +19,7 @@ void Blend(ClassMoments& batch, const ClassMoments& past) {
   for (size_t j = 0; j < width; ++j) shift += std::pow(batch.mean[j] - past.mean[j], 2);
   const double borrowed = std::clamp(kEnoughRows - batch.count, 0.0, past.count);
   double share = batch.count / (batch.count + borrowed);
-  if (const double distance = shift + width * batch.variance; distance > 0) {
+  if (const double distance = shift + width * batch.variance; distance > 0 && !clipped) {
     share = std::max(share, 1 - kSurprise * past.Energy() / distance);
   }
   batch.variance = share * batch.variance + (1 - share) * (past.variance + share * shift / width);
@@ -31,7 +31,16 @@ void Blend(ClassMoments& batch, const ClassMoments& past) {
 
 }  // namespace
 
-double TopUp(Moments& moments, double* memory) {
+Moments Remembered(const double* memory, int64_t width) {
+  Moments past;
+  for (int k = 0; k < 2; ++k) {
+    const double* mean = memory + kHeader + k * width;
+    past[k] = {memory[kWeight + k], memory[kVariance + k], {mean, mean + width}};
+  }
+  return past;
+}
+
+double TopUp(Moments& moments, double* memory, bool clipped) {
   const int64_t width = moments[0].mean.size();
   const double rows = moments[0].count + moments[1].count;
   const bool enough = std::min(moments[0].count, moments[1].count) >= kEnoughRows;
@@ -39,11 +48,7 @@ double TopUp(Moments& moments, double* memory) {
   const double rate = enough               ? moments[1].count / rows
                       : memory[kRate] == 0 ? smoothed
                                            : 0.9 * memory[kRate] + 0.1 * smoothed;
-  Moments past;
-  for (int k = 0; k < 2; ++k) {
-    const double* mean = memory + kHeader + k * width;
-    past[k] = {memory[kWeight + k], memory[kVariance + k], {mean, mean + width}};
-  }
+  Moments past = Remembered(memory, width);
   const int common = moments[1].count > moments[0].count;
   const double unit = UnitChange(std::sqrt(moments[common].Energy() / past[common].Energy()), rows,
                                  memory[kLastRows]);
@@ -52,7 +57,7 @@ double TopUp(Moments& moments, double* memory) {
   for (int k = 0; k < 2; ++k) {
     past[k].variance *= unit * unit;
     for (double& x : past[k].mean) x *= unit;
-    Blend(moments[k], past[k]);
+    Blend(moments[k], past[k], clipped);
     memory[kWeight + k] = std::min(moments[k].count, kEnoughRows);
     memory[kVariance + k] = moments[k].variance;
     std::copy_n(moments[k].mean.begin(), width, memory + kHeader + k * width);

@@ -13,7 +13,11 @@ enum MemorySlot { kLastRows, kRate, kWeight, kVariance = kWeight + 2, kHeader = 
 
 inline int64_t ClassMemorySize(int64_t width) { return kHeader + 2 * width; }
 
+Moments Remembered(const double* memory, int64_t width);
+
 // Blends `moments` with the memory, stores the result, and returns the positive rate to solve for.
-double TopUp(Moments& moments, double* memory);
+// `clipped` says that the rows will be clipped to fit the noise, so that none need displace the
+// memory.
+double TopUp(Moments& moments, double* memory, bool clipped);
 
 }  // namespace labelguard

@@ -41,14 +41,28 @@ inline void AddRows(const T* const* rows, int64_t width, double* sums) {
   }
 }
 
+template <class T>
+inline void AddScaledRow(const T* row, double factor, int64_t width, double* sums) {
+#pragma omp simd
+  for (int64_t j = 0; j < width; ++j) {
+    const double x = factor * static_cast<Wide<T>>(row[j]);
+    sums[j] += x;
+    sums[width + j] += x * x;
+  }
+}
+
 // `sums` has a part of `stride` values for each class. Rows wait until four of a class can go in.
 template <class T>
-inline void AddByClass(const T* data, const float* labels, int64_t rows, int64_t width,
-                       int64_t stride, double* sums) {
+inline void AddByClass(const T* data, const float* labels, const double* factors, int64_t rows,
+                       int64_t width, int64_t stride, double* sums) {
   const T* waiting[2][4];
   int count[2] = {};
   for (int64_t i = 0; i < rows; ++i) {
     const int k = labels[i] != 0;
+    if (factors && factors[i] != 1) {
+      AddScaledRow(data + i * width, factors[i], width, sums + k * stride);
+      continue;
+    }
     waiting[k][count[k]] = data + i * width;
     if (++count[k] == 4) {
       const T* const four[4] = {waiting[k][0], waiting[k][1], waiting[k][2], waiting[k][3]};
@@ -85,15 +99,16 @@ void CheckLabels(const float* labels, int64_t count) {
   }
 }
 
-Moments ClassStatistics(const Matrix& gradients, const float* labels, Execution execution) {
+Moments ClassStatistics(const Matrix& gradients, const float* labels, Execution execution,
+                        const double* factors) {
   const int64_t width = gradients.width;
   const int shards = std::min<int64_t>(ShardCount(gradients.size()), gradients.rows / 256 + 1);
   const int64_t stride = 2 * width + 8;  // Padded, so that threads share no cache line.
   std::vector<double> sums(2 * shards * stride);
   gradients.Visit([&](auto* data) {
     ForShards(execution, shards, gradients.rows, [&](auto, int shard, int64_t begin, int64_t end) {
-      AddByClass(data + begin * width, labels + begin, end - begin, width, stride,
-                 &sums[2 * shard * stride]);
+      AddByClass(data + begin * width, labels + begin, factors ? factors + begin : nullptr,
+                 end - begin, width, stride, &sums[2 * shard * stride]);
     });
   });
 

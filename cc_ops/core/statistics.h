@@ -24,7 +24,9 @@ using Moments = std::array<ClassMoments, 2>;
 void CheckLabels(const float* labels, int64_t count);
 
 // Rows too short or too long to square in double precision give NaN, like rows that hold NaN.
-Moments ClassStatistics(const Matrix& gradients, const float* labels, Execution execution);
+// With `factors`, each row is multiplied by its own first.
+Moments ClassStatistics(const Matrix& gradients, const float* labels, Execution execution,
+                        const double* factors = nullptr);
 std::vector<double> SquaredNorms(const Matrix& gradients, Execution execution);
 
 }  // namespace labelguard

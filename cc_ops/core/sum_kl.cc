@@ -1,8 +1,10 @@
 #include "cc_ops/core/sum_kl.h"
 
+#include <optional>
 #include <stdexcept>
 
 #include "cc_ops/core/class_memory.h"
+#include "cc_ops/core/clipping.h"
 #include "cc_ops/core/solver.h"
 
 namespace labelguard {
@@ -12,10 +14,17 @@ namespace {
 // Otherwise the noise level would stand still exactly when a batch has no positive.
 constexpr double kJitter = 0.5;
 
+// Hardened, the floor is at least this share of the variance that the target needs along the gap.
+constexpr double kGapFloor = 1.0 / 16;
+// Hardened, rows lie within these multiples of sqrt(sumKL) standard deviations of the noise. Their
+// squares add up to 1, so a row's two possible gradients are at most 2 sqrt(sumKL) apart.
+constexpr double kReachAlong = 0.8, kReachAcross = 0.6;
+
 struct NoiseShape {
   std::vector<double> direction;  // The unit gap.
   double spread[2];               // Standard deviation in every direction.
   double stretch[2];              // Further standard deviation along the gap.
+  std::vector<Clip> clips;        // One for each row, or none.
 };
 
 template <class T>
@@ -44,18 +53,33 @@ void AddNoise(const T* in, T* out, const Matrix& shape, const float* labels,
       for (int64_t at = first, row = first / width; at < last; ++row) {
         const int64_t count = std::min(last, (row + 1) * width) - at;
         const int k = labels[row] != 0;
-        const Real spread = noise.spread[k], step = noise.stretch[k] * row_normals[row];
+        const Clip clip = noise.clips.empty() ? Clip{} : noise.clips[row];
+        const Real factor = clip.factor, spread = noise.spread[k];
+        const Real step = noise.stretch[k] * row_normals[row] + clip.shift;
         const Real* towards = &direction[at - row * width];
         const float* z = normals + (at - first);
 #pragma omp simd
         for (int64_t j = 0; j < count; ++j) {
-          Store(static_cast<Real>(in[at + j]) + (spread * z[j] + step * towards[j]), out[at + j]);
+          const Real kept = factor * static_cast<Real>(in[at + j]);
+          Store(kept + (spread * z[j] + step * towards[j]), out[at + j]);
         }
         at += count;
       }
     }
   };
   ForShards(execution, ShardCount(size), (size + kGroup - 1) / kGroup, guard_groups);
+}
+
+// Where hardened rows must lie, given the least variance of the noise along the gap and across it.
+Bounds RowBounds(const Moments& moments, const std::vector<double>& direction, double target,
+                 double variance_along, double variance_across) {
+  double centre = 0;
+  for (size_t j = 0; j < direction.size(); ++j) {
+    centre += (moments[0].mean[j] + moments[1].mean[j]) / 2 * direction[j];
+  }
+  const double along = kReachAlong * std::sqrt(target * variance_along);
+  return {std::min(std::max(centre, -along), along), along,
+          kReachAcross * std::sqrt(target * variance_across)};
 }
 
 }  // namespace
@@ -65,7 +89,10 @@ Report SumKlNoise(const Matrix& gradients, const float* labels, const SumKlSetti
   CheckLabels(labels, gradients.rows);
   if (gradients.size() == 0) return {};
   if (gradients.size() >> 36) throw std::invalid_argument("The batch is too large. Split it.");
-  Moments moments = ClassStatistics(gradients, labels, execution);
+  std::optional<Clipper> clipper;
+  if (settings.hardened) clipper.emplace(gradients, labels, memory, execution);
+  Moments moments = ClassStatistics(gradients, labels, execution,
+                                    clipper ? clipper->FactorsForStatistics().data() : nullptr);
   const double fewest = std::min(moments[0].count, moments[1].count);
   if (fewest == 0 && !memory) {
     throw std::invalid_argument(
@@ -78,11 +105,11 @@ Report SumKlNoise(const Matrix& gradients, const float* labels, const SumKlSetti
     FillWithNan(gradients, out);
     return {};
   }
-  if (memory && signal > 0) rate = TopUp(moments, memory);
+  if (memory && signal > 0) rate = TopUp(moments, memory, settings.hardened);
   if (rate == 0 || rate == 1) rate = 0.5;  // One class, all zeros: any rate gives no noise.
 
   const int64_t width = gradients.width;
-  NoiseShape noise{std::vector<double>(width), {}, {}};
+  NoiseShape noise{std::vector<double>(width), {}, {}, {}};
   double gap_sq = 0;
   for (int64_t j = 0; j < width; ++j) {
     noise.direction[j] = moments[1].mean[j] - moments[0].mean[j];
@@ -91,7 +118,9 @@ Report SumKlNoise(const Matrix& gradients, const float* labels, const SumKlSetti
   for (double& x : noise.direction) x = gap_sq > 0 ? x / std::sqrt(gap_sq) : 0;
   if (gap_sq == 0) noise.direction[0] = 1;
 
-  const double floor = settings.noise_floor * std::max(moments[0].variance, moments[1].variance);
+  const double target = settings.sum_kl > 0 ? settings.sum_kl : 1 / settings.power_scale;
+  double floor = settings.noise_floor * std::max(moments[0].variance, moments[1].variance);
+  if (settings.hardened) floor = std::max(floor, kGapFloor * gap_sq / target);
   const Problem problem = {{moments[0].variance + floor, moments[1].variance + floor},
                            static_cast<double>(width),
                            gap_sq,
@@ -99,6 +128,11 @@ Report SumKlNoise(const Matrix& gradients, const float* labels, const SumKlSetti
   const Solution solution = settings.sum_kl > 0
                                 ? SolveForSumKl(problem, settings.sum_kl)
                                 : SolveForPower(problem, settings.power_scale * gap_sq);
+  if (clipper) {
+    const double least_along = floor + std::min(solution.along[0], solution.along[1]);
+    const Bounds bounds = RowBounds(moments, noise.direction, target, least_along, floor);
+    noise.clips = clipper->ClipsWithin(bounds, noise.direction);
+  }
 
   const std::vector<float> normals = Normals(key, Stream::kRows, gradients.rows + 1, execution.isa);
   const bool fallback = memory && fewest < kEnoughRows;

@@ -10,6 +10,8 @@ struct SumKlSettings {
   double sum_kl;       // The target, or 0 to use `power_scale`.
   double power_scale;  // The noise power, as a multiple of the squared gap between class means.
   double noise_floor;  // Variance added everywhere, as a multiple of the larger class variance.
+  bool hardened =
+      false;  // Also ties the floor to the gap, and clips the rows that would stand out.
 };
 
 // Writes the guarded batch to `out`, which may be the input itself. `memory` has ClassMemorySize

@@ -43,10 +43,10 @@ void RunGuard(Call& call, const Matrix& gradients, int64_t memory_size, Guard gu
 void SumKl(Call& call) {
   const Matrix gradients = call.InputMatrix(kGradients);
   const auto* labels = call.Required<float>(kLabels, gradients.rows, "labels");
-  const auto* settings = call.Required<double>(kExtra, 3, "settings");
-  RunGuard(call, gradients, ClassMemorySize(gradients.width), [&](auto... rest) {
-    return SumKlNoise(gradients, labels, {settings[0], settings[1], settings[2]}, rest...);
-  });
+  const auto* values = call.Required<double>(kExtra, 4, "settings");
+  const SumKlSettings settings = {values[0], values[1], values[2], values[3] != 0};
+  RunGuard(call, gradients, ClassMemorySize(gradients.width),
+           [&](auto... rest) { return SumKlNoise(gradients, labels, settings, rest...); });
 }
 
 void MaxNorm(Call& call) {

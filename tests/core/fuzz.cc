@@ -46,6 +46,7 @@ void Round(Random& random, DType dtype, int round, bool overrun) {
     for (T& x : in) Store(scale * (random.Uniform() - 0.3), x);
     for (float& y : labels) y = random.Uniform() < rate;
     for (float& p : predictions) p = random.OneOf({0.0, 1.0, random.Uniform()});
+    if (!in.empty() && random.Uniform() < 0.3) Store(scale * 1e4, in[random.engine() % in.size()]);
     const bool spoilt = !in.empty() && random.Uniform() < 0.1;
     if (spoilt) Store(random.OneOf({NAN, INFINITY}), in[random.engine() % in.size()]);
     const bool bad_label = rows && random.Uniform() < 0.05;
@@ -53,7 +54,7 @@ void Round(Random& random, DType dtype, int round, bool overrun) {
 
     const NoiseKey key = {{static_cast<uint32_t>(random.engine())}, {}};
     const SumKlSettings settings = {random.OneOf({0.0, 1e-9, 0.16, 1e9}), 3,
-                                    random.OneOf({0., 64.})};
+                                    random.OneOf({0., 64.}), random.Uniform() < 0.5};
     const float* known = random.Uniform() < 0.5 ? predictions.data() : nullptr;
     for (std::vector<double>* memory : {&class_memory, &norm_memory}) {
       auto guard = [&](const std::vector<T>& from, std::vector<T>& to, double* past, int threads) {

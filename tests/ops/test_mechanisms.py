@@ -186,3 +186,12 @@ def test_norm_auc_equals_scikit_learn(mode, scale):
     assert float(auc(g, y, path=path)) == pytest.approx(roc_auc_score(y, norms), abs=1e-9)
     assert float(auc(g, 1 - y, path=path)) == pytest.approx(1 - roc_auc_score(y, norms), abs=1e-9)
     assert np.isnan(auc(g, 0 * y, path=path))
+
+
+@pytest.mark.parametrize("function", [lg.ops.norm_leak_auc, lg.ops.sum_kl_noise])
+def test_xla_makes_no_array_of_all_pairs_of_rows(function):
+    program = tf.function(lambda g, y: function(g, y), jit_compile=True).experimental_get_compiler_ir(
+        *map(tf.constant, leaky_batch(3001, 4))
+    )
+    assert "[3001" in program("hlo")
+    assert "3001,3001" not in program("hlo")

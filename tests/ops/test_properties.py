@@ -87,7 +87,7 @@ def test_kernels_answer_or_refuse_whatever_they_are_given(data):
     y = data.draw(st.just(tf.constant([0.0, 1, 0, 1])) | odd(tf.float32, 4))
     threads, key = data.draw(st.sampled_from([1, 2, 0, -1, 2**31 - 1, [1, 2]])), odd(tf.uint32, 10, 0)
     name, *rest = data.draw(
-        st.tuples(st.just("sum_kl"), odd(tf.float64, 3), odd(tf.float64, 10, 0), key)
+        st.tuples(st.just("sum_kl"), odd(tf.float64, 4), odd(tf.float64, 10, 0), key)
         | st.tuples(st.just("max_norm"), odd(tf.float32, 4, 0), odd(tf.float64, 3, 0), key)
     )
     try:

@@ -1,7 +1,7 @@
 """The worst case: an attacker who knows both gradients that a row could have had, and the noise law."""
 
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,8 @@ _CERTAIN = 50.0
 _FOLDS = 5
 _POWER_STEPS = 4
 _REMEMBERED_ROWS = 16
+_CLIP_RADII = np.array([np.inf, *2 ** (np.arange(4, -11, -1) / 2)])  # In standard deviations of the noise.
+_CLIP_EVIDENCE = 3.0  # The log-likelihood by which a clip must beat no clip.
 _TINY = 1e-14  # A variance, in units of the candidates' mean squared distance.
 
 
@@ -29,6 +31,7 @@ class Informed(Attack):
     def __init__(self, rng: np.random.Generator) -> None:
         super().__init__(rng)
         self._along, self._across = _ClassVariances(), _ClassVariances()
+        self._clip_along, self._clip_across = _Clip(), _Clip()
 
     def observe(self, seen: Observation) -> list[Scored]:
         batch = seen.batch
@@ -51,16 +54,20 @@ class Informed(Attack):
             ratios = self._parallel(position, centres, seen.labels)
             untouched = distances.min(axis=0) < 1e-6 * distances.max(axis=0)  # Max-norm's longest row.
             return [seen.scored(np.where(untouched, nearest, ratios))]
-        return [seen.scored(self._gaussian(sent, noise, distances**2, seen.labels))]
+        return [seen.scored(self._gaussian(sent, candidates, noise, seen.labels))]
 
     def _folds(self, rows: int) -> Iterator[np.ndarray]:
         folds = self.rng.permutation(rows) % _FOLDS
         return (folds == fold for fold in range(min(_FOLDS, rows)))
 
     def _gaussian(
-        self, sent: np.ndarray, noise: np.ndarray, energies: np.ndarray, labels: np.ndarray
+        self, sent: np.ndarray, candidates: np.ndarray, noise: np.ndarray, labels: np.ndarray
     ) -> np.ndarray:
-        """Per class, one variance along the class gap and one across it."""
+        """Per class, one variance along the class gap and one across it. Either part may be clipped."""
+        energies, sizes, overlaps = (
+            np.einsum("kij,kij->ki", *pair)
+            for pair in ((noise, noise), (candidates, candidates), (noise, candidates))
+        )
         true_noise, others = np.where(labels[:, None], noise[1], noise[0]), sent.shape[1] - 1
         ratios = np.empty(len(labels))
         for held in self._folds(len(labels)):
@@ -68,11 +75,19 @@ class Informed(Attack):
             axis = unit(np.where(held, 0, labels - labels[~held].mean() + 1e-6) @ sent)
             for _ in range(_POWER_STEPS):
                 axis = unit(np.where(held, 0, true_noise @ axis) @ true_noise)
-            along = (noise @ axis) ** 2
-            across = np.maximum(energies - along, 0) / max(others, 1)
+            centre = candidates @ axis
+            offset = sent @ axis - centre
+            part = _Part(offset**2, np.abs(centre), offset * np.sign(centre), 1)
+            along = self._clip_along.squares(part, labels, ~held)
+            lengths = np.sqrt(np.maximum(sizes - centre**2, 0))
+            outward = divide(overlaps - offset * centre, lengths)
+            rest = _Part(np.maximum(energies - offset**2, 0), lengths, outward, max(others, 1))
+            across = self._clip_across.squares(rest, labels, ~held)
             fit = _log_density(along, self._along.estimate(along, labels, ~held))
             fit += others * _log_density(across, self._across.estimate(across, labels, ~held))
             ratios[held] = (fit[1] - fit[0])[held]
+        self._clip_along.remember(part, labels)
+        self._clip_across.remember(rest, labels)
         self._along.remember(along, labels)
         self._across.remember(across, labels)
         return ratios
@@ -106,6 +121,39 @@ class AccumulatedInformed(Informed):
     needs = (*Informed.needs, "ids")
     sums = "informed"
     per_example = True
+
+
+class _Part(NamedTuple):
+    """The part of each row along the gap, or across it. The first axis is the label supposed."""
+
+    squares: np.ndarray  # The squared distance between what was sent and the candidate.
+    lengths: np.ndarray  # The candidate's.
+    outward: np.ndarray  # How far what was sent lies beyond the candidate, in the candidate's direction.
+    dimensions: int
+
+
+class _Clip:
+    """Learns whether the guard shortens long rows before it adds noise, and to what radius."""
+
+    def __init__(self) -> None:
+        self._evidence = np.zeros(len(_CLIP_RADII))
+
+    def squares(self, part: _Part, labels: np.ndarray, known: np.ndarray) -> np.ndarray:
+        """The mean squared distance in each dimension to the candidates, clipped at the likeliest radius."""
+        evidence, deviation = self._weigh(part, labels, known)
+        best = evidence.argmax() if evidence.max() > _CLIP_EVIDENCE else 0
+        removed = np.maximum(part.lengths - _CLIP_RADII[best] * deviation, 0)
+        return np.maximum(part.squares + removed * (2 * part.outward + removed), 0) / part.dimensions
+
+    def remember(self, part: _Part, labels: np.ndarray) -> None:
+        self._evidence = self._weigh(part, labels, np.ones_like(labels))[0]
+
+    def _weigh(self, part: _Part, labels: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, float]:
+        squares, lengths, outward = (_true(values, labels)[known] for values in part[:3])
+        variance = squares.mean() / part.dimensions + _TINY
+        removed = np.maximum(lengths - _CLIP_RADII[:, None] * np.sqrt(variance), 0)
+        gains = -np.sum(removed * (2 * outward + removed), axis=1) / (2 * variance)
+        return self._evidence + gains, np.sqrt(variance)
 
 
 class _ClassVariances:

@@ -24,9 +24,10 @@ class SumKLNoise(NoiseGuard):
         error_bound: The same target as the attacker's least error rate L: `sum_kl = (2 - 4L)^2`.
         power_scale: In place of a target, a fixed noise power, as a multiple of the squared distance
             between the class means.
-        noise_floor: Variance added in every direction, as a multiple of the larger class variance. The
-            default is twice the cut's width, and at least 64. 0 is the published method, which
-            gives every label away to the residual attack.
+        noise_floor: Variance added in every direction, as a multiple of the larger class variance. 0 is
+            the published method, which gives every label away to the residual attack. By default the
+            floor also follows the gap between the classes, and rows that would stand out from the noise
+            are clipped. A number turns both off, and a partner who crafts embeddings then reads labels.
         distance_correlation: The weight of a penalty on what the cut itself tells of the label. With
             `labels=` it is added to the layer's `losses`.
         enabled: False passes the gradient on untouched.

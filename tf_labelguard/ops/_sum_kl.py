@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_labelguard import _checks
 from tf_labelguard._solver import DEFAULT_SUM_KL
-from tf_labelguard.ops import _chacha, _path, _replicas
+from tf_labelguard.ops import _chacha, _clipping, _path, _replicas
 from tf_labelguard.ops._batch import Guarded, Scaled, double, make_report, scaled
 from tf_labelguard.ops._class_memory import ENOUGH_ROWS, Moments, top_up
 from tf_labelguard.ops._inputs import nan_unless, require
@@ -14,6 +14,8 @@ from tf_labelguard.ops._solver import Problem
 
 _JITTER = 0.5
 _LEAST_FLOOR = 64.0
+_GAP_FLOOR = 1 / 16
+_REACH_ALONG, _REACH_ACROSS = 0.8, 0.6
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,15 @@ class SumKLSettings:
             sum_kl = (2 - 4 * _checks.number("error_bound", error_bound, below=0.5)) ** 2
         return cls(_checks.number("sum_kl", DEFAULT_SUM_KL if sum_kl is None else sum_kl), 0.0, floor)
 
+    @property
+    def hardened(self) -> bool:
+        """Whether the floor also follows the gap, and rows that would stand out are clipped."""
+        return self.noise_floor is None
+
     def floor(self, rows: tf.Tensor) -> tf.Tensor:
         if self.noise_floor is not None:
             return double(self.noise_floor)
-        # Gradients crowd into a few directions, whose variance grows with the width; see docs/results.md.
+        # Gradients crowd into a few directions, whose variance grows with the width; see docs/methods.md.
         if rows.shape[1] is None:
             return tf.maximum(double(2 * tf.shape(rows)[1]), _LEAST_FLOOR)
         return double(max(2 * rows.shape[1], _LEAST_FLOOR))
@@ -65,7 +72,8 @@ def guard(
 ) -> Guarded:
     if path == "portable":
         return _portable(rows, labels, settings, key, memory)
-    packed = tf.stack([double(settings.sum_kl), double(settings.power_scale), settings.floor(rows)])
+    values = (settings.sum_kl, settings.power_scale, settings.floor(rows), float(settings.hardened))
+    packed = tf.stack([double(value) for value in values])
     past = double([]) if memory is None else memory
     return Guarded(*_path.kernels().labelguard_sum_kl(rows, labels, _path.threads(), packed, past, key))
 
@@ -92,12 +100,30 @@ def _over_replicas(own: Moments, sendable: tf.Tensor) -> tuple[Moments, tf.Tenso
     return Moments(sums[:, 0], variance, means[:, 1:]), sums[0, 1] == 0
 
 
+def _row_bounds(
+    moments: Moments,
+    direction: tf.Tensor,
+    target: float,
+    variance_along: tf.Tensor,
+    variance_across: tf.Tensor,
+) -> _clipping.Bounds:
+    along = _REACH_ALONG * tf.sqrt(target * variance_along)
+    centre = tf.clip_by_value(tf.reduce_sum(moments.mean * direction) / 2, -along, along)
+    return _clipping.Bounds(centre, along, _REACH_ACROSS * tf.sqrt(target * variance_across))
+
+
 def _portable(
     rows: tf.Tensor, labels: tf.Tensor, settings: SumKLSettings, key: tf.Tensor, memory: tf.Tensor | None
 ) -> Guarded:
-    batch, positive = scaled(rows), labels == 1
+    sent_dtype, positive = rows.dtype, labels == 1
+    if settings.hardened:
+        rows, factors = _clipping.clip_lengths(rows, positive, memory)
+        batch = scaled(rows)
+        moments = _class_statistics(batch._replace(values=factors * batch.values), positive)
+    else:
+        batch = scaled(rows)
+        moments = _class_statistics(batch, positive)
     size, width = tf.shape(rows)[0], tf.shape(rows)[1]
-    moments = _class_statistics(batch, positive)
     sendable = batch.finite & tf.reduce_all(positive | (labels == 0))
     if memory is not None and _replicas.replica_count() > 1:
         moments, sendable = _over_replicas(moments, sendable)
@@ -109,7 +135,7 @@ def _portable(
         fallback, memory = tf.constant(False), double([])
     else:
         usable, fallback = sendable & (signal > 0), fewest < ENOUGH_ROWS
-        blended, rate, updated = top_up(moments, memory)
+        blended, rate, updated = top_up(moments, memory, clipped=settings.hardened)
         moments = Moments(*(tf.where(usable, x, y) for x, y in zip(blended, moments, strict=True)))
         memory = tf.where(usable, updated, memory)
 
@@ -117,6 +143,9 @@ def _portable(
     gap_sq = tf.reduce_sum(tf.square(gap))
     direction = tf.where(gap_sq > 0, gap / tf.sqrt(gap_sq), double(tf.range(width) == 0))
     floor = settings.floor(rows) * tf.reduce_max(moments.variance)
+    target = settings.sum_kl or 1 / settings.power_scale
+    if settings.hardened:
+        floor = tf.maximum(floor, _GAP_FLOOR * gap_sq / target)
     problem = Problem(moments.variance + floor, double(width), gap_sq, rate)
     if settings.sum_kl:
         solution = problem.for_sum_kl(settings.sum_kl)
@@ -129,6 +158,9 @@ def _portable(
     more_stretch = jitter * tf.reduce_max(solution.along)
 
     dtype = batch.values.dtype
+    if settings.hardened:
+        bounds = _row_bounds(moments, direction, target, floor + tf.reduce_min(solution.along), floor)
+        rows = _clipping.clip_within(batch, bounds, direction)
 
     def deviations(variance: tf.Tensor) -> tf.Tensor:
         by_class = tf.cast(nan_unless(sendable, tf.sqrt(variance)), dtype)
@@ -141,4 +173,4 @@ def _portable(
     noise = spread * tf.cast(normals, dtype) + step * tf.cast(direction, dtype)
     power = solution.power + double(width) * more_spread + more_stretch
     report = make_report(sendable & (size > 0), power / signal, solution.sum_kl, fallback)
-    return Guarded(tf.cast(tf.cast(rows, dtype) + noise, rows.dtype), memory, report)
+    return Guarded(tf.cast(tf.cast(rows, dtype) + noise, sent_dtype), memory, report)
