@@ -5,9 +5,9 @@ import numpy as np
 import tensorflow as tf
 from split import ROWS, WIDTH, Wire, bce, click_data, fit, received
 
-from tf_labelguard.layers._label_dp._randomizer import Key, Mechanism
-from tf_labelguard.layers._label_dp._tasks import Task
 from tf_labelguard.ops._keys import seeded_words
+from tf_labelguard.privacy._randomizer import Key, Mechanism
+from tf_labelguard.privacy._tasks import Task
 
 X, Y = click_data()
 OWN, IDS = click_data(seed=5)[0][:, :2], np.arange(ROWS) + 2**40

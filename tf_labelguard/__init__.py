@@ -1,4 +1,4 @@
-"""Keras layers that keep labels out of the gradients of split learning.
+"""Keeps labels out of the gradients of split learning.
 
 Names load on first use, so the solver, the attacks and `labelguard inspect` run without TensorFlow.
 """
@@ -11,48 +11,67 @@ import wrapt
 from tf_labelguard._solver import SumKLSolution, solve_sum_kl
 
 if TYPE_CHECKING:
-    from tf_labelguard import attacks, audits, monitor, ops, parties, serving, tiprdc
+    from tf_labelguard import attacks, audits, evaluate, guards, monitor, ops, parties, serving, tiprdc
     from tf_labelguard.layers import (
         DebiasedCrossentropy,
+        Guard,
         LabelDP,
         LeakageTap,
         MaxNormAlignment,
+        NoiseGuard,
         SumKLNoise,
         randomize_labels,
         with_labels,
     )
     from tf_labelguard.monitor import LeakageMonitor
     from tf_labelguard.parties import ActiveParty, PassiveParty
+    from tf_labelguard.privacy import PrivacyStatement
+    from tf_labelguard.split import SplitModel, protect
 
 __all__ = [
     "ActiveParty",
     "DebiasedCrossentropy",
+    "Guard",
     "LabelDP",
     "LeakageMonitor",
     "LeakageTap",
     "MaxNormAlignment",
+    "NoiseGuard",
     "PassiveParty",
+    "PrivacyStatement",
+    "SplitModel",
     "SumKLNoise",
     "SumKLSolution",
     "attacks",
     "audits",
+    "evaluate",
+    "guards",
     "monitor",
     "ops",
     "parties",
+    "protect",
     "randomize_labels",
     "serving",
     "solve_sum_kl",
     "tiprdc",
     "with_labels",
 ]
-_ELSEWHERE = {"LeakageMonitor": "monitor", "ActiveParty": "parties", "PassiveParty": "parties"}
+_PACKAGES = ("attacks", "audits", "evaluate", "guards", "monitor", "ops", "parties", "serving", "tiprdc")
+_NOT_IN_LAYERS = {
+    "ActiveParty": "parties",
+    "LeakageMonitor": "monitor",
+    "PassiveParty": "parties",
+    "PrivacyStatement": "privacy",
+    "SplitModel": "split",
+    "protect": "split",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("attacks", "audits", "monitor", "ops", "parties", "serving", "tiprdc"):
+    if name in _PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
-        package = _ELSEWHERE.get(name, "layers")
+        package = _NOT_IN_LAYERS.get(name, "layers")
         return getattr(importlib.import_module(f"{__name__}.{package}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
@@ -62,4 +81,4 @@ def __dir__() -> list[str]:
 
 
 # `keras.saving.load_model` finds only registered classes, whichever package is imported first.
-wrapt.register_post_import_hook(lambda _: importlib.import_module(f"{__name__}.layers"), "keras")
+wrapt.register_post_import_hook(lambda _: importlib.import_module(f"{__name__}.split.internal"), "keras")

@@ -32,3 +32,12 @@ def at_most_one(**settings: Any) -> None:
     given = [name for name, value in settings.items() if value is not None]
     if len(given) > 1:
         raise ValueError(f"{' and '.join(given)} set the same thing. Give only one of them.")
+
+
+def kind_of(value: Any) -> str:
+    """Names a type for an error. Keras 2's classes have the same names as Keras 3's."""
+    if any(
+        cls.__module__.startswith(("tf_keras.", "tensorflow.python.keras.")) for cls in type(value).__mro__
+    ):
+        return f"Keras 2 {type(value).__name__}. Build it with `import keras`, and not with tf_keras"
+    return type(value).__name__

@@ -130,7 +130,9 @@ def test_the_partner_learns_and_the_served_head_is_calibrated(probabilities):
 
 
 def test_the_utility_check_fails_on_a_guard_that_sends_zeros(monkeypatch):
-    monkeypatch.setattr(_response, "loss", lambda probabilities, *_: 0 * probabilities)
+    monkeypatch.setattr(
+        "tf_labelguard.layers._label_dp.response_loss", lambda probabilities, *_: 0 * probabilities
+    )
     assert roc_auc_score(BIG_Y, partner_only(lambda: keras.layers.Dense(1), bce(), BIG_Y)[0]) < 0.55
 
 
@@ -231,11 +233,12 @@ def test_switched_off_it_is_the_plain_head():
     np.testing.assert_array_equal(*(tape.gradient(loss, cut) for loss in losses))
 
 
-def test_bad_labels_raise_or_under_xla_send_nan():
+def test_bad_labels_raise_and_under_xla_also_send_nan():
     with pytest.raises(tf.errors.InvalidArgumentError, match="not -1/"):
         fit(dp_model(lg.LabelDP(make_head(), epsilon=1, seed=0)), [X, OWN, IDS], 2 * Y - 1)
     model = dp_model(lg.LabelDP(make_head(), epsilon=1), ids=False, jit_compile=True)
-    fit(model, [X, OWN], 0.9 * Y)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not -1/"):
+        fit(model, [X, OWN], 0.9 * Y)
     assert np.isnan(received(model)).all()
     with pytest.raises(ValueError, match="with_labels"):
         fit(dp_model(lg.LabelDP(make_head(), epsilon=1), ids=False, loss="mse"), [X, OWN], Y)
@@ -261,5 +264,5 @@ with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
     model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
 for order, y in (([0, 1, 2, 3], [0, 0, 1, 1]), ([3, 2, 1, 0], [1, 1, 0, 0]), ([0, 1, 2, 3], [1, 0, 1, 1])):
     model.fit([np.ones((4, 2)), np.array(order)], np.array(y), shuffle=False, verbose=0)
-    print(guard.spent_epsilon)"""
-    assert run_python(code).split() == ["1.0", "1.0", "2.0"]
+    print(guard.spent_epsilon, *guard.privacy_statement().examples_by_look)"""
+    assert run_python(code).split() == ["1.0", "4"] * 3

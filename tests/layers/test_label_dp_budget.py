@@ -33,29 +33,18 @@ def changed(labels, row=7):
     return np.where(np.arange(len(labels))[:, None] == row, 1 - labels, labels)
 
 
-def test_with_ids_epochs_shuffling_and_restarts_are_free_and_a_changed_label_is_not(keyed, tmp_path):
+def test_with_ids_epochs_shuffling_and_restarts_and_changed_labels_are_free(keyed, tmp_path):
     _, model = keyed()
     assert fit(model, ROWS, Y, epochs=3, batch_size=100, shuffle=True).history["epsilon"] == [1, 1, 1]
     model.save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
     assert fit(model, ROWS, Y).history["epsilon"] == [1]
-    with pytest.warns(RuntimeWarning, match="label changed"):
-        assert fit(model, ROWS, changed(Y), epochs=2).history["epsilon"] == [2, 2]
+    assert fit(model, ROWS, changed(Y), epochs=2).history["epsilon"] == [1, 1]
 
     model.save_weights(tmp_path / "model.weights.h5")
     _, model = keyed(epsilon=0.5)
     model.load_weights(tmp_path / "model.weights.h5")
-    assert fit(model, ROWS, Y, epochs=2).history["epsilon"] == [2.5, 2.5]
-
-
-@pytest.mark.filterwarnings("ignore:A label changed")
-def test_an_id_that_repeats_in_a_batch_or_overflows_the_ledger_is_charged(keyed):
-    guard, model = keyed()
-    fit(model, [X, OWN, IDS % 2], IDS % 2)
-    assert guard.spent_epsilon == 1
-    fit(model, [X, OWN, 5 + 0 * IDS], Y)
-    assert guard.spent_epsilon == 2
-    assert fit(keyed(ledger_ids=10)[1], ROWS, Y).history["epsilon"] == [2]
+    assert fit(model, ROWS, Y, epochs=2).history["epsilon"] == [1.5, 1.5]
 
 
 def test_without_ids_each_pass_is_charged_up_to_a_cap_that_survives_checkpoints(tmp_path):
@@ -93,12 +82,13 @@ def test_a_custom_loop_pays_for_each_step_unless_it_declares_passes():
     assert guard.spent_epsilon == 3
 
 
-def test_under_xla_a_spent_budget_sends_zeros(keyed):
-    guard, model = keyed({"jit_compile": True}, max_epsilon=1)
-    model.train_on_batch(ROWS, Y)
-    model.train_on_batch(ROWS, Y)
+def test_under_xla_a_spent_budget_sends_zeros_and_raises():
+    guard = lg.LabelDP(make_head(), epsilon=1, max_epsilon=1)
+    model = dp_model(guard, ids=False, jit_compile=True)
+    model.train_on_batch([X, OWN], Y)
     assert received(model).any()
-    model.train_on_batch(ROWS, changed(Y))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="max_epsilon=1"):
+        model.train_on_batch([X, OWN], Y)
     assert not received(model).any()
     assert guard.spent_epsilon == 1
 
@@ -109,11 +99,12 @@ def test_the_key_is_in_its_own_file_only_and_must_be_there_to_resume(keyed, tmp_
     key_file = tmp_path / "key"
     assert key_file.stat().st_mode & 0o777 == 0o600
     text = json.loads(key_file.read_text())["key"]
-    ((key, _),) = model.get_layer("guard")._runtime.cells.values()
+    ((key, _),) = model.get_layer("guard")._source._keys.values()
     model.save(tmp_path / "model.keras")
     model.export(tmp_path / "export", verbose=False)
     with zipfile.ZipFile(tmp_path / "model.keras") as archive:
         stored = [archive.read(name) for name in archive.namelist()]
+    stored += [path.read_bytes() for path in (tmp_path / "key.account").iterdir()]
     exported = [path.read_bytes() for path in (tmp_path / "export").rglob("*") if path.is_file()]
     for secret in (text.encode(), bytes.fromhex(text), key.words.read().numpy().tobytes()):
         assert not any(secret in content for content in stored + exported)
@@ -144,11 +135,9 @@ def test_a_stored_model_and_key_resume_with_the_same_draws(tmp_path):
     guard.key_file = shutil.copy(TESTS / "stored" / "label_dp_format_1.key", tmp_path)
     (tmp_path / "label_dp_format_1.key").chmod(0o600)
     assert fit(model, ROWS, Y).history["epsilon"] == [1]
-    with pytest.warns(RuntimeWarning, match="label changed"):
-        assert fit(model, ROWS, changed(Y)).history["epsilon"] == [2]
-    _, drawn = lg.randomize_labels(epsilon=1, ids=0, key_file=guard.key_file)(
-        [IDS[:32]], tf.zeros(32, tf.int32)
-    )
+    assert fit(model, ROWS, changed(Y)).history["epsilon"] == [1]
+    randomize = lg.randomize_labels(epsilon=1, ids=0, key_file=guard.key_file, ledger_ids=0)
+    _, drawn = randomize([IDS[:32]], tf.zeros(32, tf.int32))
     assert "".join(map(str, drawn.numpy())) == "00010100000011010000100100000001"
 
 
@@ -231,12 +220,12 @@ def test_down_sampling_after_randomisation_keeps_both_heads_calibrated():
 
 
 @pytest.mark.parametrize("debiased", [True, False])
-def test_the_plain_pieces_recover_the_true_rate(debiased):
+def test_the_plain_pieces_recover_the_true_rate(debiased, tmp_path):
     keras.utils.set_random_seed(0)
-    key = TESTS / "stored" / "label_dp_format_1.key"
-    with pytest.MonkeyPatch.context() as patch:  # A fixed key makes this test repeat.
-        patch.setattr(lg.layers._label_dp._key_file, "load", lambda *_, **__: bytes(32))
-        randomize = lg.randomize_labels(epsilon=1.5, ids="id", key_file=key)
+    key = tmp_path / "key"  # A fixed key makes this test repeat.
+    key.write_text(json.dumps({"format": 1, "key": "00" * 32}))
+    key.chmod(0o600)
+    randomize = lg.randomize_labels(epsilon=1.5, ids="id", key_file=key)
     dataset = tf.data.Dataset.from_tensors((MANY, MANY_Y)).map(randomize).unbatch()
     loss = lg.DebiasedCrossentropy(epsilon=1.5, from_logits=True)
     loss = keras.losses.deserialize(keras.losses.serialize(loss)) if debiased else bce()

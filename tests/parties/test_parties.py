@@ -48,12 +48,17 @@ def test_label_dp_refuses_a_monitor_that_stops_training():
     assert lg.ActiveParty(built_head(), guard=lg.SumKLNoise(), monitor=monitor).train_step(X, Y).any()
 
 
-def test_label_dp_refuses_global_clipping_outside_fit():
-    guard, optimizer = lg.LabelDP(built_head(), epsilon=1, seed=0), keras.optimizers.Adam(global_clipnorm=1)
-    with pytest.raises(ValueError, match="global_clipnorm"):
-        guard.attach(optimizer)
-    with pytest.raises(ValueError, match="global_clipnorm"):
-        lg.ActiveParty(guard, optimizer=optimizer)
+def test_a_bare_label_dp_refuses_global_clipping_and_a_party_clips_each_head_apart():
+    def sent(offset):  # It moves only the served head's gradient.
+        guard = lg.LabelDP(built_head(), epsilon=1, seed=0)
+        guard.head.layers[-1].layers[-1].bias.assign([offset])
+        optimizer = keras.optimizers.SGD(1.0, global_clipnorm=0.01)
+        with pytest.raises(ValueError, match="global_clipnorm"):
+            guard.attach(optimizer)
+        party = lg.ActiveParty(guard, optimizer=optimizer)
+        return [party.train_step(X, Y, ids=np.arange(len(X))) for _ in range(2)]
+
+    np.testing.assert_array_equal(sent(0.0), sent(3.0))
 
 
 def test_under_mixed_precision_the_partner_gets_unscaled_gradients(mixed_precision):

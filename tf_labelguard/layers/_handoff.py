@@ -13,6 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_labelguard._compat import tape_is_recording
+
 _NO_LABELS = (
     "{name} needs this batch's labels, and none reached it. Compile with loss=lg.with_labels(loss), or "
     "call the layer with labels=. The forward pass and the loss must run in the same tf.function, or both "
@@ -29,8 +31,8 @@ _UNPAIRED = (
 
 
 @dataclass
-class Claim:
-    """What one loss knew."""
+class LossInputs:
+    """The labels and predictions that a wrapped loss received in this step."""
 
     labels: Any
     probabilities: Callable[[], tf.Tensor | None] = lambda: None
@@ -42,17 +44,17 @@ class Claim:
     backward_at: int = -1
 
 
-def _graph() -> Any:
+def current_graph() -> Any:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
 class Ticket:
     def __init__(self, owner: Any, labels: Any, wants_labels: bool, outputs: Sequence[Any] = ()) -> None:
-        self.owner, self.graph, self.wants_labels = owner, _graph(), wants_labels
-        self.claim = None if labels is None else Claim(labels)
+        self.owner, self.graph, self.wants_labels = owner, current_graph(), wants_labels
+        self.loss = None if labels is None else LossInputs(labels)
         # With several outputs, each gets the labels of the loss that is given that very tensor.
         self.outputs = outputs if len(outputs) > 1 else ()
-        self.claims: dict[int, Claim] = {}
+        self.losses: dict[int, LossInputs] = {}
         self.penalty: Callable[[Any], tf.Tensor] | None = None  # Of the labels; it joins their loss.
         # Which call of the layer this is, within one step.
         self.use = sum(ticket.owner is owner for ticket in _desk.open_tickets())
@@ -66,76 +68,70 @@ class Ticket:
     def _name(self) -> str:
         return f"{type(self.owner).__name__} '{self.owner.name}'"
 
-    def redeem_each(self, structure: Any) -> list[Claim]:
-        """One claim for each output. `structure` is how the outputs are nested."""
+    def redeem_each(self, structure: Any) -> list[LossInputs]:
+        """The loss of each output. `structure` is how the outputs are nested."""
         if not self.outputs:
             return [self.redeem()]
-        if self.claim is None:
-            claims = [self.claims[index] for index in sorted(self.claims)]
-        elif isinstance(structure, dict) and isinstance(labels := self.claim.labels, dict):
-            claims = [Claim(labels[name]) for name in sorted(structure) if name in labels]
+        if self.loss is None:
+            losses = [self.losses[index] for index in sorted(self.losses)]
+        elif isinstance(structure, dict) and isinstance(labels := self.loss.labels, dict):
+            losses = [LossInputs(labels[name]) for name in sorted(structure) if name in labels]
         else:
-            claims = [Claim(labels) for labels in tf.nest.flatten(self.claim.labels)]
-        if len(claims) != len(self.outputs):
+            losses = [LossInputs(labels) for labels in tf.nest.flatten(self.loss.labels)]
+        if len(losses) != len(self.outputs):
             raise ValueError(_UNPAIRED.format(name=self._name))
-        return claims
+        return losses
 
-    def redeem(self) -> Claim:
+    def redeem(self) -> LossInputs:
         name = self._name
-        if self.claim is None:
+        if self.loss is None:
             raise ValueError(_NO_LABELS.format(name=name))
-        if self.claim.contested or (self.claim.shared and self.claim.backward_at != _desk.clock):
+        if self.loss.contested or (self.loss.shared and self.loss.backward_at != _desk.clock):
             raise ValueError(_AMBIGUOUS.format(name=name))
-        return self.claim
+        return self.loss
 
 
 class _Desk(threading.local):
     def __init__(self) -> None:
         self.tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()  # A dropped tape drops its tickets.
-        self.last: Callable[[], Claim | None] = lambda: None
+        self.last: Callable[[], LossInputs | None] = lambda: None
         self.clock = 0  # Counts forward passes.
 
     def open_tickets(self) -> list[Ticket]:
-        graph = _graph()
+        graph = current_graph()
         return [ticket for ticket in self.tickets if ticket.graph is graph]
 
 
 _desk = _Desk()
 
 
-def tape_is_recording() -> bool:
-    from tensorflow.python.eager import record  # No public function tells this.
-
-    return bool(record.could_possibly_record())
-
-
-def offer(claim: Claim, loss: tf.Tensor) -> tf.Tensor:
+def offer(loss: LossInputs, value: tf.Tensor) -> tf.Tensor:
     """Fills the waiting tickets, and returns the loss to differentiate."""
     for ticket in _desk.open_tickets():
         for index, output in enumerate(ticket.outputs):
-            if output is claim.predictions:
-                ticket.claims[index] = claim
-                return loss
+            if output is loss.predictions:
+                ticket.losses[index] = loss
+                return value
     tickets = [ticket for ticket in _desk.open_tickets() if ticket.wants_labels and not ticket.outputs]
-    waiting = [ticket for ticket in tickets if ticket.claim is None]
+    waiting = [ticket for ticket in tickets if ticket.loss is None]
     if not waiting:
         last = _desk.last()
         differentiable = tape_is_recording() or not tf.executing_eagerly()
-        if differentiable and last and last.labels is not claim.labels:
-            last.contested |= any(ticket.claim is last for ticket in tickets)
-        return loss
+        if differentiable and last and last.labels is not loss.labels:
+            last.contested |= any(ticket.loss is last for ticket in tickets)
+        return value
     for ticket in waiting:
-        ticket.claim = claim
+        ticket.loss = loss
         if ticket.penalty:
-            penalty = tf.cast(ticket.penalty(claim.labels), loss.dtype)
-            loss += penalty - tf.stop_gradient(penalty)
-    _desk.last = weakref.ref(claim)
-    claim.shared = len(waiting) > 1
-    if not claim.shared:
-        return loss
+            penalty = tf.cast(ticket.penalty(loss.labels), value.dtype)
+            value += penalty - tf.stop_gradient(penalty)
+    _desk.last = weakref.ref(loss)
+    loss.shared = len(waiting) > 1
+    if not loss.shared:
+        return value
 
     def backward(gradient: tf.Tensor) -> tf.Tensor:
-        claim.backward_at = _desk.clock
+        loss.backward_at = _desk.clock
         return gradient
 
-    return tf.custom_gradient(lambda value: (tf.identity(value), backward))(loss)
+    return tf.custom_gradient(lambda x: (tf.identity(x), backward))(value)

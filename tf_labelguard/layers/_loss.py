@@ -33,24 +33,30 @@ class WithLabels(keras.losses.Loss):
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        value = self.value(y_true, y_pred, sample_weight)
+        return _handoff.offer(self.inputs(y_true, y_pred, weighted=sample_weight is not None), value)
+
+    def value(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
         # A plain function gets Keras's weighting and reduction from the base class.
         whole = isinstance(self.loss, keras.losses.Loss)
-        value = (self.loss if whole else super().__call__)(y_true, y_pred, sample_weight)
-        # Under weights, a prediction no longer tells how long its row's gradient is.
-        weighted = sample_weight is not None
-        function = getattr(self.loss, "fn", self.loss)
-        claim = _handoff.Claim(
-            y_true,
-            lambda: None if weighted else self._probabilities(y_pred),
-            y_pred,
-            self._from_logits,
-            True if function in _BINARY else False if function in _ON_PROBABILITIES else None,
-        )
-        return _handoff.offer(claim, value)
+        return (self.loss if whole else super().__call__)(y_true, y_pred, sample_weight)
+
+    def inputs(self, y_true: Any, y_pred: Any, *, weighted: bool) -> _handoff.LossInputs:
+        def probabilities() -> tf.Tensor | None:
+            # Under weights, a prediction no longer tells how long its row's gradient is.
+            return None if weighted else self._probabilities(y_pred)
+
+        return _handoff.LossInputs(y_true, probabilities, y_pred, self.from_logits, self.binary)
 
     @property
-    def _from_logits(self) -> bool | None:
+    def from_logits(self) -> bool | None:
         return getattr(self.loss, "from_logits", False if self.loss in _ON_PROBABILITIES else None)
+
+    @property
+    def binary(self) -> bool | None:
+        """Whether each column is its own yes-or-no task, if the loss says."""
+        function = getattr(self.loss, "fn", self.loss)
+        return True if function in _BINARY else False if function in _ON_PROBABILITIES else None
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         if y_true.shape.rank == 1 and y_pred.shape[1:] == [1]:
@@ -61,7 +67,7 @@ class WithLabels(keras.losses.Loss):
 
     def _probabilities(self, y_pred: Any) -> tf.Tensor | None:
         """Each row's predicted chance of being positive, if the loss says what `y_pred` means."""
-        if (from_logits := self._from_logits) is None:
+        if (from_logits := self.from_logits) is None:
             return None
         scores = tf.cast(y_pred, tf.float32)
         if scores.shape[1:] == [2]:

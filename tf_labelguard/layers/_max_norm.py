@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_labelguard import _checks
 from tf_labelguard._saving import register
-from tf_labelguard.layers._guard import NoiseGuard
+from tf_labelguard.layers._noise_guard import NoiseGuard
 from tf_labelguard.ops.internal import ALIGNMENTS, MAX_NORM_MEMORY_SIZE, Guarded, guard_max_norm, per_row
 
 
@@ -50,14 +50,22 @@ class MaxNormAlignment(NoiseGuard):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "align": self.align}
 
+    def remedy(self, attack: str) -> str:
+        if not self.enabled:
+            return super().remedy(attack)
+        return "Max-norm stops only the norm attack. Use SumKLNoise() or LabelDP."
+
+    def _describe(self) -> str:
+        return f"max-norm alignment, to {'the longest row' if self.align == 'all' else 'the positives'}"
+
     def _memory_size(self, width: int) -> int:
         return MAX_NORM_MEMORY_SIZE
 
     def _perturb(
-        self, rows: tf.Tensor, labels: Any, claim: Any, key: tf.Tensor, memory: tf.Tensor, path: str
+        self, rows: tf.Tensor, labels: Any, loss: Any, key: tf.Tensor, memory: tf.Tensor, path: str
     ) -> Guarded:
         if self.align == "all":
             return guard_max_norm(rows, None, None, key, memory, path)
-        if (predictions := claim.probabilities()) is not None:
+        if (predictions := loss.probabilities()) is not None:
             predictions = per_row(predictions, rows, "There must be one prediction for each row.")
         return guard_max_norm(rows, labels, predictions, key, memory, path)

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_labelguard._saving import register
-from tf_labelguard.layers._guard import NoiseGuard
+from tf_labelguard.layers._noise_guard import NoiseGuard
 from tf_labelguard.ops.internal import Guarded, SumKLSettings, class_memory_size, guard_sum_kl
 
 
@@ -71,6 +71,17 @@ class SumKLNoise(NoiseGuard):
     def get_config(self) -> dict[str, Any]:
         own = {"sum_kl": self.sum_kl, "power_scale": self.power_scale, "noise_floor": self.noise_floor}
         return {**super().get_config(), **own}
+
+    def remedy(self, attack: str) -> str:
+        if not self.enabled:
+            return super().remedy(attack)
+        if attack in ("residual", "probe") and self.noise_floor is not None:
+            return "Leave out noise_floor, or raise it."
+        return "Lower sum_kl, or use LabelDP."
+
+    def _describe(self) -> str:
+        strength = f"sumKL {self.sum_kl:g}" if self.sum_kl else f"power_scale {self.power_scale:g}"
+        return f"Gaussian noise on the gradient, at {strength}"
 
     def _memory_size(self, width: int) -> int:
         return class_memory_size(width)

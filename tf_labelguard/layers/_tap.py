@@ -3,7 +3,7 @@
 from typing import Any
 
 from tf_labelguard._saving import register
-from tf_labelguard.layers._guard import NoiseGuard
+from tf_labelguard.layers._noise_guard import NoiseGuard
 
 
 @register

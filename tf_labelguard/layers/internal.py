@@ -1,6 +1,41 @@
 """What other packages of the library use of this one. These names are not public, and may change."""
 
-from tf_labelguard.layers._guard import Crossing, Guard, NoiseGuard
-from tf_labelguard.layers._label_dp._side_doors import check_callbacks
+from tf_labelguard.layers._guard import PRIVATE_FIGURES, FitWatch, Guard
+from tf_labelguard.layers._label_dp import LabelDP
+from tf_labelguard.layers._loss import WithLabels
+from tf_labelguard.layers._max_norm import MaxNormAlignment
+from tf_labelguard.layers._noise_guard import NoiseGuard
+from tf_labelguard.layers._shadow import fresh_copy, learnt_weights, require_apart
+from tf_labelguard.layers._step_parts import Boundary, Crossing, HeadPass, Reply, Target
+from tf_labelguard.layers._sum_kl import SumKLNoise
+from tf_labelguard.layers._supervisor import backup_dir_of, may_repeat
+from tf_labelguard.layers._tap import LeakageTap
+from tf_labelguard.layers._tensors import dense, detached, is_float
+from tf_labelguard.layers._yardsticks import IsotropicNoise, SendZeros
 
-__all__ = ["Crossing", "Guard", "NoiseGuard", "check_callbacks"]
+__all__ = [
+    "PRIVATE_FIGURES",
+    "Boundary",
+    "Crossing",
+    "FitWatch",
+    "Guard",
+    "HeadPass",
+    "IsotropicNoise",
+    "LabelDP",
+    "LeakageTap",
+    "MaxNormAlignment",
+    "NoiseGuard",
+    "Reply",
+    "SendZeros",
+    "SumKLNoise",
+    "Target",
+    "WithLabels",
+    "backup_dir_of",
+    "dense",
+    "detached",
+    "fresh_copy",
+    "is_float",
+    "learnt_weights",
+    "may_repeat",
+    "require_apart",
+]

@@ -11,8 +11,7 @@ import keras
 from tf_labelguard import _checks
 from tf_labelguard.attacks import GRADIENT_ATTACKS, AttackSuite
 from tf_labelguard.attacks.internal import ACCUMULATED_ATTACKS, INFORMED_ATTACKS
-from tf_labelguard.layers import LabelDP
-from tf_labelguard.layers.internal import Crossing, Guard, check_callbacks
+from tf_labelguard.layers.internal import Crossing, Guard
 from tf_labelguard.monitor._budget import Breach, Budget, LeakBudgetExceeded
 from tf_labelguard.monitor._cut import Cut
 from tf_labelguard.monitor._report import Report, worst_of
@@ -84,6 +83,7 @@ class LeakageMonitor(keras.callbacks.Callback):
         patience = _checks.count("patience", patience)
         self._budget = None if budget is None else Budget(float(budget), budget_attacks, patience)
         self._on_breach = on_breach
+        self.steered_by_labels = on_breach == "stop"
 
         if callable(sinks) or not all(map(callable, sinks)):
             raise ValueError("sinks must be a list of functions, such as [lg.monitor.JsonLinesSink(path)].")
@@ -101,8 +101,8 @@ class LeakageMonitor(keras.callbacks.Callback):
             raise ValueError(
                 "LeakageMonitor found no cut. Put a guard there, or lg.LeakageTap() to only watch."
             )
-        if any(isinstance(guard, LabelDP) and guard.enabled for guard in guards):
-            check_callbacks([self])
+        for guard in guards:
+            guard.check_callback(self)
         for guard in guards:
             if guard not in self._observers:
                 self._observers[guard] = functools.partial(self._record, guard)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_labelguard._compat import replica_id
+
 # TensorFlow frees a resource of this name with its last handle, and never shares it.
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
@@ -27,19 +29,16 @@ class Cell:
         value.set_shape(self.shape)
         return value
 
-    def write(self, value: Any) -> None:
-        tf.raw_ops.AssignVariableOp(resource=self.handle, value=tf.convert_to_tensor(value, self.dtype))
+    def write(self, value: Any) -> Any:
+        """Returns the op, for a gradient function, in which TensorFlow may drop what nothing depends on."""
+        return tf.raw_ops.AssignVariableOp(
+            resource=self.handle, value=tf.convert_to_tensor(value, self.dtype)
+        )
 
-    def add(self, value: Any) -> None:
-        tf.raw_ops.AssignAddVariableOp(resource=self.handle, value=tf.convert_to_tensor(value, self.dtype))
-
-
-def replica_id() -> int:
-    context = tf.distribute.get_replica_context()
-    if context is None or context.num_replicas_in_sync == 1:
-        return 0
-    # The public `replica_id_in_sync_group` is a tensor, and this is needed while tracing.
-    return int(context._replica_id)
+    def add(self, value: Any) -> Any:
+        return tf.raw_ops.AssignAddVariableOp(
+            resource=self.handle, value=tf.convert_to_tensor(value, self.dtype)
+        )
 
 
 class PerReplica:

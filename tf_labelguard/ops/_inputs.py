@@ -5,22 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_labelguard.ops._path import under_xla
+from tf_labelguard.ops._errors import require
 
 BAD_LABELS = (
     "Labels must be 0 or 1: not -1/+1, soft, NaN or of more than two classes. "
     "Convert them, and smooth labels inside the loss."
 )
 _LABEL_COUNT = "There must be one label for each row of the cut. Pass the labels of this batch."
-
-
-def require(condition: tf.Tensor, message: str) -> None:
-    """Raises now, or when the graph runs. XLA cannot raise, so callers must also send NaN."""
-    if tf.executing_eagerly():
-        if not condition:
-            raise ValueError(message)
-    elif not under_xla():
-        tf.raw_ops.Assert(condition=condition, data=[message])
 
 
 def nan_unless(condition: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

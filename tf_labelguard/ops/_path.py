@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_labelguard import _checks
+from tf_labelguard._compat import under_xla
 
 PATHS = ("auto", "native", "portable")
 
@@ -39,10 +40,6 @@ def kernels() -> Any:
             stacklevel=2,
         )
         return None
-
-
-def under_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def active_path(path: str = "auto") -> str:

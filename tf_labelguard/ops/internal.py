@@ -3,9 +3,10 @@
 from tf_labelguard.ops._auc import norm_pairs
 from tf_labelguard.ops._batch import Guarded, double
 from tf_labelguard.ops._cell import Cell, PerReplica, replica_id
-from tf_labelguard.ops._chacha import normals_by_row
+from tf_labelguard.ops._chacha import ELEMENTS, normals, normals_by_row
 from tf_labelguard.ops._class_memory import memory_size as class_memory_size
 from tf_labelguard.ops._distance_correlation import penalty as distance_correlation_penalty
+from tf_labelguard.ops._errors import StepErrors
 from tf_labelguard.ops._inputs import (
     as_rows,
     as_tensor,
@@ -29,12 +30,14 @@ from tf_labelguard.ops._sum_kl import guard as guard_sum_kl
 
 __all__ = [
     "ALIGNMENTS",
+    "ELEMENTS",
     "MAX_NORM_MEMORY_SIZE",
     "PATHS",
     "Cell",
     "Guarded",
     "KeyStream",
     "PerReplica",
+    "StepErrors",
     "SumKLSettings",
     "active_path",
     "as_rows",
@@ -50,6 +53,7 @@ __all__ = [
     "keyed_draws",
     "nan_unless",
     "norm_pairs",
+    "normals",
     "normals_by_row",
     "per_row",
     "replica_count",

@@ -1,127 +1,233 @@
 """The party that holds the labels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.layers import LabelDP, LeakageTap, with_labels
-from tf_labelguard.layers.internal import NoiseGuard
+from tf_labelguard import _checks, _compat
+from tf_labelguard.layers.internal import Guard, LeakageTap
 from tf_labelguard.monitor import LeakageMonitor
 from tf_labelguard.parties import _state
-from tf_labelguard.parties._checks import checked_matrix
-from tf_labelguard.parties._tracing import compiled
+from tf_labelguard.parties._checks import checked_cut
+from tf_labelguard.parties._tracing import compiled, over_replicas
+from tf_labelguard.privacy.internal import PrivacyStatement
+from tf_labelguard.split.internal import LabelSide, SplitModel, SplitOptimizer, make_guard
 
 
 class ActiveParty:
     """Trains the head on a partner's embeddings, and returns only the guarded gradient. It has no transport.
 
-    Every call of `train_step` is a new answer. A platform that retries must repeat the recorded reply.
+    Every call of `train_step` is a new answer. A platform that retries must repeat the recorded reply. Made
+    inside a `tf.distribute` strategy's scope, it spreads each batch over the replicas.
 
     Args:
-        head: A built model from the embedding, or from `[embedding, *features]`, to the prediction. Or a
-            `LabelDP` around one, which is then the guard.
-        guard: `SumKLNoise` or `MaxNormAlignment`.
+        head: A `SplitModel`, of which only the head and the guard are used. Or a built model from the cut,
+            or from `[*cut, *features]`, to the prediction. Or a `LabelDP` around such a model, which is then
+            the guard, and whose shadow sees the features too.
+        guard: A guard or its name, beside a plain head.
         optimizer: A Keras optimizer or its name. Under float16 it gets a loss scale.
-        loss: By default binary cross-entropy on logits.
-        monitor: Stepped after each batch. With `LabelDP` it may not stop training.
+        loss: By default a compiled `SplitModel`'s, or else binary cross-entropy on logits.
+        monitor: Stepped after each batch. Under a guard with a proof it may not stop training.
         unguarded: Must be True to send gradients with no guard.
+        cut_tensors: How many of a plain head's first inputs are the cut.
+        shadow_inputs, public: As on `SplitModel`, beside a plain head.
+        **guard_options: For a guard that is given by name, such as `key_file`.
 
     Example:
-        party = ActiveParty(head, guard=lg.SumKLNoise())
-        gradient = party.train_step(embedding, labels)
+        party = ActiveParty(head, guard="label-dp:1", key_file="labels.key")
+        gradient = party.train_step(embedding, labels, ids=ids)
     """
 
     def __init__(
         self,
         head: keras.layers.Layer,
         *,
-        guard: NoiseGuard | None = None,
+        guard: Any = None,
         optimizer: Any = "adam",
         loss: Any = None,
         monitor: LeakageMonitor | None = None,
         unguarded: bool = False,
+        cut_tensors: int = 1,
+        shadow_inputs: Sequence[str] = (),
+        public: Sequence[str] = (),
+        **guard_options: Any,
     ) -> None:
-        self._dp = head if isinstance(head, LabelDP) else None
-        if guard is not None and (self._dp or not isinstance(guard, NoiseGuard)):
-            raise ValueError(
-                "guard takes a noise guard. Pass LabelDP(head, ...) in place of the head, alone."
-            )
-        self.guard = self._dp or guard or LeakageTap()
-        self.head, self.monitor = self._dp.head if self._dp else head, monitor
+        if not isinstance(head, keras.layers.Layer):
+            raise ValueError(f"head must be a Keras 3 layer or model, but is a {_checks.kind_of(head)}.")
+        self._side = _label_side(head, guard, guard_options, shadow_inputs, public)
+        self.head, self.guard, self.monitor = self._side.head, self._side.guard, monitor
         if not self.guard.enabled and unguarded is not True:
             raise ValueError(
                 "Without a guard the gradient gives every label away. Give one, or unguarded=True."
             )
         if not self.head.built:
             raise ValueError("The head is not built. Start it with keras.Input, or call it once.")
-        self.optimizer = keras.optimizers.get(optimizer)
-        half = any(layer.compute_dtype == "float16" for layer in self.head._flatten_layers())
-        if half and not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
-            self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
-        if self._dp:
-            self._dp.attach(self.optimizer)
+        self._strategy = getattr(self.head, "distribute_strategy", tf.distribute.get_strategy())
+        self._model = head if isinstance(head, SplitModel) and loss is None and head.compiled else None
+        self._loss = (
+            self._model.loss if self._model else loss or keras.losses.BinaryCrossentropy(from_logits=True)
+        )
+        with self._strategy.scope():
+            if not self._side.connected and self._side.graph is not None:
+                cut = self._side.graph.inputs[: _checks.count("cut_tensors", cut_tensors)]
+                self._connect(cut if len(cut) > 1 else cut[0], {})
+            self.optimizer = keras.optimizers.get(optimizer)
+            half = any(layer.compute_dtype == "float16" for layer in _compat.all_layers(self.head))
+            if half and not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
+                self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
+            self._optimizers = SplitOptimizer(
+                self.optimizer,
+                shadow_variables=lambda: self._side.guard_variables,
+                apart=self.guard.has_proof,
+            )
         if monitor:
             monitor.attach(self.guard)
-        loss = keras.losses.BinaryCrossentropy(from_logits=True) if loss is None else loss
-        self._loss = with_labels(loss)
         self._step, self._predict = compiled(self._trace_step), compiled(self._trace_predict)
 
-    def train_step(self, embedding: Any, labels: Any, *, features: Any = None, ids: Any = None) -> np.ndarray:
+    @property
+    def shareable_head(self) -> keras.layers.Layer | None:
+        """The shadow, if the guard has one. It takes the cut, and then any features that it may see."""
+        return self.guard.shareable_head
+
+    def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
+        return self.guard.privacy_statement(positive_rate=positive_rate)
+
+    def train_step(
+        self,
+        embedding: Any,
+        labels: Any,
+        *,
+        features: Any = None,
+        ids: Any = None,
+        sample_weight: Any = None,
+        looks: Any = None,
+        groups: Any = None,
+    ) -> Any:
         """Updates the head, and returns the guarded float32 gradient of the mean loss, with no loss scale.
 
-        A step that overflows returns zeros. `ids` are for `LabelDP`.
+        The cut may be an array, a list or a dict, and the gradient has its structure, with None for a mask.
+        A step that overflows returns zeros. `ids`, `looks` and `groups` are for guards with a proof.
         """
-        arguments = self._checked(embedding), labels, features, ids if self._dp else None
-        gradient = np.asarray(self._step(*arguments))
+        cut, own = self._arguments(embedding, features)
+        rows = len(tf.nest.flatten(cut)[0])
+        if isinstance(labels, list | tuple) and len(self._side.outputs.names) == 1:
+            labels = np.asarray(labels)
+        if any(np.shape(part)[:1] != (rows,) for part in tf.nest.flatten(labels)):
+            raise ValueError(f"There must be one label for each of the cut's {rows} rows. Pass this batch's.")
+        row_names = {"ids": _as_array(ids), "looks": _as_array(looks), "groups": groups}
+        row_names = {role: v for role, v in row_names.items() if v is not None and self.guard.has_proof}
+        sent = iter(self._step(cut, own, labels, sample_weight, row_names))
         if self.monitor:
             self.monitor.step()
-        return gradient
+        gradients = [np.asarray(next(sent)) if x.dtype.kind == "f" else None for x in tf.nest.flatten(cut)]
+        if isinstance(embedding, Mapping) and not isinstance(cut, Mapping):
+            return dict(zip(self._side.cut_specs, gradients, strict=True))
+        return tf.nest.pack_sequence_as(cut, gradients)
 
-    def predict(self, embedding: Any, *, features: Any = None) -> np.ndarray:
+    def predict(self, embedding: Any, *, features: Any = None) -> Any:
         """The head's output. It comes from true labels, so keep it from the partner."""
-        return np.asarray(self._predict(self._checked(embedding), features))
+        return tf.nest.map_structure(np.asarray, self._predict(*self._arguments(embedding, features)))
 
     def state(self) -> dict[str, np.ndarray]:
-        """Weights, optimizer and the guard's running state, for `numpy.savez`. It holds no key."""
-        return {**_state.read(self._variables()), **self.guard._running_state()}
+        """Weights, optimizers and the guard's running state, for `numpy.savez`. It holds no key."""
+        running = self.guard.running_state()
+        return {**_state.of_active(self._variables(), self._built_optimizers()), **running}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        _state.write(self._variables(), state)
-        self.guard._restore_running_state(state)
+        trained = self.head.trainable_variables, self._side.guard_variables
+        _state.restore_active(state, self._variables(), self._built_optimizers(), *trained)
+        self.guard.restore_running_state(state)
 
-    def _checked(self, embedding: Any) -> np.ndarray:
-        inputs = getattr(self.head, "inputs", None)
-        return checked_matrix("embedding", embedding, (None, *inputs[0].shape[1:]) if inputs else None)
+    def _connect(self, cut: Any, own: Mapping[str, Any]) -> None:
+        self._side.connect(cut, own, keeps_wrapped_head=self.guard.wrapped_head is not None)
+
+    def _arguments(self, embedding: Any, features: Any) -> tuple[Any, dict[str, Any]]:
+        side = self._side
+        cut = checked_cut("embedding", embedding, side.cut_specs if side.graph is not None else None)
+        parts = (
+            [] if features is None else list(features) if isinstance(features, list | tuple) else [features]
+        )
+        if not side.connected:
+            side.own_inputs = [f"features_{index}" for index in range(len(parts))]
+        names = side.own_inputs or []
+        if isinstance(features, Mapping) and names and set(names) <= set(features):
+            parts = [features[name] for name in names]
+        elif side.graph is not None:
+            parts = tf.nest.flatten(parts)
+        if len(parts) != len(names):
+            raise ValueError(f"The head takes {len(names)} features beside the cut, but got {len(parts)}.")
+        own = dict(zip(names, parts, strict=True))
+        if not side.connected:
+            with self._strategy.scope():
+                self._connect(cut, own)
+        return cut, own
 
     def _variables(self) -> list[keras.Variable]:
-        trained = self._dp or self.head
-        if not self.optimizer.built:
-            self.optimizer.build(trained.trainable_variables)
-        return _state.variables_of([trained], self.optimizer)
+        return list({id(each): each for each in (*self.head.variables, *self.guard.variables)}.values())
 
-    def _trace_predict(self, embedding: tf.Tensor, features: Any) -> tf.Tensor:
-        return self.head(_joined(embedding, features), training=False)
+    def _built_optimizers(self) -> SplitOptimizer:
+        with self._strategy.scope():
+            self._optimizers.build([*self.head.trainable_variables, *self._side.guard_variables])
+        return self._optimizers
 
-    def _trace_step(self, embedding: tf.Tensor, labels: tf.Tensor, features: Any, ids: Any) -> tf.Tensor:
-        with tf.GradientTape() as tape:
-            tape.watch(embedding)
-            if self._dp:
-                outputs = self._dp(_joined(embedding, features), ids=ids, training=True)
-            else:
-                outputs = self.head(_joined(self.guard(embedding, training=True), features), training=True)
-            trained = self._dp or self.head
-            loss = self.optimizer.scale_loss(sum(trained.losses, self._loss(labels, outputs)))
-        sent, *gradients = tape.gradient(loss, [embedding, *trained.trainable_variables])
-        sent = tf.convert_to_tensor(sent) / self.optimizer.scale_loss(tf.constant(1.0))
-        with tf.control_dependencies([sent]):
-            self.optimizer.apply(gradients, trained.trainable_variables)
-        return tf.cond(tf.math.is_finite(tf.reduce_sum(sent)), lambda: sent, lambda: tf.zeros_like(sent))
+    def _ordered(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: own[name] for name in self._side.own_inputs or ()}
+
+    def _trace_predict(self, cut: Any, own: dict[str, Any]) -> Any:
+        return self.head(self._side.argument(cut, self._ordered(own)), training=False)
+
+    def _trace_step(self, *batch: Any) -> list[tf.Tensor]:
+        with tf.init_scope():
+            self._built_optimizers()
+        sent = over_replicas(self._strategy, self._replica_step, batch)
+        finite = tf.math.is_finite(tf.add_n([tf.reduce_sum(part) for part in sent]))
+        return list(tf.cond(finite, lambda: sent, lambda: [tf.zeros_like(part) for part in sent]))
+
+    def _replica_step(
+        self, cut: Any, own: dict[str, Any], labels: Any, weights: Any, row_names: dict[str, Any]
+    ) -> list[tf.Tensor]:
+        side = self._side
+        targets = side.outputs.targets(self._loss, labels, weights)
+        self.guard.check_targets(targets)
+
+        def loss_of(predictions: Any) -> tf.Tensor:
+            if self._model:
+                return self._model.head_loss(None, labels, weights, predictions)
+            flat, each = tf.nest.flatten(predictions), side.outputs.each(weights, [t.index for t in targets])
+            terms = [t.loss.value(t.labels, flat[t.index], each[t.index]) for t in targets]
+            terms += [tf.reduce_sum(term) / self._strategy.num_replicas_in_sync for term in self.head.losses]
+            return tf.add_n([tf.cast(term, tf.float32) for term in terms])
+
+        with self.guard.collecting_errors() as checks:
+            admitted = self.guard.admit(targets, row_names)
+            answer = side.answer(cut, self._ordered(own), targets, admitted, loss_of, self._optimizers)
+        with tf.control_dependencies([*checks, *answer.sent]):
+            self._optimizers.apply(answer.gradients, answer.variables)
+        return answer.sent
 
 
-def _joined(embedding: tf.Tensor, features: Any) -> Any:
-    if features is None:
-        return embedding
-    return [embedding, *features] if isinstance(features, list | tuple) else [embedding, features]
+def _as_array(values: Any) -> Any:
+    return values if values is None or tf.is_tensor(values) else np.asarray(values)
+
+
+def _label_side(
+    head: Any, guard: Any, options: dict[str, Any], shadow_inputs: Sequence[str], public: Sequence[str]
+) -> LabelSide:
+    if isinstance(head, SplitModel | Guard):
+        if guard is not None or options or shadow_inputs:
+            raise ValueError(
+                "A SplitModel, or a LabelDP around a head, has its guard already. Pass it alone, in place "
+                "of the head."
+            )
+        if isinstance(head, SplitModel):
+            return head.label_side()
+        if head.wrapped_head is None:
+            raise ValueError("This guard has no head. Pass the head first, and this as guard=.")
+        return LabelSide(head.wrapped_head, head, public=public)
+    guard = LeakageTap() if guard is None and not options else make_guard(guard, options)
+    if guard.wrapped_head is not None:
+        raise ValueError("This guard wraps a head. Pass LabelDP(head, ...) in place of the head, alone.")
+    return LabelSide(head, guard, shadow_inputs=shadow_inputs, public=public)

@@ -1,9 +1,11 @@
-"""One trace for all batch sizes."""
+"""One trace for all batch sizes, on any number of replicas."""
 
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+
+from tf_labelguard import _compat
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -21,3 +23,19 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return traces[key](*tensors)
 
     return call
+
+
+def over_replicas(strategy: tf.distribute.Strategy, step: Callable[..., Any], batch: Any) -> Any:
+    """Runs `step` on each replica's share of the rows, and joins the results in the order of the rows."""
+    replicas = strategy.num_replicas_in_sync
+    if replicas == 1:
+        return strategy.run(step, batch)
+
+    def share(x: tf.Tensor | None) -> tf.Tensor | None:
+        if x is None:
+            return None
+        rows, index = tf.shape(x)[0], _compat.replica_id()
+        return x[rows * index // replicas : rows * (index + 1) // replicas]
+
+    results = strategy.run(lambda: step(*tf.nest.map_structure(share, batch)))
+    return tf.nest.map_structure(lambda part: strategy.gather(part, axis=0), results)

@@ -45,6 +45,7 @@ class Task(NamedTuple):
             y = tf.where(one_hot, tf.cast(tf.argmax(y, 1), tf.float64), -1)
         y = tf.reshape(y, [-1])
         if rows is not None:
+            rows = as_tensor("labels", rows)
             cells = rows if self.columns == 1 else tf.reshape(rows, [-1])
             y = per_row(y, cells, "There must be one label for each row and task. Pass this batch's.")
         numbers = tf.clip_by_value(tf.cast(y, tf.int64), 0, self.classes - 1)

@@ -10,17 +10,18 @@ import tensorflow as tf
 
 from tf_labelguard import _checks
 from tf_labelguard._saving import read_format, register, require_tensorflow, with_format
-from tf_labelguard.layers._label_dp import _key_file
-from tf_labelguard.layers._label_dp._randomizer import Key, Mechanism, id_numbers
-from tf_labelguard.layers._label_dp._tasks import Task
 from tf_labelguard.ops.internal import (
     active_path,
     epsilon_from,
-    per_row,
     response_loss,
     secret_key,
     warn_if_weak,
 )
+from tf_labelguard.privacy._accountant import Accountant
+from tf_labelguard.privacy._keyring import Keyring
+from tf_labelguard.privacy._randomized_response import RandomizedResponse
+from tf_labelguard.privacy._randomizer import Mechanism
+from tf_labelguard.privacy._tasks import Task
 
 Ids = str | int | Callable[[Any], Any]
 
@@ -31,15 +32,13 @@ def check_negative_rate(rate: float) -> float:
     return float(rate)
 
 
-def _randomized(
-    mechanism: Mechanism, key: Key | None, ids: Ids | None, features: Any, labels: Any
+def _keyed_reports(
+    source: RandomizedResponse, mechanism: Mechanism, ids: Ids, features: Any, labels: Any
 ) -> tf.Tensor:
-    path, (y, _) = active_path(), mechanism.tasks[0].class_numbers(labels)
-    if key is None or ids is None:
-        return mechanism.randomize_afresh([y], secret_key(path), path)[0]
-    numbers = id_numbers(ids(features) if callable(ids) else features[ids])
-    numbers = per_row(numbers, y, "There must be one ID for each label.")
-    return mechanism.randomize([y], key.words.read(), numbers, path)[0]
+    y, valid = mechanism.tasks[0].class_numbers(labels)
+    given = ids(features) if callable(ids) else features[ids]
+    (reports,), _ = source.keyed(mechanism, [y], valid, given, None, active_path(), marks_weights=False)
+    return reports
 
 
 def randomize_labels(
@@ -51,14 +50,17 @@ def randomize_labels(
     key_file: str | os.PathLike[str] | None = None,
     task: str = "label",
     revision: int = 0,
+    account_dir: str | os.PathLike[str] | None = None,
+    ledger_ids: int | None = None,
 ) -> Callable[[Any, tf.Tensor], tuple[Any, tf.Tensor]]:
     """A function for `dataset.map` that randomises the label of `(features, label)`, batched or not.
 
-    It keeps no account and cannot tell a lost key from a first run, as `LabelDP` does. Train on the
-    result with `DebiasedCrossentropy`.
+    With a key, an ID's first report stands and the key's account is charged. That is much faster on
+    batches. Train on the result with `DebiasedCrossentropy`.
 
     Args:
-        epsilon, sum_kl, key_file, task, revision: As for `LabelDP`, whose draws these equal.
+        epsilon, sum_kl, key_file, task, revision, account_dir, ledger_ids: As for `LabelDP`, whose draws
+            these equal.
         classes: How many values the label has. Labels are class numbers or one-hot rows of a batch.
         ids: The ID's key or index in the features, or a function of them. Without it every pass draws
             afresh and spends epsilon again.
@@ -72,13 +74,19 @@ def randomize_labels(
     warn_if_weak(mechanism.epsilon, classes)
     if (ids is None) != (key_file is None):
         raise ValueError("ids= and key_file= go together: with both, each label is randomised once.")
-    key = None if key_file is None else Key(_key_file.load(os.fspath(key_file), may_create=True), mechanism)
-    if key is None:
+    source = RandomizedResponse(Keyring(key_file, account_dir), Accountant(0, None), ledger_ids)
+    if ids is None:
         warnings.warn("Without ids=, each pass over this dataset spends epsilon again.", stacklevel=2)
+    else:
+        source.open()
 
     @tf.autograph.experimental.do_not_convert
     def randomize(features: Any, labels: tf.Tensor) -> tuple[Any, tf.Tensor]:
-        y = _randomized(mechanism, key, ids, features, labels)
+        if ids is None:
+            path = active_path()
+            (y,) = mechanism.randomize_afresh([kind.class_numbers(labels)[0]], secret_key(path), path)
+        else:
+            y = _keyed_reports(source, mechanism, ids, features, labels)
         y = tf.one_hot(y, classes) if labels.shape[1:] == [classes] else y
         return features, tf.ensure_shape(tf.reshape(tf.cast(y, labels.dtype), tf.shape(labels)), labels.shape)
 
@@ -86,7 +94,7 @@ def randomize_labels(
 
 
 def downsample(
-    dataset: tf.data.Dataset, mechanism: Mechanism, key: Key, ids: Ids, rate: float, seed: int | None
+    dataset: tf.data.Dataset, source: RandomizedResponse, mechanism: Mechanism, ids: Ids, rate: float
 ) -> tf.data.Dataset:
     spec = dataset.element_spec
     if not isinstance(spec, tuple) or len(spec) != 2 or spec[1].shape.num_elements() != 1:
@@ -94,8 +102,8 @@ def downsample(
 
     @tf.autograph.experimental.do_not_convert
     def thin(features: Any, labels: tf.Tensor) -> Any:
-        positive = _randomized(mechanism, key, ids, features, labels) == 1
-        keep = positive | (tf.random.uniform(tf.shape(positive), seed=seed) < rate)
+        positive = _keyed_reports(source, mechanism, ids, features, labels) == 1
+        keep = positive | (tf.random.uniform(tf.shape(positive), seed=source.keyring.seed) < rate)
         rows = (features, labels, tf.where(positive, 1.0, 1 / rate))
         return tf.nest.map_structure(lambda x: tf.boolean_mask(x, keep), rows)
 

@@ -2,15 +2,15 @@
 
 import hashlib
 import hmac
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.layers._label_dp._tasks import Task
-from tf_labelguard.ops.internal import Cell, as_tensor, keyed_draws, respond
+from tf_labelguard.ops.internal import Cell, keyed_draws, respond
+from tf_labelguard.privacy._tasks import Task
 
 _LEDGER_TAG = -1
 
@@ -18,18 +18,6 @@ _LEDGER_TAG = -1
 def digest(*parts: object) -> int:
     """A positive int64."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little") + 1
-
-
-def id_numbers(ids: Any) -> tf.Tensor:
-    ids = tf.reshape(as_tensor("ids", ids), [-1])
-    if ids.dtype == tf.string:
-        return tf.bitcast(tf.fingerprint(ids), tf.int64)
-    if not ids.dtype.is_integer:
-        raise ValueError(
-            f"ids must be integers or strings, but are {ids.dtype.name}, which rounds large IDs together. "
-            'Use keras.Input([], dtype="int64").'
-        )
-    return tf.cast(ids, tf.int64)
 
 
 @dataclass(frozen=True)
@@ -49,14 +37,45 @@ class Mechanism:
         shapes = ",".join(f"{task.columns}x{task.classes}" for task in self.tasks)
         return f"{self.epsilon.hex()}/{shapes}/{self.revision}/{self.name}"
 
+    @property
+    def setting(self) -> int:
+        """Names its keyed draws in the account. Those of another setting are independent."""
+        return digest(self.identity(), True)
+
+    @property
+    def report_bits(self) -> int:
+        return (math.prod(task.classes**task.columns for task in self.tasks) - 1).bit_length()
+
+    def pack(self, labels: Sequence[tf.Tensor]) -> tf.Tensor:
+        """All tasks' class numbers as one number for each row."""
+        parts = zip(self.tasks, labels, self._place_values(), strict=True)
+        return tf.add_n([tf.reduce_sum(tf.reshape(y, [-1, t.columns]) * places, 1) for t, y, places in parts])
+
+    def unpack(self, codes: tf.Tensor) -> list[tf.Tensor]:
+        parts = zip(self.tasks, self._place_values(), strict=True)
+        return [tf.reshape(codes[:, None] // places % task.classes, [-1]) for task, places in parts]
+
+    def _place_values(self) -> list[np.ndarray]:
+        values, first = [], 1
+        for task in self.tasks:
+            values.append(first * task.classes ** np.arange(task.columns, dtype=np.int64))
+            first *= task.classes**task.columns
+        return values
+
     def randomize(
-        self, labels: Sequence[tf.Tensor], key: tf.Tensor, ids: tf.Tensor, path: str
+        self,
+        labels: Sequence[tf.Tensor],
+        key: tf.Tensor,
+        ids: tf.Tensor,
+        path: str,
+        looks: tf.Tensor | None = None,
     ) -> list[tf.Tensor]:
-        """`labels` are each task's class numbers. A draw's tag is its label value and its column."""
+        """`labels` are each task's class numbers. A draw's tag is its label, its column and its look."""
         responses, first = [], 0
         for task, y in zip(self.tasks, labels, strict=True):
             columns = np.arange(first, first + task.columns, dtype=np.int64) << 32
-            tags = tf.reshape(tf.reshape(y, [-1, task.columns]) + columns, [-1])
+            tags = tf.reshape(y, [-1, task.columns]) + columns
+            tags = tf.reshape(tags if looks is None else tags + looks[:, None] * 2**54, [-1])
             each = ids if task.columns == 1 else tf.reshape(tf.tile(ids[:, None], [1, task.columns]), [-1])
             draws = keyed_draws(key, each, tags, path)
             responses.append(respond(y, draws, self.task_epsilon, task.classes))

@@ -7,8 +7,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.layers._label_dp._accountant import read, write
-from tf_labelguard.layers._label_dp._tasks import widened
+from tf_labelguard import _compat
+from tf_labelguard.privacy.internal import read, widened, write
+
+SHARES_A_LAYER = (
+    "The head and its shadow share a layer, through which true labels would reach the partner. "
+    "Pass shadow=, built from layers of its own."
+)
 
 # Their state comes from the features, so both heads may use the same one.
 _FEATURE_LAYERS = (
@@ -37,10 +42,15 @@ def _without_constants(config: Any) -> Any:
 def _fresh_layer(layer: keras.layers.Layer) -> keras.layers.Layer:
     if isinstance(layer, _FEATURE_LAYERS):
         return layer
-    return type(layer).from_config(_without_constants(layer.get_config()))
+    try:
+        return type(layer).from_config(_without_constants(layer.get_config()))
+    except Exception:
+        if layer.built and not layer.weights:
+            return layer  # It has nothing to learn, so it can serve both heads.
+        raise
 
 
-def fresh_copy(head: keras.layers.Layer) -> keras.layers.Layer:
+def fresh_copy(head: keras.layers.Layer, *, suffix: str = "_shadow") -> keras.layers.Layer:
     """The same architecture with new weights: the head's own may remember true labels."""
     try:
         if isinstance(head, keras.Sequential | keras.Function):
@@ -49,31 +59,31 @@ def fresh_copy(head: keras.layers.Layer) -> keras.layers.Layer:
             shadow = _fresh_layer(head)
     except Exception as error:
         raise ValueError(
-            f"LabelDP could not copy the head from its config ({type(error).__name__}). Give it a "
+            f"Label DP could not copy {head.name!r} from its config ({type(error).__name__}). Give it a "
             "get_config, or build a second, untrained head and pass that as shadow=."
         ) from error
-    shadow.name = f"{head.name}_shadow"
-    shadow.trainable = True
+    if shadow is not head:
+        shadow.name = f"{head.name}{suffix}"
+        shadow.trainable = True
     return shadow
 
 
-def _learnt(layer: keras.layers.Layer) -> list[keras.Variable]:
-    parts = layer._flatten_layers()
+def learnt_weights(layer: keras.layers.Layer) -> list[keras.Variable]:
+    parts = _compat.all_layers(layer)
     fixed = {id(weight) for part in parts if isinstance(part, _FEATURE_LAYERS) for weight in part.weights}
     return [weight for weight in layer.weights if id(weight) not in fixed and "float" in weight.dtype]
 
 
 def require_apart(head: keras.layers.Layer, shadow: keras.layers.Layer) -> None:
-    if {*map(id, _learnt(head))} & {*map(id, _learnt(shadow))} or head is shadow:
-        raise ValueError(
-            "The head and its shadow share a layer, through which true labels would reach the partner. "
-            "Pass shadow=, built from layers of its own."
-        )
+    if {*map(id, learnt_weights(head))} & {*map(id, learnt_weights(shadow))} or (
+        head is shadow and not head.built
+    ):
+        raise ValueError(SHARES_A_LAYER)
 
 
 def clear_priors(shadow: keras.layers.Layer) -> None:
     """Zeroes biases and other vectors, however they were set. Scales, which start as ones, stay."""
-    for weight in _learnt(shadow):
+    for weight in learnt_weights(shadow):
         if len(weight.shape) <= 1 and not (read(weight) == 1).all():
             write(weight, np.zeros(weight.shape))
 
@@ -87,7 +97,12 @@ def run_without_overflow(head: keras.layers.Layer, inputs: Any, options: dict[st
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(weights)
         outputs = tf.nest.map_structure(widened, head(inputs, **options))
-    flat = tf.nest.flatten(outputs)
+        # Activity regularisers are outputs too, and could overflow as well.
+        added = [
+            (held, i) for held in map(_compat.own_losses, _compat.all_layers(head)) for i in range(len(held))
+        ]
+        served = tf.nest.flatten(outputs)
+        flat = [*served, *(tf.cast(held[i], tf.float32) for held, i in added)]
 
     def backward(*upstream: tf.Tensor) -> list[Any]:
         upstream = tuple(map(tf.convert_to_tensor, upstream))
@@ -95,7 +110,10 @@ def run_without_overflow(head: keras.layers.Layer, inputs: Any, options: dict[st
         gradients = tape.gradient(flat, weights, [tf.math.divide_no_nan(part, unit) for part in upstream])
         return [*[None] * len(flat), *(scaled(g, unit, finite=True) for g in gradients)]
 
-    return tf.nest.pack_sequence_as(outputs, gate([*map(tf.stop_gradient, flat)], weights, backward))
+    gated = gate([*map(tf.stop_gradient, flat)], weights, backward)
+    for (held, i), loss in zip(added, gated[len(served) :], strict=True):
+        held[i] = loss
+    return tf.nest.pack_sequence_as(outputs, gated[: len(served)])
 
 
 def scaled(gradient: Any, factor: tf.Tensor, *, finite: bool = False) -> Any:

@@ -1,0 +1,133 @@
+"""Every private name of TensorFlow or Keras that we use. tests/test_compat.py checks each of them."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import masking
+from tensorflow.python.eager import record
+
+
+def under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def tape_is_recording() -> bool:
+    return bool(record.could_possibly_record())
+
+
+def tape_watches(tensor: tf.Tensor) -> bool:
+    """Whether a tape that is recording could be asked for a gradient through `tensor`."""
+    return bool(record.should_record_backprop([tensor]))
+
+
+def replica_id() -> int:
+    """The public `replica_id_in_sync_group` is a tensor, and this is needed while tracing."""
+    context = tf.distribute.get_replica_context()
+    return 0 if context is None or context.num_replicas_in_sync == 1 else int(context._replica_id)
+
+
+def all_layers(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
+    """`layer` and every layer inside it."""
+    return list(layer._flatten_layers())
+
+
+def training_option(layer: keras.layers.Layer, training: Any) -> dict[str, Any]:
+    """`training=` as a keyword, if the layer's `call` takes it."""
+    return {"training": training} if layer._call_has_training_arg else {}
+
+
+def own_losses(layer: keras.layers.Layer) -> list[tf.Tensor]:
+    """The live list of what this one layer added to the loss in its latest call."""
+    losses: list[tf.Tensor] = layer._losses
+    return losses
+
+
+def accept_any_inputs(layer: keras.layers.Layer) -> None:
+    """Stops Keras from converting the layer's inputs before `call`, as it stops for a Functional model."""
+    layer._convert_input_args = False
+    layer._allow_non_tensor_positional_args = True
+
+
+def mask_of(tensor: Any) -> Any:
+    return masking.get_keras_mask(tensor)
+
+
+def with_mask(tensor: Any, mask: Any) -> Any:
+    if mask is not None:
+        masking.set_keras_mask(tensor, mask)
+    return tensor
+
+
+def is_activated(scores: tf.Tensor) -> bool:
+    """Whether Keras's sigmoid or softmax made `scores`."""
+    return hasattr(scores, "_keras_logits")
+
+
+def graph_of(model: keras.layers.Layer) -> keras.Model | None:
+    """The Functional model that holds the graph of a Functional or built Sequential model."""
+    if isinstance(model, keras.Sequential):
+        return model._functional
+    return model if isinstance(model, keras.Function) else None
+
+
+def nodes_in_order(model: keras.Model) -> list[Any]:
+    """The calls in a Functional model's graph, each after those that it depends on.
+
+    A node has `operation`, `input_tensors` and `output_tensors`.
+    """
+    by_depth = model._nodes_by_depth
+    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth] if not node.is_input]
+
+
+def call_arguments(node: Any, tensors: dict[int, Any]) -> tuple[Any, dict[str, Any]]:
+    """The node's arguments, with each symbolic tensor replaced by `tensors[id(tensor)]`."""
+    arguments, keywords = node.arguments.fill_in(tensors)
+    return arguments, keywords
+
+
+def optimizer_chooser(optimizer: Any) -> Callable[[keras.Variable], Any] | None:
+    """The function that gives each variable its optimizer, if this is a `MultiOptimizer`."""
+    return getattr(optimizer, "_optimizer_map", None)
+
+
+def rate_schedule(optimizer: Any) -> Any:
+    """The schedule or function that gives the learning rate, or None if it is a variable."""
+    return None if isinstance(optimizer._learning_rate, keras.Variable) else optimizer._learning_rate
+
+
+def config_without_schedule(optimizer: Any) -> dict[str, Any]:
+    """A user's schedule need not have a config of its own."""
+    rate = optimizer._learning_rate
+    try:
+        if rate_schedule(optimizer) is not None:
+            object.__setattr__(optimizer, "_learning_rate", tf.constant(0.0))
+        return dict(optimizer.get_config())
+    finally:
+        object.__setattr__(optimizer, "_learning_rate", rate)
+
+
+def copy_decay_exclusions(source: Any, target: Any) -> None:
+    """`exclude_from_weight_decay` is not part of an optimizer's config."""
+    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
+        if hasattr(source, name):
+            setattr(target, name, getattr(source, name))
+            target._exclude_from_weight_decay_cache = {}
+
+
+def running(owner: type, methods: Sequence[str]) -> dict[str, Any] | None:
+    """The locals of the nearest of these methods of an `owner` on the stack, with its name as "method".
+
+    Keras tells a bare layer nothing of the optimizer or the callbacks, so they are read from there.
+    """
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        name = frame.f_code.co_name.removeprefix("tf__")  # AutoGraph's prefix.
+        if name in methods and isinstance(frame.f_locals.get("self"), owner):
+            found = {**frame.f_locals, "method": name}
+            if name != "fit" or "epoch_iterator" in found:  # Keras's own `fit`, and not an override.
+                return found
+        frame = frame.f_back
+    return None

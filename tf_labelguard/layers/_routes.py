@@ -1,0 +1,180 @@
+"""Finds the routes around a bare layer that a traced step shows. `lg.protect` leaves none to find."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_labelguard import _compat
+from tf_labelguard._optimizers import inner_optimizers
+from tf_labelguard.layers._handoff import current_graph
+
+_PASS_NO_GRADIENT = ("StopGradient", "ZerosLike", "OnesLike")
+_gates: "weakref.WeakKeyDictionary[tf.Graph, set[str]]" = weakref.WeakKeyDictionary()
+
+
+def check_optimizer(optimizer: Any, variables: Sequence[keras.Variable] = ()) -> None:
+    if any(getattr(each, "global_clipnorm", None) for each in inner_optimizers(optimizer, variables)):
+        raise ValueError(
+            "global_clipnorm scales every update by a norm that true labels enter, which breaks LabelDP's "
+            "guarantee. Use clipnorm or clipvalue; or lg.protect, which clips each side apart."
+        )
+
+
+def _compiled_losses() -> int:
+    step = _compat.running(keras.Model, ("train_step",))
+    losses = getattr(step["self"], "loss", None) if step else None
+    return sum(loss is not None for loss in tf.nest.flatten(losses))
+
+
+def check_losses(outputs: int) -> None:
+    if _compiled_losses() > outputs:
+        raise ValueError(
+            "The model has more losses than LabelDP's head has outputs, so some labels go around the guard. "
+            "Put every task into one head, under one budget; or use lg.protect with public=."
+        )
+
+
+def refuse_jacobian(guard: keras.layers.Layer) -> None:
+    if _compat.running(tf.GradientTape, ("jacobian", "batch_jacobian")):
+        raise ValueError(
+            f"A Jacobian through {type(guard).__name__} shows it one row at a time, and no noise hides a "
+            "row that is alone. Use tape.gradient on the batch's loss."
+        )
+
+
+def mark_as_gate(tensor: tf.Tensor) -> None:
+    """Notes that a guard decides all gradients that pass through the op that made `tensor`."""
+    if tf.is_symbolic_tensor(tensor):
+        _gates.setdefault(tensor.graph, set()).add(tensor.op.name)
+
+
+def _reach(start: Iterable[tf.Tensor], step: Callable[[tf.Tensor], Iterable[tf.Tensor]]) -> list[tf.Tensor]:
+    found = {id(tensor): tensor for tensor in start}
+    waiting = list(found.values())
+    while waiting:
+        for tensor in step(waiting.pop()):
+            if id(tensor) not in found:
+                found[id(tensor)] = tensor
+                waiting.append(tensor)
+    return list(found.values())
+
+
+def _differentiable(tensor: tf.Tensor) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype == tf.resource)
+
+
+def _sources(tensor: tf.Tensor) -> list[tf.Tensor]:
+    """The tensors that a gradient flows to from this one, unless a guard is in the way."""
+    stops = tensor.op.type in _PASS_NO_GRADIENT or tensor.op.name in _gates.get(tensor.graph, ())
+    return [] if stops or not _differentiable(tensor) else [*filter(_differentiable, tensor.op.inputs)]
+
+
+def _in_graph(tensors: Iterable[Any]) -> list[tf.Tensor]:
+    graph = current_graph()
+    return [tensor for tensor in tensors if tf.is_symbolic_tensor(tensor) and tensor.graph is graph]
+
+
+def _variable_handles(graph: tf.Graph) -> set[int]:
+    return {id(held) for _, held in graph.captures if held.dtype == tf.resource}
+
+
+def watched_below(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The weights and watched tensors that `inputs` come from. A raw feature may go anywhere.
+
+    Call it going forward, while the tape records.
+    """
+    if not (inputs := _in_graph(inputs)):
+        return []
+    variables = _variable_handles(inputs[0].graph)
+    return [each for each in _reach(inputs, _sources) if id(each) in variables or _compat.tape_watches(each)]
+
+
+def _reached_by_labels(labelled: Sequence[Any], since: tf.Tensor) -> tuple[list[tf.Tensor], set[int]]:
+    """The tensors that get a gradient from a loss on true labels, and the ids of those that labels enter."""
+    order = {op: index for index, op in enumerate(since.graph.get_operations())}
+    first = order[since.op]  # Earlier steps may share the graph.
+
+    def later(tensor: tf.Tensor) -> list[tf.Tensor]:
+        return [out for op in tensor.consumers() if order[op] >= first for out in op.outputs]
+
+    def is_penalty(tensor: tf.Tensor) -> bool:
+        """A regulariser: one number that no label enters, on its way into the total loss."""
+        return tensor.dtype.is_floating and tensor.shape.rank == 0 and id(tensor) not in tainted_ids
+
+    tainted = _reach(_in_graph(labelled), later)
+    tainted_ids = {*map(id, tainted)}
+    return _reach(tainted, lambda x: [each for each in _sources(x) if not is_penalty(each)]), tainted_ids
+
+
+def check_label_dp_routes(
+    cut: tf.Tensor, below: Sequence[tf.Tensor], labelled: Sequence[Any], gate: tf.Tensor
+) -> None:
+    """Refuses a step in which a loss on true labels has another route to what lies below the guard.
+
+    Args:
+        below: From `watched_below`.
+        labelled: The true labels, and the served head's outputs.
+        gate: An output of the guard.
+    """
+    if len(_in_graph([cut, gate])) < 2:
+        warnings.warn(
+            "LabelDP cannot look for routes around it unless the forward pass and the gradient are in one "
+            "tf.function. Make sure that the cut feeds nothing but the guard, or use lg.protect.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return
+    reached, tainted = _reached_by_labels(labelled, cut)
+    if {*map(id, reached)} & {id(cut), *map(id, below)}:
+        raise ValueError(
+            "True labels have a route around LabelDP: the cut, or a layer below the guard, also feeds the "
+            "head or a loss directly. Use lg.protect; or move that part into the head, or wrap it in "
+            "keras.ops.stop_gradient."
+        )
+    variables = _variable_handles(gate.graph)
+    beside = [x for x in reached if id(x) not in tainted and x.shape.rank and x.dtype.is_floating]
+    added = [x for x in beside if any(id(out) in tainted for op in x.consumers() for out in op.outputs)]
+    if any(_is_a_branch(x, variables) for x in added):
+        warnings.warn(
+            "A branch beside LabelDP, such as a wide part, learns from true labels. If the partner holds "
+            "it, its gradient gives every label away. Use lg.protect, and name that branch in cut=.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _is_a_branch(tensor: tf.Tensor, variables: set[int]) -> bool:
+    """Whether it is computed from both a weight and the batch, and does not pass the guard."""
+    gates = _gates.get(tensor.graph, ())
+    upstream = _reach([tensor], lambda x: x.op.inputs)
+    if any(x.op.name in gates or x.op.type in _PASS_NO_GRADIENT for x in upstream):
+        return False
+    captured = {id(held) for _, held in tensor.graph.captures}
+    is_data = any(x.op.type == "Placeholder" and id(x) not in captured for x in upstream)
+    return is_data and any(id(x) in variables for x in upstream)
+
+
+def warn_of_noise_routes(
+    guard: keras.layers.Layer, below: Sequence[tf.Tensor], gate: tf.Tensor, labels: Any
+) -> None:
+    name = type(guard).__name__
+    if _compiled_losses() > 1:
+        warnings.warn(
+            f"{name} protects one label, and the labels of the other outputs stay exposed. lg.protect "
+            "guards each label, or has you name it in public=.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    if below and _in_graph([gate]):
+        reached, _ = _reached_by_labels([labels], gate)
+        if {*map(id, reached)} & {*map(id, below)}:
+            warnings.warn(
+                f"The cut, or a layer below {name}, also reaches the loss around the guard, and that "
+                "gradient gives the labels away. Use lg.protect, or send it through the guard too.",
+                RuntimeWarning,
+                stacklevel=2,
+            )

@@ -1,0 +1,62 @@
+"""Checks inside a step. XLA drops assertions, so there a failure is counted, and raised on the host."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_labelguard._compat import under_xla
+from tf_labelguard.ops._cell import Cell, PerReplica
+
+
+class _Collecting(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[tuple[StepErrors, list[Any]]] = []
+
+
+_collecting = _Collecting()
+
+
+class StepErrors:
+    """One guard's failed checks."""
+
+    def __init__(self) -> None:
+        self._failures = PerReplica()
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[list[Any]]:
+        """Takes the checks made inside. Yields their ops, which what follows should depend on."""
+        ops: list[Any] = []
+        _collecting.stack.append((self, ops))
+        try:
+            yield ops
+        finally:
+            _collecting.stack.pop()
+
+    def count(self, condition: tf.Tensor, message: str) -> Any:
+        _, cell = self._failures.get(message, lambda: (message, Cell(np.zeros([], np.int64))))
+        return cell.add(tf.cast(~condition, tf.int64))
+
+    def raise_first(self) -> None:
+        """Raises what a graph without XLA would have raised since the last call."""
+        failed = [(message, cell) for message, cell in self._failures.values() if cell.read().numpy()]
+        for _, cell in failed:
+            cell.write(0)
+        if failed:
+            raise tf.errors.InvalidArgumentError(None, None, failed[0][0])
+
+
+def require(condition: tf.Tensor, message: str) -> None:
+    """Raises now, or when the graph runs. Under XLA the step goes on, so callers must also send nothing."""
+    if tf.executing_eagerly():
+        if not condition:
+            raise ValueError(message)
+        return
+    errors, ops = _collecting.stack[-1] if _collecting.stack else (None, [])
+    if not under_xla():
+        ops.append(tf.raw_ops.Assert(condition=condition, data=[message]))
+    elif errors is not None:
+        ops.append(errors.count(condition, message))

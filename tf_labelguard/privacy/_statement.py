@@ -1,0 +1,96 @@
+"""What a guard guarantees, in a form to hand to a reviewer."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from scipy.special import expit
+
+from tf_labelguard.privacy._account import Cost
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivacyStatement:
+    """It prints as a few plain lines, and `to_dict` gives its JSON form.
+
+    Attributes:
+        mechanism: What stands between the labels and the partner.
+        unit: What is protected.
+        epsilon: The total for the most exposed example, or None without a proof.
+        delta: The chance that goes with `epsilon`. It is 0 for randomised response.
+        sum_kl: The sumKL of all releases of pooled labels, if there were any.
+        max_auc: No attack does better on labels that the features cannot predict. It is 1 without a proof.
+        max_tpr_at_1pct_fpr: The largest share of positives that an attack finds with 1% false positives.
+        positive_rate: The share of positive labels, if it is known.
+        tensors: Each tensor that crossed the cut, with its shape.
+        inputs: The inputs that shaped the gradient.
+        public: The outputs whose labels are not protected, since the partner has them.
+        examples_by_look: How many examples have been reported at each look.
+        assumptions: What the figures rest on.
+    """
+
+    mechanism: str
+    unit: str = "the label of one example"
+    epsilon: float | None = None
+    delta: float = 0.0
+    sum_kl: float | None = None
+    max_auc: float = 1.0
+    max_tpr_at_1pct_fpr: float = 1.0
+    positive_rate: float | None = None
+    tensors: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    public: tuple[str, ...] = ()
+    examples_by_look: tuple[int, ...] = ()
+    assumptions: tuple[str, ...] = ()
+
+    def with_cost(self, cost: Cost) -> "PrivacyStatement":
+        """This statement, with the bounds that follow from all that was spent."""
+        growth = math.exp(min(cost.epsilon, 700))
+        found = min(0.01 * growth, 1 - 0.99 / growth)
+        return replace(
+            self, epsilon=cost.epsilon, max_auc=float(expit(cost.epsilon)), max_tpr_at_1pct_fpr=found
+        )
+
+    @property
+    def positive_if_reported(self) -> float | None:
+        """How likely a row is to be positive, at most, when all its reports say so."""
+        if self.epsilon is None or self.positive_rate is None or self.delta:
+            return None
+        rate = self.positive_rate
+        return rate / (rate + (1 - rate) * math.exp(-min(self.epsilon, 700)))
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(self).items()}
+        return {"format": _FORMAT, **fields, "positive_if_reported": self.positive_if_reported}
+
+    def __str__(self) -> str:
+        lines = [f"Mechanism: {self.mechanism}.", f"Unit: {self.unit}.", *self._guarantee()]
+        for heading, names in (
+            ("Crossed the cut", self.tensors),
+            ("Inputs that shaped the gradient", self.inputs),
+            ("Not protected, as public", self.public),
+        ):
+            if names:
+                lines.append(f"{heading}: {', '.join(n if n.isprintable() else ascii(n) for n in names)}.")
+        return "\n".join([*lines, "Assumptions:", *(f"- {text}" for text in self.assumptions)])
+
+    def _guarantee(self) -> list[str]:
+        if self.epsilon is None:
+            return ["Guarantee: there is no proof, and no bound on what an attack can read."]
+        spent = f"Epsilon spent: {self.epsilon:.4g}" + (f", at delta {self.delta:g}" if self.delta else "")
+        lines = [
+            spent + (f"; sumKL {self.sum_kl:.4g}." if self.sum_kl else "."),
+            f"No attack exceeds AUC {self.max_auc:.3f}, or finds over {self.max_tpr_at_1pct_fpr:.1%} of "
+            "positives at 1% false positives, beyond what the features predict.",
+        ]
+        if (chance := self.positive_if_reported) is not None:
+            lines.append(
+                f"At a positive rate of {self.positive_rate:.2%}, a row reported positive is one with a "
+                f"chance of at most {chance:.2%}."
+            )
+        if len(self.examples_by_look) > 1:
+            counts = ", ".join(f"{count:,}" for count in self.examples_by_look)
+            lines.append(f"Examples at each look: {counts}. An example pays only for its own looks.")
+        return lines

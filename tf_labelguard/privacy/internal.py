@@ -1,0 +1,37 @@
+"""What other packages of the library use of this one. These names are not public, and may change."""
+
+from tf_labelguard.privacy._account import Account, Cost
+from tf_labelguard.privacy._accountant import Accountant, read, write
+from tf_labelguard.privacy._key_file import load as load_key
+from tf_labelguard.privacy._keyring import Keyring
+from tf_labelguard.privacy._pipeline import (
+    DebiasedCrossentropy,
+    Ids,
+    check_negative_rate,
+    downsample,
+    randomize_labels,
+)
+from tf_labelguard.privacy._randomized_response import RandomizedResponse
+from tf_labelguard.privacy._randomizer import Mechanism
+from tf_labelguard.privacy._statement import PrivacyStatement
+from tf_labelguard.privacy._tasks import Task, widened
+
+__all__ = [
+    "Account",
+    "Accountant",
+    "Cost",
+    "DebiasedCrossentropy",
+    "Ids",
+    "Keyring",
+    "Mechanism",
+    "PrivacyStatement",
+    "RandomizedResponse",
+    "Task",
+    "check_negative_rate",
+    "downsample",
+    "load_key",
+    "randomize_labels",
+    "read",
+    "widened",
+    "write",
+]

@@ -1,0 +1,208 @@
+"""The label holder's training step. `fit`, the comparison, the audits and a real party all take this one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_labelguard import _compat
+from tf_labelguard.layers.internal import (
+    Boundary,
+    Guard,
+    HeadPass,
+    Target,
+    dense,
+    detached,
+    is_float,
+    require_apart,
+)
+from tf_labelguard.split._graph import input_like, listed, names_of
+from tf_labelguard.split._optimizer import SplitOptimizer
+from tf_labelguard.split._outputs import Outputs
+from tf_labelguard.split._shadow_graph import build_shadow
+
+
+class Answer(NamedTuple):
+    sent: list[tf.Tensor]  # The partner's, for each float tensor of the cut. The rest stays here.
+    predictions: Any
+    loss: tf.Tensor
+    private_loss: tf.Tensor | None
+    gradients: list[Any]
+    variables: list[keras.Variable]
+    variables_read: Sequence[tf.Variable]
+
+
+class LabelSide:
+    """A head and its guard. The head takes the cut, or a list of the cut's tensors and our own inputs.
+
+    A Functional head may take a dict instead.
+    """
+
+    def __init__(
+        self,
+        head: keras.layers.Layer,
+        guard: Guard,
+        *,
+        own_inputs: Sequence[str] | None = None,
+        shadow_inputs: Sequence[str] = (),
+        public: Sequence[str] = (),
+        shadow: keras.layers.Layer | None = None,
+    ) -> None:
+        self.head, self.guard, self.graph = head, guard, _compat.graph_of(head)
+        self.own_inputs = None if own_inputs is None else list(own_inputs)
+        self._shadow_inputs, self._public, self._shadow = list(shadow_inputs), list(public), shadow
+        self._places: list[int] = []  # Where each input of `graph` is in `[*cut, *own]`.
+        self.cut_specs: dict[str, tf.TensorSpec] = {}
+
+    @property
+    def connected(self) -> bool:
+        return bool(self.cut_specs)
+
+    def name_own_inputs(self, cut: Any) -> list[str]:
+        """Reads them from a Functional head, which `cut` fills first."""
+        if self.graph is None:
+            return self.own_inputs or []
+        names, count = names_of(self.graph.input), len(tf.nest.flatten(cut))
+        crossing = names[:count]
+        if isinstance(cut, Mapping) and set(cut) <= set(names):
+            crossing = sorted(cut)
+        elif isinstance(self.graph.input, Mapping):
+            crossing = [str(key) for key in self.graph.input if key not in (self.own_inputs or ())][:count]
+        own = [name for name in names if name not in crossing]
+        if len(names) < count or (self.own_inputs is not None and len(self.own_inputs) != len(own)):
+            raise ValueError(
+                f"The head's inputs are {listed(names)}. They must be the {count} tensors of the cut, and "
+                "then your own inputs."
+            )
+        if self.own_inputs is not None and set(self.own_inputs) == set(own):
+            own = self.own_inputs
+        self._places = [[*crossing, *own].index(name) for name in names]
+        return self.own_inputs or own
+
+    def argument(self, cut: Any, own: Mapping[str, Any]) -> Any:
+        if self.graph is not None:
+            flat = [*tf.nest.flatten(cut), *own.values()]
+            return keras.tree.pack_sequence_as(self.graph.input, [flat[place] for place in self._places])
+        if not own:
+            return cut
+        return [*cut, *own.values()] if isinstance(cut, list | tuple) else [cut, *own.values()]
+
+    def connect(
+        self,
+        cut: Any,
+        own: Mapping[str, Any] | None = None,
+        *,
+        partner_inputs: Sequence[str] = (),
+        row_names: Sequence[str] = (),
+        keeps_wrapped_head: bool = False,
+    ) -> None:
+        """Tells the guard where it stands. Of `cut` and `own` only shapes and types are read."""
+        self.own_inputs = self.name_own_inputs(cut)
+        if unknown := [name for name in self._shadow_inputs if name not in self.own_inputs]:
+            raise ValueError(
+                f"shadow_inputs names {listed(unknown)}, but your own inputs are {listed(self.own_inputs)}."
+            )
+        count = len(tf.nest.flatten(cut))
+        graph, flat = self._whole_graph(cut, own or {})
+        names = sorted(cut) if isinstance(cut, Mapping) else self._cut_names(flat[:count])
+        self.outputs = Outputs(graph.output, getattr(self.graph, "output_names", None), self._public)
+        self.own_tensors = own_tensors = dict(zip(self.own_inputs, flat[count:], strict=True))
+        visible = [*flat[:count], *(own_tensors[name] for name in self._shadow_inputs)]
+
+        def make_shadow() -> keras.Model:
+            shadow = build_shadow(
+                graph, visible, {} if self._shadow is None else {id(self.head): self._shadow}
+            )
+            require_apart(self.head, shadow)
+            return shadow
+
+        specs = {name: _crossing_spec(x) for name, x in zip(names, flat, strict=False)}
+        self.guard.connect(
+            Boundary(
+                tensors=specs,
+                partner_inputs=tuple(partner_inputs),
+                own_inputs=tuple(self.own_inputs),
+                shadow_inputs=tuple(self._shadow_inputs),
+                public=tuple(self.outputs.public),
+                row_names=tuple(row_names),
+                make_shadow=None if keeps_wrapped_head else make_shadow,
+            )
+        )
+        if (shadow := self.guard.shareable_head) is not None and not shadow.built:
+            shadow(self.argument(tf.nest.pack_sequence_as(cut, flat[:count]), own_tensors))
+        self.cut_specs = specs
+
+    def _cut_names(self, tensors: Sequence[Any]) -> list[str]:
+        if self.graph is None or any(x.name.startswith(("keras_tensor", "input_layer")) for x in tensors):
+            return ["cut"] if len(tensors) == 1 else [f"cut_{index}" for index in range(len(tensors))]
+        return [x.name for x in tensors]
+
+    def _whole_graph(self, cut: Any, own: Mapping[str, Any]) -> tuple[keras.Model, list[Any]]:
+        """The head as a Functional model, and its inputs in the order `[*cut, *own]`."""
+        if self.graph is not None:
+            by_place = dict(zip(self._places, self.graph.inputs, strict=True))
+            flat = [by_place[place] for place in sorted(by_place)]
+            if self._shadow is None:
+                return self.graph, flat
+            count = len(tf.nest.flatten(cut))
+            cut, own = flat[:count], dict(zip(self.own_inputs or (), flat[count:], strict=True))
+        cut = tf.nest.map_structure(input_like, cut)
+        own = {name: tf.nest.map_structure(input_like, part) for name, part in own.items()}
+        flat = [*tf.nest.flatten(cut), *own.values()]
+        return keras.Model(keras.tree.flatten(flat), self.head(self.argument(cut, own))), flat
+
+    def answer(
+        self,
+        cut: Any,
+        own: Mapping[str, Any],
+        targets: Sequence[Target],
+        admitted: Any,
+        loss_of: Callable[[Any], tf.Tensor],
+        optimizer: SplitOptimizer,
+    ) -> Answer:
+        """`admitted` is from `Guard.admit`, and `loss_of` gives the loss of the head's predictions."""
+        cut = detached(cut)  # No gradient reaches the partner through this graph.
+        argument, floats = self.argument(cut, own), [*filter(is_float, tf.nest.flatten(cut))]
+        variables = self.head.trainable_variables
+        with tf.GradientTape() as tape:
+            tape.watch(floats)
+            predictions = self.head(argument, training=True)
+            loss = loss_of(predictions)
+            scaled = optimizer.head.scale_loss(loss)
+        variables_read = tape.watched_variables()
+        of_cut, gradients = tape.gradient(scaled, [floats, variables])
+
+        def clean() -> list[tf.Tensor]:
+            parts = [dense(gradient, x) for gradient, x in zip(of_cut, floats, strict=True)]
+            if tf.is_tensor(scale := optimizer.head.scale_loss(1.0)) or scale != 1:
+                return [part / tf.cast(scale, part.dtype) for part in parts]
+            return parts
+
+        reply = self.guard.reply(
+            HeadPass(
+                cut=tf.nest.flatten(cut),
+                own=own,
+                predictions=tf.nest.flatten(predictions),
+                targets=targets,
+                clean=clean,
+                admitted=admitted,
+                scale_loss=optimizer.shadow.scale_loss,
+                head_argument=argument,
+                head_variables=variables,
+            )
+        )
+        if reply.gradients:
+            gradients, variables = [*gradients, *reply.gradients], [*variables, *self.guard_variables]
+        return Answer(reply.sent, predictions, loss, reply.private_loss, gradients, variables, variables_read)
+
+    @property
+    def guard_variables(self) -> list[keras.Variable]:
+        """What the guard trains for itself."""
+        shadow = self.guard.shareable_head
+        return [] if shadow is None else list(shadow.trainable_variables)
+
+
+def _crossing_spec(tensor: Any) -> tf.TensorSpec:
+    dtype = "float32" if tensor.dtype in ("float16", "bfloat16") else tensor.dtype
+    return tf.TensorSpec((None, *tensor.shape[1:]), dtype)

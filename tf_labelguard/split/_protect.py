@@ -1,0 +1,236 @@
+"""`protect`: finds the two halves in a model's graph, and refuses every route that misses the cut."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_labelguard import _checks, _compat
+from tf_labelguard.layers.internal import Guard
+from tf_labelguard.split._graph import input_like, listed, names_of, nodes_behind, replay
+from tf_labelguard.split._layers import MaskOf, WithMask
+from tf_labelguard.split._model import SplitModel, as_names
+
+
+def protect(
+    model: keras.Model,
+    *,
+    cut: Any,
+    guard: str | Guard = "label-dp:1",
+    ids: str | None = None,
+    partner_inputs: str | Sequence[str] | None = None,
+    **options: Any,
+) -> SplitModel:
+    """Takes a Functional or Sequential model apart, and returns a `SplitModel` on the same layers.
+
+    Compile and train the result, and not `model`, which has no guard.
+
+    Args:
+        cut: The layer or layers whose outputs cross, by name or as objects; or those outputs. What they
+            depend on is the partner's, and every other input is your own. Masks cross with their tensors.
+        guard: A name from `lg.guards.names()` with its strength, or a guard.
+        ids: The entry of the features dict that names each example. The model need not have that input,
+            and only training needs it.
+        partner_inputs: All the inputs that the partner holds, so that one which misses the cut is refused.
+        **options: `public`, `shadow_inputs` and `looks` as on `SplitModel`. The others go to the guard.
+
+    Example:
+        model = lg.protect(model, cut=["deep", "wide"], ids="example_id", key_file="labels.key")
+    """
+    graph = _graph_of(model)
+    inputs = dict(zip(names_of(graph.input), graph.inputs, strict=True))
+    crossing = _cut_tensors(graph, cut)
+    partner_nodes = nodes_behind(graph, list(crossing.values()))
+    # Older Keras passes a mask on as an argument of its own.
+    masks = {name: mask for name, x in crossing.items() if (mask := _compat.mask_of(x)) is not None}
+    head_nodes = nodes_behind(graph, graph.outputs, stop_at=[*crossing.values(), *masks.values()])
+
+    theirs = _inputs_read(inputs, partner_nodes, list(crossing.values()))
+    _refuse_routes(graph, crossing, masks, partner_nodes, head_nodes, theirs)
+    crosses = {*map(id, crossing.values())}
+    read_by_head = _inputs_read(inputs, head_nodes, graph.outputs)
+    own = {name: x for name, x in read_by_head.items() if id(x) not in crosses}
+    if partner_inputs is not None:
+        _check_partner_inputs(as_names(partner_inputs), inputs, theirs, own, head_nodes)
+
+    used = {*(id(x) for node in head_nodes for x in node.input_tensors), *map(id, graph.outputs)}
+    crossing = {name: x for name, x in crossing.items() if id(x) in used or id(masks.get(name)) in used}
+    partner, cut_names = _partner(partner_nodes, theirs, crossing)
+    head = _head(graph, head_nodes, crossing, masks, dict(zip(cut_names, partner.outputs, strict=True)), own)
+    return SplitModel(
+        partner,
+        head,
+        guard=guard,
+        ids=ids,
+        input_names=list(inputs),
+        **{"name": model.name, "dtype": model.dtype_policy, **options},
+    )
+
+
+def _graph_of(model: Any) -> keras.Model:
+    if not isinstance(model, keras.Model):
+        raise ValueError(f"protect takes a Keras 3 model, but this is a {_checks.kind_of(model)}.")
+    if (graph := _compat.graph_of(model)) is None:
+        raise ValueError(
+            f"{model.name!r} has no graph to take apart. Start a Sequential model with keras.Input; or, for "
+            "a subclassed model, give its two halves to lg.SplitModel(partner, head)."
+        )
+    for method in ("train_step", "compute_loss"):
+        if getattr(type(model), method) is not getattr(keras.Model, method):
+            raise ValueError(
+                f"{type(model).__name__} has its own {method}, which the guarded step cannot run. Protect "
+                "keras.Model(model.input, model.output), and give its losses to compile."
+            )
+    return graph
+
+
+def _cut_tensors(graph: keras.Model, cut: Any) -> dict[str, Any]:
+    """The tensors that cross, named after the layers that make them."""
+    made = [(name, x, None) for name, x in zip(names_of(graph.input), graph.inputs, strict=True)]
+    for node in _compat.nodes_in_order(graph):
+        made += [(node.operation.name, x, node.operation) for x in node.output_tensors]
+    found: dict[int, tuple[str, Any]] = {}
+    for part in cut if isinstance(cut, list | tuple | set) else [cut]:
+        if isinstance(part, str):
+            matches = [(name, x) for name, x, _ in made if name == part]
+        else:
+            matches = [(name, x) for name, x, maker in made if part is x or part is maker]
+        if not matches:
+            raise ValueError(_not_found(graph, getattr(part, "name", part)))
+        found |= {id(x): (name, x) for name, x in matches}
+    if not any("float" in x.dtype for _, x in found.values()):
+        raise ValueError("cut names no layer with a float output. Name the partner's last layers.")
+    counts, seen, tensors = Counter(name for name, _ in found.values()), Counter[str](), {}
+    for name, x in found.values():
+        if x.sparse or getattr(x, "ragged", False) or not x.shape or x.dtype == "string":
+            raise ValueError(
+                f"The output of {name!r} must be dense numbers to cross the cut. Pad or pool it."
+            )
+        tensors[name if counts[name] == 1 else f"{name}_{seen[name]}"] = x
+        seen[name] += 1
+    return tensors
+
+
+def _not_found(graph: keras.Model, name: Any) -> str:
+    for layer in graph.layers:
+        if any(inner.name == name for inner in _compat.all_layers(layer)[1:]):
+            return (
+                f"The layer {name!r} lies inside {layer.name!r}, which cannot be cut. Name {layer.name!r}, "
+                "or call its layers directly when you build the model."
+            )
+    names = [layer.name for layer in graph.layers]
+    return f"The model has no layer {name!r} to cut at. Its layers are {listed(names[:40])}."
+
+
+def _inputs_read(inputs: Mapping[str, Any], nodes: Sequence[Any], outputs: Sequence[Any]) -> dict[str, Any]:
+    read = {*(id(x) for node in nodes for x in node.input_tensors), *map(id, outputs)}
+    return {name: x for name, x in inputs.items() if id(x) in read}
+
+
+def _refuse_routes(
+    graph: keras.Model,
+    crossing: Mapping[str, Any],
+    masks: Mapping[str, Any],
+    partner_nodes: Sequence[Any],
+    head_nodes: Sequence[Any],
+    theirs: Mapping[str, Any],
+) -> None:
+    allowed = {*map(id, crossing.values()), *map(id, masks.values())}
+    below = {id(x): f"the input {name!r}" for name, x in theirs.items()}
+    below |= {id(x): f"the layer {n.operation.name!r}" for n in partner_nodes for x in n.output_tensors}
+    readers = [(n.operation.name, x) for n in head_nodes if n not in partner_nodes for x in n.input_tensors]
+    for reader, x in [*readers, *(("the model's output", x) for x in graph.outputs)]:
+        if id(x) in below and id(x) not in allowed:
+            raise ValueError(
+                f"There is a route around the cut: {reader!r} reads {below[id(x)]}, which is the partner's. "
+                f"If the partner runs {reader!r}, add it, or the last layer of its branch, to cut=. If you "
+                "hold that feature too, give your copy an input of its own."
+            )
+
+
+def _check_partner_inputs(
+    named: Sequence[str],
+    inputs: Mapping[str, Any],
+    theirs: Mapping[str, Any],
+    own: Mapping[str, Any],
+    head_nodes: Sequence[Any],
+) -> None:
+    if unknown := [name for name in named if name not in inputs]:
+        raise ValueError(f"partner_inputs names {listed(unknown)}, but the inputs are {listed(inputs)}.")
+    for name in named:
+        if name in own:
+            readers = (n.operation.name for n in head_nodes if any(x is own[name] for x in n.input_tensors))
+            raise ValueError(
+                f"There is a route around the cut: the partner's input {name!r} reaches the loss through "
+                f"{next(readers, 'the output')!r}. Add the last layer of that branch to cut=."
+            )
+    if unnamed := [name for name in theirs if name not in named]:
+        raise ValueError(
+            f"The cut depends on {listed(unnamed)}, which partner_inputs leaves out. Name it there, or cut "
+            "before the layer that reads it."
+        )
+
+
+def _partner(
+    nodes: Sequence[Any], theirs: Mapping[str, Any], crossing: Mapping[str, Any]
+) -> tuple[keras.Model, list[str]]:
+    """The partner's half, and the names of its outputs: the cut, and then its masks."""
+    inputs = {name: input_like(x, name) for name, x in theirs.items()}
+    given = {id(x): inputs[name] for name, x in theirs.items()}
+    outputs = dict(zip(crossing, replay(nodes, given, list(crossing.values())), strict=True))
+    shapes = _mask_shapes(keras.Model(list(inputs.values()), list(outputs.values())))
+    for (name, x), shape in zip(list(outputs.items()), shapes, strict=True):
+        if shape is not None:
+            outputs[f"{name}_mask"] = MaskOf(shape[1:], name=f"{name}_mask")(x)
+    return keras.Model(_one_or_list(inputs), _one_or_list(outputs), name="partner"), list(outputs)
+
+
+def _mask_shapes(partner: keras.Model) -> list[Any]:
+    """From a trace, since a nested model shows its masks only when it runs."""
+    if not any(_may_make_mask(layer) for layer in _compat.all_layers(partner)[1:]):
+        return [None] * len(partner.outputs)
+    shapes: list[Any] = []
+
+    def trace(inputs: list[tf.Tensor]) -> None:
+        masks = map(_compat.mask_of, keras.tree.flatten(partner(inputs, training=False)))
+        shapes[:] = [None if mask is None else tuple(mask.shape) for mask in masks]
+
+    def spec(x: Any) -> Any:
+        ragged = getattr(x, "ragged", False)
+        kind = tf.SparseTensorSpec if x.sparse else tf.RaggedTensorSpec if ragged else tf.TensorSpec
+        return kind(x.shape, x.dtype)
+
+    tf.function(trace, autograph=False).get_concrete_function([spec(x) for x in partner.inputs])
+    return shapes
+
+
+def _may_make_mask(layer: keras.layers.Layer) -> bool:
+    if isinstance(layer, keras.layers.Embedding):
+        return bool(layer.mask_zero)
+    passes_masks_on = type(layer).__module__.startswith("keras.")
+    return not passes_masks_on or isinstance(layer, keras.layers.Masking | keras.layers.Lambda)
+
+
+def _head(
+    graph: keras.Model,
+    nodes: Sequence[Any],
+    crossing: Mapping[str, Any],
+    masks: Mapping[str, Any],
+    sent: Mapping[str, Any],
+    own: Mapping[str, Any],
+) -> keras.Model:
+    inputs = {name: input_like(x, name) for name, x in {**sent, **own}.items()}
+    given = {id(x): inputs[name] for name, x in own.items()}
+    for name, x in crossing.items():
+        mask = inputs[f"{name}_mask"] if f"{name}_mask" in sent.keys() - crossing.keys() else None
+        given[id(x)] = inputs[name] if mask is None else WithMask(name=f"{name}_masked")([inputs[name], mask])
+        if mask is not None and name in masks:
+            given[id(masks[name])] = mask
+    outputs = keras.tree.pack_sequence_as(graph.output, replay(nodes, given, graph.outputs))
+    return keras.Model(_one_or_list(inputs), outputs, name="head")
+
+
+def _one_or_list(tensors: Mapping[str, Any]) -> Any:
+    return list(tensors.values()) if len(tensors) > 1 else next(iter(tensors.values()))
