@@ -253,8 +253,8 @@ def test_two_subclassed_halves(tmp_path):
     keras.utils.set_random_seed(0)
     features = {name: FEATURES[name] for name in ("item", "price", "example_id")}
     model = lg.SplitModel(Bottom(), Top(), guard="label-dp:2", own_inputs="price", ids="example_id", seed=0)
-    model.compile(keras.optimizers.Adam(0.1), LOSS, metrics=["auc"])
-    history = fit(model, features, BOUGHT, epochs=30).history
+    model.compile(keras.optimizers.Adam(0.1), LOSS, metrics=[keras.metrics.AUC(from_logits=True, name="auc")])
+    history = fit(model, features, BOUGHT, epochs=15).history
     assert history["auc"][-1] > 0.7 and history["epsilon"][-1] == 2
     model.save(tmp_path / "model.keras")
     np.testing.assert_array_equal(

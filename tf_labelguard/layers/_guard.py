@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -130,6 +130,12 @@ class Guard(keras.layers.Layer):
     def connect(self, boundary: Boundary) -> None:
         self._runtime.boundary = boundary
         self.built = True
+
+    def prepare(self, batches: Callable[[], Iterable[tuple[Sequence[Target], Mapping[str, Any]]]]) -> None:
+        """For a guard that must see all training rows before the first step.
+
+        `batches()` starts one pass over them, and gives the arguments of `admit` for each batch.
+        """
 
     def check_targets(self, targets: Sequence[Target]) -> None:
         """Raises if this guard cannot protect all the labels that are not public."""

@@ -20,7 +20,7 @@ from tf_labelguard.layers._passes import PassWatch
 from tf_labelguard.layers._shadow_guard import GuardedOutput, ShadowGuard
 from tf_labelguard.layers._step_parts import Boundary, Target
 from tf_labelguard.layers._tensors import is_float
-from tf_labelguard.ops.internal import epsilon_from, response_loss, warn_if_weak
+from tf_labelguard.ops.internal import active_path, epsilon_from, response_loss, warn_if_weak
 from tf_labelguard.privacy.internal import (
     Accountant,
     Ids,
@@ -274,7 +274,7 @@ class LabelDP(ShadowGuard):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "LabelDP":
-        heads = {
+        heads: dict[str, Any] = {
             n: keras.saving.deserialize_keras_object(config[n]) for n in ("head", "shadow") if n in config
         }
         return cls(**{**read_format(config), **heads})
@@ -309,7 +309,7 @@ class LabelDP(ShadowGuard):
         looks: Any,
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
         """The randomised labels, and whether they are paid for and may be used."""
-        tasks, path = tuple(output.task for output in outputs), self._choose_path()
+        tasks, path = tuple(output.task for output in outputs), active_path(self._wanted_path)
         if self.negative_rate != 1 and tasks != (Task(1, 2, False),):
             raise ValueError("negative_rate needs a head with one binary output column. Leave it out.")
         mechanism = Mechanism(self._epsilon, tasks, self._task_name, self._revision)

@@ -51,6 +51,7 @@ class BareStep:
     def _answer(self) -> list[Any]:
         guard, shadow = self._guard, self._shadow
         self._ticket.close()
+        guard._choose_path()
         losses = self._ticket.redeem_each(self.outputs)
         tainted = [*self._served, *(loss.labels for loss in losses)]
         _routes.check_label_dp_routes(self._inputs[0], self._below, tainted, self._gated[0])

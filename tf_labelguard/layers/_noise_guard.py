@@ -243,9 +243,8 @@ class NoiseGuard(Guard):
                     sent = tf.identity(sent)
         if labels is not None and self._runtime.observers:
             both = candidates() if candidates else None
-            self._notify(
-                Crossing(embeddings, clean, sent, labels, report, path, use, both and (lambda: both))
-            )
+            known = None if both is None else lambda: both
+            self._notify(Crossing(embeddings, clean, sent, labels, report, path, use, known))
         return sent
 
 

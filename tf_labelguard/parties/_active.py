@@ -1,6 +1,6 @@
 """The party that holds the labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -94,6 +94,15 @@ class ActiveParty:
 
     def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
         return self.guard.privacy_statement(positive_rate=positive_rate)
+
+    def prepare(self, batches: Callable[[], Iterable[tuple[Any, Mapping[str, Any]]]]) -> None:
+        """Shows all training rows to a guard that pools labels, before the first step.
+
+        `batches()` starts one pass over them, and gives `(labels, {"ids": ..., "groups": ...})` for each.
+        """
+        self.guard.prepare(
+            lambda: ((self._side.outputs.targets(self._loss, labels), names) for labels, names in batches())
+        )
 
     def train_step(
         self,

@@ -43,6 +43,7 @@ class Ledger:
         self.report_bits, self._path = report_bits, path
         self.mirrors: list[Mirror] = []
         self._thread_lock = threading.RLock()
+        self.count = self._written = self._synced = self._checksum = 0
         self._forget()
         self._file: int | None = None
         if path is not None:

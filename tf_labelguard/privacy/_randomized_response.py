@@ -82,7 +82,8 @@ class RandomizedResponse:
     def examples_by_look(self) -> tuple[int, ...]:
         if self._latest is None:
             return ()
-        (key_print, mechanism), account, counts = self._latest, self.accountant.account, []
+        (key_print, mechanism), account = self._latest, self.accountant.account
+        counts: list[int] = []
         while account.has_ledger(name := charge_name(key_print, mechanism.setting, len(counts))):
             (ledger := account.ledger(name, mechanism.report_bits)).exchange()
             counts.append(ledger.count)

@@ -1,11 +1,38 @@
 """What `SplitModel.fit` adds to Keras's own: the guard follows each step, and logs its private figures."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
-from tf_labelguard.layers.internal import FitWatch
+from tf_labelguard.layers.internal import FitWatch, may_repeat
+
+_ROWS_AT_ONCE = 65_536
+
+
+def one_pass(x: Any, y: Any, validation_split: float) -> Iterator[tuple[Any, Any]]:
+    """The features and labels that `fit` would train on, in batches."""
+    if not may_repeat(x):
+        x, y = keras.tree.map_structure(lambda part: part if tf.is_tensor(part) else np.asarray(part), (x, y))
+        rows = int(len(keras.tree.flatten(x)[0]) * (1 - validation_split))  # Keras holds out the last rows.
+        for start in range(0, rows, _ROWS_AT_ONCE):
+            places = slice(start, min(start + _ROWS_AT_ONCE, rows))
+            yield keras.tree.map_structure(operator.itemgetter(places), (x, y))
+        return
+    if isinstance(x, keras.utils.PyDataset) and x.num_batches is not None:
+        batches: Any = (x[index] for index in range(x.num_batches))
+    elif isinstance(x, tf.data.Dataset) and x.cardinality() != tf.data.INFINITE_CARDINALITY:
+        batches = x
+    else:
+        raise ValueError(
+            "This guard reads all training rows once before the first step. Give arrays, or a data set that "
+            "ends and can be read again; use epochs= in place of repeat()."
+        )
+    for batch in batches:
+        yield keras.utils.unpack_x_y_sample_weight(batch)[:2]
 
 
 class PrivateLosses:
