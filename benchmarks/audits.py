@@ -10,11 +10,11 @@ import numpy as np
 import public_data
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from tf_labelguard import audits
-from tf_labelguard.audits._property_table import _Split
+from tf_labelguard import audits, guards
 from tf_labelguard.audits._records import Records, Vectoriser
-from tf_labelguard.evaluate._dataset import Task, prepare
-from tf_labelguard.evaluate._guard_specs import parse_guard
+from tf_labelguard.audits.property_table import ObservedModel
+from tf_labelguard.evaluate import Task
+from tf_labelguard.reference import Recipe, WideAndDeep
 from tf_labelguard.tabular import class_labels, raw_columns
 
 ADULT = public_data.adult()
@@ -45,9 +45,11 @@ def membership() -> None:
 
 def controls() -> None:
     """A property drawn at random, and members drawn at random from users who all get the same list."""
-    split = _Split(prepare(Task.of(ADULT, "income", positive=">50K"), 0), parse_guard("none"), 0)
+    task = Task.of(ADULT, "income", positive=">50K")
+    blueprint = WideAndDeep(Recipe(wide_shrinkage=0, deep_shrinkage=0)).blueprint(task, task.split(0))
+    model = ObservedModel(blueprint, task.split(0), guards.parse("none"), 0)
     coin = np.random.default_rng(0).random(ADULT.rows) < 0.5
-    print(audits.audit_property(split.train(None, coin).observe, coin).advice)
+    print(audits.audit_property(model.observe, coin).advice)
     path = Path(os.environ["LABELGUARD_DATA"], "movielens-small-ratings.csv.gz")
     log = np.loadtxt(path, int, delimiter=",", skiprows=1, usecols=(0, 1)).T
     users = np.random.default_rng(0).permutation(np.unique(log[0]))[:200].tolist()

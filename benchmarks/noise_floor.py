@@ -4,19 +4,22 @@ import sys
 
 import public_data
 
-from tf_labelguard.evaluate._dataset import prepare
-from tf_labelguard.evaluate._guard_specs import parse_guard
-from tf_labelguard.evaluate._model import Recipe
-from tf_labelguard.evaluate._training import train
-from tf_labelguard.evaluate._watch import Watch
+from tf_labelguard import guards
+from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
+from tf_labelguard.evaluate.internal import Settings
+from tf_labelguard.evaluate.training import Watch, train
+from tf_labelguard.reference import Recipe, WideAndDeep
+
+SETTINGS = Settings(epochs=1, batch_size=1024, seeds=(0,))
 
 for name in sys.argv[1:] or ("bank", "movielens"):
-    data = prepare(getattr(public_data, name)(), seed=0, canary_share=0.2)
+    task = getattr(public_data, name)()
+    split = with_canaries(task.split(0), CanaryPlan(0.2), 0)
     for width in (8, 32, 128, 512):
         for floor in sorted({0, 16, 64, max(width, 64), max(2 * width, 64)}):
-            watch = Watch(["residual", "probe", "informed"])
-            recipe = Recipe(width=width - 1, noise_floor=floor)  # The wide part adds one column.
-            options = {"epochs": 1, "batch_size": 1024, "seed": 0}
-            utility = train(data, parse_guard("sum-kl"), **options, recipe=recipe, watch=watch)
+            watch = Watch(split, SETTINGS, 0, ["residual", "probe", "informed"])
+            blueprint = WideAndDeep(Recipe(width=width - 1)).blueprint(task, split)  # The wide part adds one.
+            options = {"watch": watch, "guard_options": {"noise_floor": floor}}
+            utility = train(blueprint, split, guards.parse("sum-kl"), SETTINGS, 0, **options).utility
             leaks = " ".join(f"{n} {leak.auc:.2f}" for n, leak in watch.leaks(canaries=True).items())
             print(f"{name} width {width} floor {floor:g}: {leaks} validation {utility.validation_auc:.3f}")

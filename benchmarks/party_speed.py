@@ -12,9 +12,7 @@ from timing import ratio, take_turns
 
 import tf_labelguard as lg
 from tf_labelguard._tls import Tls
-from tf_labelguard.evaluate._dataset import Task, prepare
-from tf_labelguard.evaluate._guard_specs import parse_guard
-from tf_labelguard.evaluate._model import Recipe, build_model
+from tf_labelguard.guards import parse as parse_guard
 from tf_labelguard.parties._caller import Caller
 from tf_labelguard.parties._rows import Rows
 from tf_labelguard.parties._run_active import ActiveRun, Terms
@@ -44,11 +42,12 @@ def main(folder: Path) -> None:
     context = multiprocessing.get_context("spawn")
     (process := context.Process(target=active, args=[folder, ports := context.Queue()], daemon=True)).start()
 
-    data = prepare(Task.of(LOG, "click"), 0)
-    joined, _ = build_model(data, parse_guard("sum-kl"), Recipe(), 0)
-    joined.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
+    task = lg.evaluate.Task.of(LOG, "click")
+    blueprint = lg.reference.WideAndDeep().blueprint(task, task.split(0))
+    joined = blueprint.assemble(guard="sum-kl")
+    joined.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
     batches = np.arange(BATCH * STEPS).reshape(STEPS, -1)
-    ready = [(tuple(data.inputs(rows)), data.labels[rows]) for rows in batches]
+    ready = [(tuple(x[rows] for x in blueprint.inputs), task.labels[rows]) for rows in batches]
     dataset = tf.data.Dataset.from_tensor_slices(
         tf.nest.map_structure(lambda *x: np.stack(x), *ready)
     ).cache()

@@ -3,8 +3,10 @@
 import os
 from pathlib import Path
 
-from tf_labelguard.evaluate._dataset import Task
-from tf_labelguard.tabular import Table, click_log, read_table
+import numpy as np
+
+from tf_labelguard.evaluate import Task
+from tf_labelguard.tabular import Column, Table, read_table
 
 
 def bank() -> Task:
@@ -17,8 +19,22 @@ def movielens() -> Task:
     return Task.of(read_table(path), "rating", positive=">=4.5")
 
 
-def generated() -> Task:
-    return Task.of(click_log(2_000_000, 0), "click")
+def conversions(rows: int, seed: int) -> Task:
+    """A generated log with 0.2% positives, in time order. Visitors seldom return, and explain nothing."""
+    rng = np.random.default_rng(seed)
+    columns, logits = {}, np.zeros(rows)
+    for name, count, spread in (("campaign", 40, 1.3), ("site", 200, 0.7), ("visitor", rows // 3, 0)):
+        codes = rng.integers(count, size=rows)
+        columns[name] = Column.from_codes(codes, map(str, range(count)))
+        logits += spread * rng.standard_normal(count)[codes]
+    columns["time"] = Column("time", 1.7e9 + 4.0 * np.arange(rows))
+    odds = np.exp(logits)
+    columns["sale"] = Column.from_numbers(rng.random(rows) < 0.002 * odds / odds.mean())
+    return Task.of(Table(rows, columns), "sale", time="time")
+
+
+def rare() -> Task:
+    return conversions(500_000, 0)
 
 
 def adult() -> Table:

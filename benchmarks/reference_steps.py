@@ -4,10 +4,8 @@ import keras
 import tensorflow as tf
 
 import tf_labelguard as lg
-from tf_labelguard.evaluate._dataset import Dataset, Task, prepare
-from tf_labelguard.evaluate._guard_specs import parse_guard
-from tf_labelguard.evaluate._model import Recipe, build_model
-from tf_labelguard.tabular import click_log
+from tf_labelguard.evaluate import Blueprint, Task
+from tf_labelguard.reference import WideAndDeep, click_log
 
 STEPS = 100
 
@@ -23,14 +21,17 @@ class Unending(lg.LeakageMonitor):
         pass
 
 
-def reference_batches() -> tuple[Dataset, tf.data.Dataset]:
-    data = prepare(Task.of(click_log(150_000, 0), "click"), seed=0)
-    rows = data.train[: STEPS * 1024]
-    batches = tf.data.Dataset.from_tensor_slices((tuple(data.inputs(rows)), data.labels[rows])).batch(1024)
-    return data, batches.cache()
+def reference_batches() -> tuple[Blueprint, tf.data.Dataset]:
+    task = Task.of(click_log(150_000, 0), "click")
+    split = task.split(seed=0)
+    blueprint, rows = WideAndDeep().blueprint(task, split), split.train[: STEPS * 1024]
+    ids, numbers = (array[rows] for array in blueprint.inputs)
+    features = {"partner_ids": ids, "partner_numbers": numbers, "example_id": rows}
+    return blueprint, tf.data.Dataset.from_tensor_slices((features, split.labels[rows])).batch(1024).cache()
 
 
-def compiled(data: Dataset, guard: str, jit: bool) -> keras.Model:
-    model, _ = build_model(data, parse_guard(guard), Recipe(), seed=0)
-    model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)), jit_compile=jit)
+def compiled(blueprint: Blueprint, guard: str, jit: bool) -> keras.Model:
+    keras.utils.set_random_seed(0)
+    model = blueprint.assemble(guard=guard, ids="example_id")
+    model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True), jit_compile=jit)
     return model

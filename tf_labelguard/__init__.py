@@ -11,7 +11,18 @@ import wrapt
 from tf_labelguard._solver import SumKLSolution, solve_sum_kl
 
 if TYPE_CHECKING:
-    from tf_labelguard import attacks, audits, evaluate, guards, monitor, ops, parties, serving, tiprdc
+    from tf_labelguard import (
+        attacks,
+        audits,
+        evaluate,
+        guards,
+        monitor,
+        ops,
+        parties,
+        reference,
+        serving,
+        tiprdc,
+    )
     from tf_labelguard.layers import (
         DebiasedCrossentropy,
         Guard,
@@ -51,12 +62,24 @@ __all__ = [
     "parties",
     "protect",
     "randomize_labels",
+    "reference",
     "serving",
     "solve_sum_kl",
     "tiprdc",
     "with_labels",
 ]
-_PACKAGES = ("attacks", "audits", "evaluate", "guards", "monitor", "ops", "parties", "serving", "tiprdc")
+_PACKAGES = (
+    "attacks",
+    "audits",
+    "evaluate",
+    "guards",
+    "monitor",
+    "ops",
+    "parties",
+    "reference",
+    "serving",
+    "tiprdc",
+)
 _NOT_IN_LAYERS = {
     "ActiveParty": "parties",
     "LeakageMonitor": "monitor",

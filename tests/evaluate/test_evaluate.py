@@ -7,11 +7,11 @@ from stored_results import lost_keys
 from tf_labelguard._errors import InputError
 from tf_labelguard.attacks import GRADIENT_ATTACKS
 from tf_labelguard.cli import main
-from tf_labelguard.evaluate._dataset import Task, prepare
-from tf_labelguard.evaluate._guard_specs import parse_guard
-from tf_labelguard.evaluate._results import Utility
-from tf_labelguard.evaluate._training import train
-from tf_labelguard.reference import Recipe
+from tf_labelguard.evaluate import Task
+from tf_labelguard.evaluate._results import Settings, Utility
+from tf_labelguard.evaluate.training import train
+from tf_labelguard.guards import parse as parse_guard
+from tf_labelguard.reference import WideAndDeep
 from tf_labelguard.tabular import read_table
 
 
@@ -45,7 +45,14 @@ def test_with_no_file_it_says_that_the_data_is_synthetic(tmp_path, capsys):
 
 
 def test_the_result_keeps_every_released_key(log, tmp_path):
-    options = ["--label=click", "--partner=theirs", "--epochs=2", "--batch-size=256", "--max-leak=0.9"]
+    options = [
+        "--label=click",
+        "--partner=theirs",
+        "--epochs=2",
+        "--batch-size=256",
+        "--max-leak=0.9",
+        "--canaries=0.2",
+    ]
     document, _ = evaluate(tmp_path, log, *options, guards=["none", "frozen", "label-dp:1"])
     assert not lost_keys(document, "evaluate")
     del document["settings"]["epochs"]
@@ -73,13 +80,43 @@ def test_both_parties_features_and_a_time_split(log, tmp_path):
     assert again["test_auc"] == pytest.approx(runs["max-norm"]["test_auc"], abs=1e-3)
 
 
-def test_rows_are_split_by_time_and_canaries_are_training_rows(log):
-    task = Task.of(read_table(log), "click", time="when")
-    data = prepare(task, seed=0, canary_share=0.2)
-    assert data.test.max() < data.validation.min() <= data.validation.max() < data.train.min()
-    assert data.canaries.sum() == data.canaries[data.train].sum() == pytest.approx(840, abs=100)
-    np.testing.assert_array_equal(data.labels[~data.canaries], task.labels[~data.canaries])
-    assert abs(np.corrcoef(data.labels[data.canaries], task.labels[data.canaries])[0, 1]) < 0.12
+def test_rows_are_split_by_time(log):
+    split = Task.of(read_table(log), "click", time="when").split(seed=0)
+    assert split.test.max() < split.validation.min() <= split.validation.max() < split.train.min()
+
+
+def test_few_positives_get_their_canaries_in_a_run_of_their_own(log, tmp_path, capsys):
+    options = [log, "--label=click", "--epochs=1", "--batch-size=256"]
+    plain = evaluate(tmp_path, *options, guards=["label-dp:1"])[1]["label-dp:1"]
+    assert "informed" not in capsys.readouterr().out
+    document, runs = evaluate(tmp_path, *options, "--max-leak=0.75", "--details", guards=["label-dp:1"])
+    assert "informed" in capsys.readouterr().out
+    assert runs["label-dp:1"]["test_auc"] == pytest.approx(plain["test_auc"], abs=1e-6)
+    assert runs["label-dp:1"]["trials"][0]["canary_leaks"]["informed"]["positives"] > 300
+    assert (document["recommended"], runs["label-dp:1"]["judgement"]["basis"]) == ("label-dp:1", "proof")
+
+
+def test_our_own_features_reach_the_partner_only_if_they_are_named(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    score, other = rng.normal(size=(2, 8000))
+    sold = score + rng.logistic(size=8000) > 0.5
+    rows = np.column_stack([rng.normal(size=8000), score, other, sold * rng.integers(5, 99, 8000), sold])
+    np.savetxt(tmp_path / "log.csv", rows, "%.3f", ",", header="theirs,score,other,paid,sold", comments="")
+    options = [tmp_path / "log.csv", "--label=sold", "--partner=theirs", "--epochs=1", "--batch-size=128"]
+
+    def read(*flags):
+        document, runs = evaluate(tmp_path, *options, *flags, guards=["label-dp:1"])
+        found = runs["label-dp:1"]["trials"][0]["feature_leaks"]
+        return document, {name: each["leak"]["auc"] for name, each in found.items()}
+
+    document, hidden = read()
+    assert max(hidden.values()) < 0.77  # What the randomised labels tell.
+    assert (
+        document["giveaway_columns"] == ["paid"] and "'paid' gives the label away" in capsys.readouterr().err
+    )
+    document, shown = read("--shadow-inputs=score", "--drop=paid")
+    assert shown["score"] > 0.9 and shown["other"] < 0.56
+    assert document["runs"][0]["judgement"]["basis"] == "own feature score"
 
 
 @pytest.mark.parametrize(
@@ -125,12 +162,11 @@ def test_what_each_guard_stops_on_the_bank_data(data_dir, tmp_path):
 @pytest.mark.long
 def test_gain_kept_on_movielens(data_dir):
     task = Task.of(read_table(data_dir / "movielens-small-ratings.csv.gz"), "rating", positive=">=4.5")
-    data, least = (
-        prepare(task, 0),
-        {"max-norm": 0.7, "sum-kl-paper": 0.7, "sum-kl": 0.55, "label-dp:1": 0.55, "label-dp:2": 0.8},
-    )
+    least = {"max-norm": 0.7, "sum-kl-paper": 0.7, "sum-kl": 0.55, "label-dp:1": 0.55, "label-dp:2": 0.8}
+    split, settings = task.split(0), Settings(epochs=6, batch_size=1024, seeds=(0,))
+    blueprint = WideAndDeep().blueprint(task, split)
     auc = {
-        guard: train(data, parse_guard(guard), epochs=6, batch_size=1024, seed=0, recipe=Recipe()).test_auc
+        guard: train(blueprint, split, parse_guard(guard), settings, 0).utility.test_auc
         for guard in ("none", "frozen", *least)
     }
     assert auc["none"] - auc["frozen"] > 0.1, "a guard that sends zeros must lose the partner's gain"
@@ -149,29 +185,25 @@ def test_on_canaries_the_best_attack_reaches_label_dps_bound_and_none_exceeds_it
 
 
 def test_no_guard_is_recommended_over_the_limit(log, tmp_path, capsys):
-    options = ["--label", "click", "--epochs", 1, "--max-leak", 0.6]
+    options = ["--label", "click", "--epochs", 1, "--max-leak", 0.6, "--canaries", 0.1]
     document, _ = evaluate(tmp_path, log, *options, guards=["frozen", "label-dp:2", "label-dp:3"])
     assert document["recommended"] is None
     assert "the nearest is label-dp:2, at 0." in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_report_is_self_contained_and_escapes_names(log, tmp_path):
-    log.write_text(log.read_text().replace("mine", "<script>alert(1)</script>"))
+    log.write_text(log.read_text().replace("mine", "<script>alert(1)</script>\x1b[2J"))
     options = [
-        "--label",
-        "click",
-        "--epochs",
-        2,
-        "--seeds",
-        2,
-        "--max-leak",
-        1,
-        "--report",
-        tmp_path / "out.html",
+        "--label=click",
+        "--epochs=1",
+        "--seeds=2",
+        "--max-leak=1",
+        "--canaries=0.1",
+        f"--report={tmp_path}/out.html",
     ]
     document, runs = evaluate(tmp_path, log, *options, guards=["isotropic:25", "sum-kl:0.16"])
     page = (tmp_path / "out.html").read_text()
-    assert "<script" not in page
+    assert "<script" not in page and "\x1b" not in page
     assert "&lt;script&gt;alert(1)" in page
     assert page.count("src=") == page.count('src="data:image/svg+xml') == 4
     assert "http:" not in page and "https:" not in page

@@ -11,9 +11,6 @@ from split import click_data, fit, received, split_model
 from support import leaky_batch, norm_leak, run_python
 
 import tf_labelguard as lg
-from tf_labelguard.evaluate._dataset import Task, prepare
-from tf_labelguard.evaluate._guard_specs import parse_guard
-from tf_labelguard.evaluate._model import Recipe, build_model
 from tf_labelguard.tabular import read_table
 
 X, Y = click_data()
@@ -127,11 +124,15 @@ def test_the_budget_warns_calls_or_stops():
 @pytest.mark.parametrize("floor", [0, None])
 @pytest.mark.filterwarnings("ignore:Label leak over budget")
 def test_on_the_bank_data_a_budget_stops_the_published_method_only(data_dir, floor):
-    data = prepare(Task.of(read_table(data_dir / "bank-additional-full.csv.gz", drop=["duration"]), "y"), 0)
-    model, _ = build_model(data, parse_guard("sum-kl"), Recipe(noise_floor=floor), seed=0)
-    model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
+    task = lg.evaluate.Task.of(read_table(data_dir / "bank-additional-full.csv.gz", drop=["duration"]), "y")
+    split = task.split(0)
+    blueprint = lg.reference.WideAndDeep().blueprint(task, split)
+    keras.utils.set_random_seed(0)
+    model = blueprint.assemble(guard="sum-kl", noise_floor=floor, seed=0)
+    model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
+    features = [array[split.train] for array in blueprint.inputs]
     monitor = lg.LeakageMonitor(budget=0.7, on_breach="stop")
-    logs = fit(model, data.inputs(data.train), data.labels[data.train], epochs=3, callbacks=[monitor]).history
+    logs = fit(model, features, split.labels[split.train], epochs=3, callbacks=[monitor]).history
     print(f"floor {floor}: {monitor.report.step} steps, {monitor.report.scalars()}")
     if floor == 0:
         assert logs["leak_auc/residual"][-1] > 0.95

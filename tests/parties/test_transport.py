@@ -18,7 +18,7 @@ import tf_labelguard as lg
 from tf_labelguard._errors import InputError
 from tf_labelguard._tls import Tls
 from tf_labelguard.cli import main
-from tf_labelguard.evaluate._guard_specs import parse_guard
+from tf_labelguard.guards import parse as parse_guard
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._caller import Caller
 from tf_labelguard.parties._listener import Listener

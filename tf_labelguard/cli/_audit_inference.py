@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from tf_labelguard._errors import InputError, LimitExceeded
 from tf_labelguard._files import check_writable, write_json, write_text
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
-from tf_labelguard.cli._table_options import add_table_options, comma_list, load_table, read_file
-from tf_labelguard.evaluate._guard_specs import parse_guard
+from tf_labelguard.cli._model_options import add_guard_file_option, load_guard_files
+from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list, load_table, read_file
 
 if TYPE_CHECKING:
     from tf_labelguard.audits import Audit
@@ -47,7 +47,7 @@ def _parser(
 
 def register(audits: Commands) -> None:
     add = _parser(audits, "property", "whether training shows a property that is not the label", _property)
-    add("file", metavar="FILE", help="CSV, TSV or Parquet")
+    add("file", metavar="FILE", help=FILE_HELP)
     add("--property", metavar="COL", required=True, help="it is no input to the model")
     add("--property-positive", metavar="VALUES", help="which values have the property, if there are over two")
     add("--partner", metavar="COLS", type=comma_list, action="extend", help="its features (default: all)")
@@ -57,6 +57,7 @@ def register(audits: Commands) -> None:
         action="append",
         help=f"the first is judged ({', '.join(_GUARDS)})",
     )
+    add_guard_file_option(add)
     add("--batch-size", metavar="N", type=COUNT, default=32, help="rows in an observed batch (default: 32)")
 
     add = _parser(audits, "membership", "whether a model's answers show who it trained on", _membership)
@@ -106,10 +107,12 @@ def _run(audit: Callable[[argparse.Namespace], "Audit"], arguments: argparse.Nam
 
 def _property(arguments: argparse.Namespace) -> "Audit":
     from tf_labelguard.audits.internal import halves
-    from tf_labelguard.evaluate._dataset import Task
+    from tf_labelguard.evaluate import Task
+    from tf_labelguard.evaluate.internal import parse_guards
     from tf_labelguard.tabular import Table, class_labels
 
-    guards, table = [*map(parse_guard, dict.fromkeys(arguments.guard or _GUARDS))], load_table(arguments)
+    load_guard_files(arguments)
+    guards, table = parse_guards(arguments.guard or _GUARDS), load_table(arguments)
     flags = ("--property", "--property-positive")
     has_property = class_labels(table, arguments.property, arguments.property_positive, *flags)
     if has_property.max() > 1 or arguments.property == arguments.label:
@@ -119,11 +122,15 @@ def _property(arguments: argparse.Namespace) -> "Audit":
     )  # Refuses too few rows before TensorFlow loads.
     rest = Table(table.rows, {name: x for name, x in table.columns.items() if name != arguments.property})
     task = Task.of(rest, arguments.label, positive=arguments.positive, partner=arguments.partner)
-    from tf_labelguard.audits._property_table import audit_table
+    from tf_labelguard.audits.property_table import audit_table
+    from tf_labelguard.reference import Recipe, WideAndDeep
 
+    model = WideAndDeep(
+        Recipe(wide_shrinkage=0, deep_shrinkage=0)
+    )  # A penalty would move every embedding row.
     options = {"batch_size": arguments.batch_size, "seed": arguments.seed}
     return audit_table(
-        task, has_property, guards, on_progress=functools.partial(print, file=sys.stderr), **options
+        model, task, has_property, guards, on_progress=functools.partial(print, file=sys.stderr), **options
     )
 
 

@@ -13,7 +13,7 @@ from tf_labelguard._errors import InputError
 from tf_labelguard._files import check_writable, write_json
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
 from tf_labelguard.cli._table_options import add_table_options, load_table, read_file
-from tf_labelguard.evaluate._guard_specs import parse_guard
+from tf_labelguard.guards import parse as parse_guard
 
 if TYPE_CHECKING:
     from tf_labelguard._tls import Tls

@@ -1,14 +1,17 @@
-"""The report's plots, as SVG text."""
+"""The report's plots, as SVG text. Each has a narrow form for phones."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from tf_labelguard._svg import svg
-from tf_labelguard.evaluate._results import Comparison, Run, worst_attack
+from tf_labelguard.evaluate._findings import Findings
+from tf_labelguard.evaluate._results import Run, counted_attacks
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, each with its own marker.
 _STYLES = {
@@ -20,58 +23,100 @@ _STYLES = {
     "sum-kl-paper": ("#D55E00", "X"),
     "label-dp": ("#009E73", "D"),
 }
+_FURTHER_STYLES = (("#CC79A7", "^"), ("#666666", "p"), ("#882255", "<"), ("#332288", ">"))
 _LINES = ("-", "--", ":", "-.")
+_DIRECTIONS = ((1, -1), (-1, 1), (1, 1), (-1, -1), (1, 0), (-1, 0), (0, 1), (0, -1))
+_DISTANCES = (5, 14, 24, 36)  # Of a label from its point, in typographic points.
 
 
-def _families(comparison: Comparison) -> Iterator[tuple[str, list[Run]]]:
-    for name in _STYLES:
-        if runs := [run for run in comparison.runs if run.spec.name == name]:
-            yield name, sorted(runs, key=lambda run: run.spec.strength)
+def _families(findings: Findings) -> Iterator[tuple[str, tuple[str, str], list[Run]]]:
+    """The runs of each guard, by strength, with its colour and marker. Frozen is drawn as a line."""
+    further = itertools.cycle(_FURTHER_STYLES)
+    for name in dict.fromkeys(run.spec.name for run in findings.runs if run.spec.name != "frozen"):
+        runs = sorted(
+            (run for run in findings.runs if run.spec.name == name), key=lambda run: run.spec.strength
+        )
+        yield name, _STYLES.get(name) or next(further), runs
 
 
-def frontier(comparison: Comparison) -> str:
-    """Test AUC against the worst practical attack: on canaries if there are any."""
-    canaries = any(run.worst(canaries=True) for run in comparison.runs)
-    figure = Figure(figsize=(8.5, 4.6), layout="constrained")
-    axes = figure.subplots()
-    for name, runs in _families(comparison):
-        points = [(run, worst[1]) for run in runs if (worst := run.worst(canaries=canaries))]
-        leaks, aucs = [leak for _, leak in points], [run.utility("test_auc") for run, _ in points]
-        x, y = ([f.mean for f in figures] for figures in (leaks, aucs))
-        dx, dy = ([f.margin or 0 for f in figures] for figures in (leaks, aucs))
-        colour, marker = _STYLES[name]
-        axes.errorbar(x, y, dy, dx, fmt="none", ecolor=colour, elinewidth=0.8, alpha=0.35)
+def _canvas(narrow: bool, height: float) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(4.2, height + 0.6) if narrow else (8.5, height), layout="constrained")
+    return figure, figure.subplots()
+
+
+def _legend(figure: Figure, narrow: bool) -> None:
+    if figure.axes[0].get_legend_handles_labels()[0]:
+        place = "outside lower center" if narrow else "outside right center"
+        figure.legend(loc=place, ncols=1 + narrow, frameon=False, fontsize=9, handlelength=3)
+
+
+def frontier(findings: Findings, *, narrow: bool = False) -> str:
+    """Test AUC against the bound on the leak, or without canaries against the worst attack on true labels."""
+    bounded = bool(findings.settings.canary_share)
+
+    def leak(run: Run) -> float:
+        judgement, worst = findings.judgement(run), run.worst()
+        if bounded:
+            return judgement.bound if judgement else math.nan
+        return worst[1].mean if worst else math.nan
+
+    figure, axes = _canvas(narrow, 4.6)
+    points = []
+    for name, (colour, marker), runs in _families(findings):
+        aucs = [run.utility("test_auc") for run in runs]
+        x, y = [leak(run) for run in runs], [auc.mean for auc in aucs]
+        axes.errorbar(
+            x, y, [auc.margin or 0 for auc in aucs], fmt="none", ecolor=colour, elinewidth=0.8, alpha=0.35
+        )
         axes.plot(x, y, color=colour, marker=marker, markersize=7, label=name)
-        for (run, _), at in zip(points, zip(x, y, strict=True), strict=True):
-            if run.spec.strength:
-                text = f"{run.spec.strength:g}"
-                axes.annotate(text, at, (5, -12), textcoords="offset points", color=colour, fontsize=9)
-    if frozen := comparison.named("frozen"):
+        labels = (f"{run.spec.strength:g}" if run.spec.strength else "" for run in runs)
+        points += [
+            (at, label, colour) for *at, label in zip(x, y, labels, strict=True) if not math.isnan(at[0])
+        ]
+    if frozen := findings.named("frozen"):
         axes.axhline(frozen.utility("test_auc").mean, color="grey", linestyle=":", label="partner frozen")
-    if limit := comparison.settings.max_leak:
-        axes.axvspan(limit, 1.03, color="#000000", alpha=0.05, linewidth=0, label="over the leak limit")
-    rows = "canaries" if canaries else "true labels"
-    axes.set(xlim=(0.49, 1.03), xlabel=f"Worst leak AUC on {rows} (0.5 is chance)", ylabel="Test AUC")
-    figure.legend(loc="outside right center", frameon=False)
+    if limit := findings.settings.max_leak:
+        axes.axvspan(limit, 1.06, color="#000000", alpha=0.05, linewidth=0, label="over the leak limit")
+    meaning = "Leak AUC at most" if bounded else "Worst leak AUC on true labels"
+    axes.set(xlim=(0.49, 1.06), xlabel=f"{meaning} (0.5 is chance)", ylabel="Test AUC")
+    axes.margins(y=0.1)
+    _legend(figure, narrow)
+    _label_points(figure, axes, points)
     return svg(figure)
 
 
-def leak_over_training(comparison: Comparison) -> str:
-    figure = Figure(figsize=(8.5, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for name, runs in _families(comparison):
-        for index, run in enumerate(runs):
-            worst = [
-                [aucs.get(worst_attack(aucs, canaries=False) or "", math.nan) for aucs in trial.leak_by_epoch]
-                for trial in run.trials
-            ]
-            (colour, marker), line = _STYLES[name], _LINES[index % len(_LINES)]
-            epochs = range(1, len(worst[0]) + 1)
-            axes.plot(epochs, np.mean(worst, 0), line, color=colour, marker=marker, label=run.spec.text)
+def _label_points(figure: Figure, axes: Axes, points: list[tuple[list[float], str, str]]) -> None:
+    """Puts each label in the nearest place where it covers no marker and no other label."""
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    pixels = figure.dpi / 72
+    taken = [Bbox([axes.transData.transform(at)] * 2).padded(4 * pixels) for at, _, _ in points]
+    for (x, y), text, colour in (point for point in points if point[1]):
+        label = axes.annotate(text, (x, y), (0, 0), textcoords="offset points", color=colour, fontsize=9)
+        for distance, (across, up) in itertools.product(_DISTANCES, _DIRECTIONS):
+            label.set_position((across * distance, up * distance))
+            label.set(ha=("center", "left", "right")[across], va=("center", "bottom", "top")[up])
+            box = label.get_window_extent()
+            if not box.count_overlaps(taken) and axes.bbox.count_contains(box.corners()) == 4:
+                break
+        taken.append(box.padded(pixels))
+        if distance > _DISTANCES[0]:
+            line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5, "shrinkA": 0, "shrinkB": 4}
+            axes.annotate("", (x, y), label.get_position(), textcoords="offset points", arrowprops=line)
+
+
+def leak_over_training(findings: Findings, *, narrow: bool = False) -> str:
+    def worst(aucs: dict[str, float]) -> float:
+        return max((aucs[name] for name in counted_attacks(aucs, canaries=False)), default=math.nan)
+
+    figure, axes = _canvas(narrow, 4.0)
+    for _, (colour, marker), runs in _families(findings):
+        for run, line in zip(runs, itertools.cycle(_LINES)):
+            means = np.mean([[worst(aucs) for aucs in trial.leak_by_epoch] for trial in run.trials], axis=0)
+            axes.plot(range(1, len(means) + 1), means, line, color=colour, marker=marker, label=run.spec.text)
     axes.set(ylim=(0.49, 1.02), xlabel="Epoch", ylabel="Worst leak AUC on true labels")
-    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    if axes.lines:
-        figure.legend(loc="outside right center", frameon=False, fontsize=9, handlelength=3.5)
+    axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
+    _legend(figure, narrow)
     return svg(figure)
 
 

@@ -1,10 +1,9 @@
 """The comparison as an HTML page."""
 
 from tf_labelguard._html import page
-from tf_labelguard.attacks import ATTACKS
-from tf_labelguard.evaluate import _plots
-from tf_labelguard.evaluate._results import Comparison
+from tf_labelguard.evaluate import _plots, _tables
+from tf_labelguard.evaluate._findings import Findings
 
 
-def render(comparison: Comparison) -> str:
-    return page("evaluate/report.html.j2", c=comparison, plots=_plots, attacks=ATTACKS)
+def render(findings: Findings) -> str:
+    return page("evaluate/report.html.j2", found=findings, plots=_plots, tables=_tables)

@@ -1,30 +1,30 @@
-"""What a comparison found, and its JSON form."""
+"""What was measured of one guard: for one seed, and over all seeds."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special, stats
 
-from tf_labelguard import _core
 from tf_labelguard._errors import InputError
-from tf_labelguard.attacks import Leak
-from tf_labelguard.attacks.internal import EMBEDDING_ATTACKS, INFORMED_ATTACKS
-from tf_labelguard.evaluate._guard_specs import GuardSpec
-
-_FORMAT = 1
-_YARDSTICKS = ("none", "frozen", "isotropic")
+from tf_labelguard.attacks import FeatureLeak, Leak
+from tf_labelguard.attacks.internal import EMBEDDING_ATTACKS, INFORMED_ATTACKS, auc
+from tf_labelguard.guards import GuardSpec
 
 
 @dataclass(frozen=True)
 class Settings:
+    """`attacked_rows` is how many rows of a run the expensive attacks see, unless labels are rare."""
+
     epochs: int
     batch_size: int
     seeds: tuple[int, ...]
     canary_share: float = 0.0
     max_leak: float | None = None
     attacked_rows: int = 75_000
+    canary_boost: float = 1.0
+    separate_canary_run: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Utility:
     calibration: float  # The mean prediction over the true rate.
     validation_auc: float | None
     best_epoch: int
+    shareable_auc: float | None = None  # Of the model that the partner may keep, if the guard has one.
 
     @classmethod
     def of(
@@ -45,18 +46,30 @@ class Utility:
         labels: np.ndarray,
         validation_auc: float | None,
         epoch: int,
+        shareable_auc: float | None = None,
     ) -> "Utility":
-        if (test_auc := auc(logits := logits.astype(np.float64), labels)) is None:
-            raise InputError(f"Training diverged under {guard.text}. Choose a milder strength.")
-        log_loss = float(np.mean(np.logaddexp(0, logits) - labels * logits))
+        logits = logits.astype(np.float64)
+        test_auc = auc(logits, labels) if np.isfinite(logits).all() else None
+        if test_auc is None:
+            raise InputError(
+                f"Training diverged under {guard.text}. Choose a milder strength, or scale the model's "
+                "inputs. A float input is fed NaN for a missing value, which the model must replace."
+            )
         return cls(
-            test_auc, log_loss, float(special.expit(logits).mean() / labels.mean()), validation_auc, epoch
+            test_auc=test_auc,
+            log_loss=float(np.mean(np.logaddexp(0, logits) - labels * logits)),
+            calibration=float(special.expit(logits).mean() / labels.mean()),
+            validation_auc=validation_auc,
+            best_epoch=epoch,
+            shareable_auc=shareable_auc,
         )
 
 
-def auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
-    wins, pairs = _core.count_pairs(scores, labels)
-    return wins / pairs if pairs else None
+class Scores(NamedTuple):
+    """A model's logits on held-out rows, kept so that two models can be compared row by row."""
+
+    logits: np.ndarray
+    labels: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -66,9 +79,17 @@ class Trial:
     seed: int
     utility: Utility
     leaks: dict[str, Leak]
-    canary_leaks: dict[str, Leak]
-    leak_by_epoch: list[dict[str, float]]
-    norm_histograms: dict[str, list[float]]
+    canary_leaks: dict[str, Leak] = field(default_factory=dict)
+    leak_by_epoch: list[dict[str, float]] = field(default_factory=list)
+    norm_histograms: dict[str, list[float]] = field(default_factory=dict)
+    canary_leaks_by_epoch: list[dict[str, Leak]] = field(default_factory=list)
+    feature_leaks: dict[str, FeatureLeak] = field(default_factory=dict)
+    own_features_cross: bool = False  # Whether they shape the gradient.
+    privacy: dict[str, Any] | None = None
+    scores: dict[str, Scores] = field(default_factory=dict, repr=False)  # For "validation" and "test".
+
+    def document(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name not in ("scores", "privacy")}
 
 
 class Figure(NamedTuple):
@@ -85,10 +106,10 @@ class Figure(NamedTuple):
         return f"{self.mean:{form}}" + ("" if self.margin is None else f" ± {self.margin:{form}}")
 
 
-def worst_attack(aucs: Mapping[str, float], *, canaries: bool) -> str | None:
-    """The strongest practical attack. On true labels the embedding's own skill is no leak of the guard's."""
-    apart = (*INFORMED_ATTACKS, *(() if canaries else EMBEDDING_ATTACKS))
-    return max((name for name in aucs if name not in apart), key=aucs.__getitem__, default=None)
+def counted_attacks(names: Iterable[str], *, canaries: bool, informed: bool = True) -> Iterator[str]:
+    """On true labels, what the embedding predicts by itself is no leak of the guard's."""
+    apart = (*(() if canaries else EMBEDDING_ATTACKS), *(() if informed else INFORMED_ATTACKS))
+    return (name for name in names if name not in apart)
 
 
 @dataclass(frozen=True)
@@ -101,101 +122,46 @@ class Run:
     def utility(self, name: str) -> Figure:
         return Figure.of(getattr(trial.utility, name) for trial in self.trials)
 
+    def shareable_auc(self) -> Figure | None:
+        return None if self.trials[0].utility.shareable_auc is None else self.utility("shareable_auc")
+
+    @property
+    def privacy(self) -> dict[str, Any] | None:
+        """The guard's privacy statement: the weakest, if the seeds differ."""
+        statements = [trial.privacy for trial in self.trials if trial.privacy is not None]
+        return max(statements, key=lambda each: each["max_auc"], default=None)
+
+    @property
+    def proven_auc(self) -> float | None:
+        """The AUC that no attack on labels can exceed, if the guard has a proof."""
+        statement = self.privacy
+        if statement is None or (statement["epsilon"] is None and statement["max_auc"] == 1):
+            return None
+        return float(statement["max_auc"])
+
+    @property
+    def own_features_cross(self) -> bool:
+        return any(trial.own_features_cross for trial in self.trials)
+
     def leaks(self, *, canaries: bool = False, field: str = "auc") -> dict[str, Figure]:
         tables = [trial.canary_leaks if canaries else trial.leaks for trial in self.trials]
         names = dict.fromkeys(name for table in tables for name in table)
         return {n: Figure.of(getattr(table[n], field) for table in tables if n in table) for n in names}
 
-    def worst(self, *, canaries: bool = False) -> tuple[str, Figure] | None:
+    def worst(self, *, canaries: bool = False, informed: bool = True) -> tuple[str, Figure] | None:
+        """The strongest attack; without `informed`, among those that do not know the head."""
         leaks = self.leaks(canaries=canaries)
-        name = worst_attack(_means(leaks), canaries=canaries)
-        return None if name is None else (name, leaks[name])
+        counted = counted_attacks(leaks, canaries=canaries, informed=informed)
+        return max(((name, leaks[name]) for name in counted), key=lambda pair: pair[1].mean, default=None)
+
+    def feature_leaks(self) -> dict[str, list[FeatureLeak]]:
+        """Each probed feature of our own, with each seed's result."""
+        return by_name(trial.feature_leaks for trial in self.trials)
 
 
-@dataclass(frozen=True)
-class Comparison:
-    source: str
-    synthetic: bool
-    rows: int
-    positives: int
-    partner_columns: list[str]
-    own_columns: list[str]
-    settings: Settings
-    runs: list[Run]
-
-    def named(self, name: str) -> Run | None:
-        return next((run for run in self.runs if run.spec.name == name), None)
-
-    def gain_kept(self, run: Run) -> Figure | None:
-        """`(guarded - frozen) / (none - frozen)`, seed by seed. None if the partner adds too little."""
-        if not (none := self.named("none")) or not (frozen := self.named("frozen")):
-            return None
-        own, top, base = (np.array([t.utility.test_auc for t in r.trials]) for r in (run, none, frozen))
-        return Figure.of((own - base) / (top - base)) if (top - base).min() > 0.005 else None
-
-    def _candidates(self) -> list[tuple[Run, float]]:
-        """The guards that could be recommended, each with its worst leak on canaries."""
-        guards = (run for run in self.runs if run.spec.name not in _YARDSTICKS)
-        return [(run, worst[1].mean) for run in guards if (worst := run.worst(canaries=True))]
-
-    def recommended(self) -> Run | None:
-        """The guard with the best validation AUC among those whose leak on canaries is within the limit."""
-        limit = self.settings.max_leak
-        allowed = [run for run, leak in self._candidates() if limit is not None and leak <= limit]
-        return max(allowed, key=lambda r: sum(t.utility.validation_auc or 0 for t in r.trials), default=None)
-
-    def verdict(self) -> str:
-        limit, best = self.settings.max_leak, self.recommended()
-        if limit is None:
-            return "Give --max-leak, such as 0.75, for a recommendation."
-        if not any(run.worst(canaries=True) for run in self.runs):
-            return "The canaries hold only one class, so no guard can be judged; raise --canaries."
-        if not best or not (canary := best.worst(canaries=True)) or not (true := best.worst()):
-            nearest = min(self._candidates(), key=lambda pair: pair[1], default=None)
-            hint = f" (the nearest is {nearest[0].spec.text}, at {nearest[1]:.3f})" if nearest else ""
-            return f"No guard tried keeps the leak on canaries within {limit:g}{hint}; try stronger settings."
-        none = self.named("none")
-        against = f" against {none.utility('test_auc').mean:.3f} unguarded" if none else ""
-        return (
-            f"Use {best.spec.text}: test AUC {best.utility('test_auc').mean:.3f}{against}, while the worst "
-            f"practical attack reads {canary[1].mean:.2f} on canaries (limit {limit:g}) and "
-            f"{true[1].mean:.2f} on true labels."
-        )
-
-    def document(self) -> dict[str, Any]:
-        best = self.recommended()
-        about = ("source", "synthetic", "rows", "positives", "partner_columns", "own_columns")
-        return {
-            "format": _FORMAT,
-            **{name: getattr(self, name) for name in about},
-            "settings": asdict(self.settings),
-            "recommended": best.spec.text if best else None,
-            "runs": [self._run_document(run) for run in self.runs],
-        }
-
-    def _run_document(self, run: Run) -> dict[str, Any]:
-        figures = {name: run.utility(name) for name in ("test_auc", "log_loss", "calibration")}
-        tables = {"leak_auc": run.leaks(), "canary_auc": run.leaks(canaries=True)}
-        gain, true, canary = self.gain_kept(run), run.worst(), run.worst(canaries=True)
-        return {
-            "guard": run.spec.text,
-            **_means(figures),
-            "gain_kept": gain and gain.mean,
-            **{name: _means(table) for name, table in tables.items()},
-            "worst_leak": true and true[1].mean,
-            "worst_canary_leak": canary and canary[1].mean,
-            "margins": {
-                **_margins(figures),
-                "gain_kept": gain and gain.margin,
-                **{name: _margins(table) for name, table in tables.items()},
-            },
-            "trials": [asdict(trial) for trial in run.trials],
-        }
-
-
-def _means(figures: Mapping[str, Figure]) -> dict[str, float]:
-    return {name: figure.mean for name, figure in figures.items()}
-
-
-def _margins(figures: Mapping[str, Figure]) -> dict[str, float | None]:
-    return {name: figure.margin for name, figure in figures.items()}
+def by_name(tables: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
+    gathered: dict[str, list[Any]] = {}
+    for table in tables:
+        for name, value in table.items():
+            gathered.setdefault(name, []).append(value)
+    return gathered

@@ -11,12 +11,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_labelguard import LabelDP, LeakageMonitor, serving
+from tf_labelguard import LabelDP, LeakageMonitor, guards, serving
 from tf_labelguard._errors import InputError
 from tf_labelguard._tls import Tls
-from tf_labelguard.evaluate._guard_specs import GuardSpec
-from tf_labelguard.evaluate._model import build_guard
 from tf_labelguard.evaluate.internal import Comparison, Run, Settings, Trial, Utility
+from tf_labelguard.guards import GuardSpec
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._active import ActiveParty
 from tf_labelguard.parties._answerer import Answerer
@@ -94,7 +93,7 @@ class ActiveRun:
         keras.utils.set_random_seed(secrets.randbits(31) if seed is None else seed)
         head = build_head(self._rows.encode(self.schedule.train), Recipe())
         secret = {"key_file": self.store.folder / "labels.key"} if seed is None else {"seed": seed}
-        guard: Any = build_guard(spec, head, Recipe(), ledger_ids=0, **secret)  # The labels are fixed.
+        guard = guards.make(spec, {"ledger_ids": 0, **secret}, **({"head": head} if spec.has_proof else {}))
         self._monitor = LeakageMonitor(every=20, window=200_000)
         options = {"optimizer": keras.optimizers.Adam(Recipe.learning_rate), "monitor": self._monitor}
         if isinstance(guard, LabelDP):

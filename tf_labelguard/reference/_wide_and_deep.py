@@ -31,8 +31,6 @@ class Recipe:
     embedding_size: int = 8
     learning_rate: float = 1e-3
     wide_gain: float = 30.0  # Adam moves each weight at one pace; this lets the wide part keep up.
-    noise_floor: float | None = None
-    distance_correlation: float = 0.0
     wide_shrinkage: float = 2.0  # The precision of a Gaussian prior on each ID's effect on the logit.
     deep_shrinkage: float = 300.0  # The same for ID vectors.
     averaging: bool = True  # Whether predictions use a moving average of the weights.

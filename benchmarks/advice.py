@@ -1,0 +1,33 @@
+"""Whether the advice holds over 20 generated logs with 0.2% positives, at a limit of 0.75."""
+
+from collections import Counter
+
+import numpy as np
+import public_data
+
+import tf_labelguard as lg
+
+GUARDS = ["label-dp:1", "max-norm", "sum-kl:0.64"]
+
+results = []
+for seed in range(20):
+    task = public_data.conversions(50_000, seed)
+    options = {"label": "sale", "time": "time", "epochs": 2, "max_leak": 0.75, "seed": seed}
+    results.append(lg.evaluate.compare(lg.reference.WideAndDeep(), task.table, guards=GUARDS, **options))
+    print(results[-1], flush=True)
+
+print(
+    "Recommended:", Counter(best.spec.text if (best := result.recommended()) else None for result in results)
+)
+for guard in GUARDS:
+    runs = [result.named(guard) for result in results]
+    statuses = Counter(result.judgement(run).status for result, run in zip(results, runs, strict=True))
+    # One attack's mean over all the logs is close to its true figure.
+    pooled = lg.evaluate.Run(runs[0].spec, [run.trials[0] for run in runs])
+    attack, leak = pooled.worst(canaries=True)
+    calibrations = [run.utility("calibration").mean for run in runs]
+    print(
+        f"{guard}: {dict(statuses)}; {attack} reads {leak.text()}; calibration "
+        f"{pooled.utility('calibration').text('.2f')}, "
+        f"from {np.min(calibrations):.2f} to {np.max(calibrations):.2f}"
+    )

@@ -1,0 +1,187 @@
+"""The property audit on a table: a split model under each guard, and behind an extractor.
+
+This module loads TensorFlow, and is not public.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_labelguard import guards, tiprdc
+from tf_labelguard.attacks.internal import auc
+from tf_labelguard.audits._finding import aucs
+from tf_labelguard.audits._property import audit_embedding_rows, audit_property, halves
+from tf_labelguard.audits._result import Audit
+from tf_labelguard.evaluate import Blueprint, Split, TableModel, Task
+from tf_labelguard.evaluate.training import EXAMPLE_ID, Trainer, seeded_guard
+from tf_labelguard.serving.internal import TableInputs
+from tf_labelguard.split import SplitModel
+from tf_labelguard.tabular import Column, Encoder, Table, raw_columns
+
+_STEPS, _STEP_ROWS, _EXTRACTOR_STEPS = 200, 256, 1500
+_TASK_SHARE = 0.7  # The paper's alpha, in the active attack.
+
+
+class _Steering(keras.layers.Layer):
+    """Passes the embedding on, and adds the partner's own loss for the property. NaN marks an unknown row."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.classifier = keras.layers.Dense(1)
+
+    def build(self, shapes: Any) -> None:
+        self.classifier.build(shapes[0])
+
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
+        embedding, has_property = inputs
+        known = tf.math.is_finite(has_property)
+        logits = self.classifier(embedding)[:, 0]
+        losses = tf.nn.sigmoid_cross_entropy_with_logits(tf.where(known, has_property, 0.0), logits)
+        weights = tf.cast(known, losses.dtype)
+        mean = tf.math.divide_no_nan(tf.reduce_sum(losses * weights), tf.reduce_sum(weights))
+        self.add_loss((1 - _TASK_SHARE) / _TASK_SHARE * mean)
+        return tf.identity(embedding)
+
+
+def _steered(blueprint: Blueprint, known_property: np.ndarray) -> Blueprint:
+    """The same model, with a partner who steers its embedding toward the property."""
+    count = len(blueprint.assemble(guard="none").partner_inputs)
+
+    def assemble(**options: Any) -> SplitModel:
+        honest, has_property = blueprint.assemble(guard="none"), keras.Input([], name="has_property")
+        cut = _Steering()([honest.partner.outputs[0], has_property])
+        return SplitModel(keras.Model([*honest.partner.inputs, has_property], cut), honest.head, **options)
+
+    inputs = [*blueprint.inputs[:count], known_property, *blueprint.inputs[count:]]
+    return replace(blueprint, assemble=assemble, inputs=inputs)
+
+
+class ObservedModel:
+    """A trained split model. Observing it changes no weight."""
+
+    def __init__(self, blueprint: Blueprint, split: Split, spec: guards.GuardSpec, seed: int) -> None:
+        self._inputs, self._split = blueprint.inputs, split
+        guard = seeded_guard(spec, seed)
+        keras.utils.set_random_seed(seed)
+        # A schedule is copied with the optimizer, so it stops the partner's and the shadow's as well.
+        rate = float(blueprint.optimizer().learning_rate)
+        optimizer = keras.optimizers.Adam(
+            keras.optimizers.schedules.PiecewiseConstantDecay([_STEPS - 1], [rate, 0.0])
+        )
+        self._trainer = Trainer(blueprint.assemble(guard=guard, ids=EXAMPLE_ID), optimizer, watched=True)
+        self._partner = self._trainer.model.partner
+        self._backward = tf.function(self._weight_gradients, autograph=False, reduce_retracing=True)
+        rng = np.random.default_rng(seed)
+        for _ in range(_STEPS):
+            self._exchange(rng.choice(split.train, _STEP_ROWS))
+
+    def _exchange(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        features = {**self._trainer.features(self._inputs, rows), EXAMPLE_ID: rows}
+        traffic = self._trainer.step(features, self._split.labels[rows])
+        assert traffic is not None
+        return traffic.embeddings, traffic.sent
+
+    def _weight_gradients(self, inputs: list[tf.Tensor], sent: tf.Tensor) -> list[tf.Tensor]:
+        weights = self._partner.trainable_variables
+        with tf.GradientTape() as tape:
+            cut = self._partner(inputs)
+        gradients = tape.gradient(
+            cut, [weight.value for weight in weights], sent, unconnected_gradients="zero"
+        )
+        return [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+    def _updates(self, rows: np.ndarray, sent: np.ndarray) -> list[np.ndarray]:
+        inputs = [tf.constant(array[rows]) for array in self._inputs[: len(self._partner.inputs)]]
+        return [np.asarray(part) for part in self._backward(inputs, tf.constant(sent))]
+
+    def task_auc(self) -> float | None:
+        rows = self._split.test[:20_000]
+        return auc(self._trainer.logits(self._inputs, rows), self._split.labels[rows])
+
+    def observe(self, rows: np.ndarray) -> dict[str, Any]:
+        embedding, gradient = self._exchange(rows)
+        sizes = [np.linalg.norm(part, axis=1) for part in self._updates(rows, gradient) if part.ndim == 2]
+        return {"gradients": gradient, "embeddings": embedding, "weight updates": sizes}
+
+    def table_gradient(self, rows: np.ndarray) -> np.ndarray:
+        parts = zip(
+            self._partner.trainable_variables, self._updates(rows, self._exchange(rows)[1]), strict=True
+        )
+        return np.hstack([part for weight, part in parts if weight.name == "embeddings"])
+
+
+def _behind_an_extractor(task: Task, split: Split, has_property: np.ndarray, seed: int) -> Task:
+    """The task with the partner's columns replaced by features that hide the property."""
+    keras.utils.set_random_seed(seed)
+    encode = TableInputs(Encoder.fit(task.table, task.partner, split.train, most_levels=100), dense=True)
+
+    def dense(rows: np.ndarray) -> np.ndarray:
+        columns = raw_columns(task.table, task.partner, rows)
+        return np.asarray(encode({name: tf.constant(values) for name, values in columns.items()}))
+
+    train = split.train[:50_000]
+    inputs = dense(train)
+    model = tiprdc.TIPRDC(
+        *tiprdc.for_tables(inputs.shape[1]), recipe=tiprdc.Recipe(decay_steps=_EXTRACTOR_STEPS)
+    )
+    model.compile()
+    batches = tf.data.Dataset.from_tensor_slices((inputs, has_property[train])).batch(512).cache().repeat()
+    model.fit(batches, steps_per_epoch=_EXTRACTOR_STEPS, verbose=0, shuffle=False)
+    parts = np.array_split(np.arange(task.table.rows), task.table.rows // 50_000 + 1)
+    features = np.concatenate([model(dense(rows)) for rows in parts])  # Each row's noise is drawn once.
+    extracted = {
+        f"extracted[{index}]": Column.from_numbers(values) for index, values in enumerate(features.T)
+    }
+    own = {name: task.table.columns[name] for name in task.own}
+    return replace(task, table=Table(task.table.rows, {**own, **extracted}), partner=list(extracted))
+
+
+def audit_table(
+    model: TableModel,
+    task: Task,
+    has_property: np.ndarray,
+    specs: Sequence[guards.GuardSpec],
+    *,
+    batch_size: int,
+    seed: int,
+    on_progress: Callable[[str], None],
+) -> Audit:
+    """The headline is the passive attack under the first of `specs`.
+
+    The model's cut is one tensor, and its first input holds the rows of the partner's embedding table.
+    """
+    split, none = task.split(seed), guards.parse("none")
+    honest = model.blueprint(task, split)
+    known, known_property = (
+        np.concatenate(halves(has_property, batch_size, seed)[0]),
+        np.full(len(has_property), np.nan, np.float32),
+    )
+    known_property[known] = has_property[known]
+    settings: list[tuple[str, guards.GuardSpec, Callable[[], Blueprint]]] = [
+        *((spec.text, spec, lambda: honest) for spec in specs),
+        ("active attack", none, lambda: _steered(honest, known_property)),
+        (
+            "extractor",
+            none,
+            lambda: model.blueprint(_behind_an_extractor(task, split, has_property, seed), split),
+        ),
+    ]
+    effects, audits, rows = [], [], []
+    for name, spec, blueprint in settings:
+        on_progress(f"Observing: {name}")
+        observed = ObservedModel(blueprint(), split, spec, seed)
+        audits.append(audit_property(observed.observe, has_property, batch_size=batch_size, seed=seed))
+        effects.append({"setting": name, **aucs(audits[-1].attacks), "task AUC": observed.task_auc()})
+        if len(audits) == 1 and honest.inputs[0].shape[1]:
+            rows = audit_embedding_rows(observed.table_gradient, honest.inputs[0], seed=seed)
+    tables = {
+        "Single-batch AUC by setting": effects,
+        **audits[0].tables,
+        "Membership through embedding rows": rows,
+        "The property": [{"correlation with the label": float(np.corrcoef(has_property, task.labels)[0, 1])}],
+    }
+    return replace(audits[0], tables=tables)
