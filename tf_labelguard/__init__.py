@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         monitor,
         ops,
         parties,
+        pooling,
         reference,
         serving,
         tiprdc,
@@ -30,13 +31,14 @@ if TYPE_CHECKING:
         LeakageTap,
         MaxNormAlignment,
         NoiseGuard,
+        PooledLabels,
         SumKLNoise,
         randomize_labels,
         with_labels,
     )
     from tf_labelguard.monitor import LeakageMonitor
     from tf_labelguard.parties import ActiveParty, PassiveParty
-    from tf_labelguard.privacy import PrivacyStatement
+    from tf_labelguard.privacy import PrivacyStatement, pool_labels
     from tf_labelguard.split import SplitModel, protect
 
 __all__ = [
@@ -49,6 +51,7 @@ __all__ = [
     "MaxNormAlignment",
     "NoiseGuard",
     "PassiveParty",
+    "PooledLabels",
     "PrivacyStatement",
     "SplitModel",
     "SumKLNoise",
@@ -60,6 +63,8 @@ __all__ = [
     "monitor",
     "ops",
     "parties",
+    "pool_labels",
+    "pooling",
     "protect",
     "randomize_labels",
     "reference",
@@ -76,6 +81,7 @@ _PACKAGES = (
     "monitor",
     "ops",
     "parties",
+    "pooling",
     "reference",
     "serving",
     "tiprdc",
@@ -86,6 +92,7 @@ _NOT_IN_LAYERS = {
     "PassiveParty": "parties",
     "PrivacyStatement": "privacy",
     "SplitModel": "split",
+    "pool_labels": "privacy",
     "protect": "split",
 }
 

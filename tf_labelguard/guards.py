@@ -31,6 +31,7 @@ class _Entry:
     has_proof: bool
     yardstick: bool
     secret: bool
+    needs_groups: bool
 
 
 _ENTRIES: dict[str, _Entry] = {}
@@ -58,6 +59,11 @@ class GuardSpec:
         """False if a partner could predict its noise."""
         return _ENTRIES[self.name].secret
 
+    @property
+    def needs_groups(self) -> bool:
+        """Whether it reads the partner's groups, and must see all training rows first."""
+        return _ENTRIES[self.name].needs_groups
+
     def takes(self, option: str) -> bool:
         return option in _ENTRIES[self.name].takes
 
@@ -70,6 +76,7 @@ def register(
     has_proof: bool = False,
     yardstick: bool = False,
     secret: bool = True,
+    needs_groups: bool = False,
 ) -> Callable[[_Factory], _Factory]:
     """Gives a guard class, or a function that makes a guard, a name.
 
@@ -77,7 +84,7 @@ def register(
         strength: The default of the number in NAME:STRENGTH, which is the factory's first argument.
             None if it has no such number.
         takes: The keywords, such as "seed", that it accepts from callers who serve every guard.
-        has_proof, yardstick, secret: As on `GuardSpec`.
+        has_proof, yardstick, secret, needs_groups: As on `GuardSpec`.
 
     Example:
         @lg.guards.register("rounded", strength=0.01)
@@ -89,7 +96,7 @@ def register(
     def add(factory: _Factory) -> _Factory:
         if name in _ENTRIES and _ENTRIES[name].factory.__module__ == __name__:
             raise ValueError(f"The guard {name} is built in. Choose another name.")
-        _ENTRIES[name] = _Entry(factory, strength, tuple(takes), has_proof, yardstick, secret)
+        _ENTRIES[name] = _Entry(factory, strength, tuple(takes), has_proof, yardstick, secret, needs_groups)
         return factory
 
     return add
@@ -152,6 +159,7 @@ def _built_in(class_name: str, strength_keyword: str | None = None, **fixed: Any
 
 _SHARED = ("seed", "path", "distance_correlation")
 _KEYED = (*_SHARED, "key_file", "account_dir", "max_epsilon", "ledger_ids")
+_POOLED = (*_SHARED, "key_file", "account_dir", "max_epsilon", "first_label_stands")
 
 register("none", yardstick=True)(_built_in("LeakageTap"))
 register("frozen", yardstick=True)(_built_in("SendZeros"))
@@ -163,3 +171,6 @@ register("isotropic", strength=25.0, takes=["seed"], yardstick=True, secret=Fals
 register("sum-kl", strength=0.16, takes=(*_SHARED, "noise_floor"))(_built_in("SumKLNoise", "sum_kl"))
 register("sum-kl-paper", strength=0.16, takes=_SHARED)(_built_in("SumKLNoise", "sum_kl", noise_floor=0))
 register("label-dp", strength=1.0, takes=_KEYED, has_proof=True)(_built_in("LabelDP", "epsilon"))
+register("pooled", strength=0.758, takes=_POOLED, has_proof=True, needs_groups=True)(
+    _built_in("PooledLabels", "sum_kl")
+)

@@ -8,6 +8,7 @@ from tf_labelguard.layers._label_dp import LabelDP
 from tf_labelguard.layers._loss import with_labels
 from tf_labelguard.layers._max_norm import MaxNormAlignment
 from tf_labelguard.layers._noise_guard import NoiseGuard
+from tf_labelguard.layers._pooled import PooledLabels
 from tf_labelguard.layers._step_parts import Crossing
 from tf_labelguard.layers._sum_kl import SumKLNoise
 from tf_labelguard.layers._tap import LeakageTap
@@ -21,6 +22,7 @@ __all__ = [
     "LeakageTap",
     "MaxNormAlignment",
     "NoiseGuard",
+    "PooledLabels",
     "SumKLNoise",
     "randomize_labels",
     "with_labels",

@@ -5,6 +5,7 @@ from tf_labelguard.layers._label_dp import LabelDP
 from tf_labelguard.layers._loss import WithLabels
 from tf_labelguard.layers._max_norm import MaxNormAlignment
 from tf_labelguard.layers._noise_guard import NoiseGuard
+from tf_labelguard.layers._pooled import PooledLabels
 from tf_labelguard.layers._shadow import fresh_copy, learnt_weights, require_apart
 from tf_labelguard.layers._step_parts import Boundary, Crossing, HeadPass, Reply, Target
 from tf_labelguard.layers._sum_kl import SumKLNoise
@@ -25,6 +26,7 @@ __all__ = [
     "LeakageTap",
     "MaxNormAlignment",
     "NoiseGuard",
+    "PooledLabels",
     "Reply",
     "SendZeros",
     "SumKLNoise",

@@ -127,7 +127,6 @@ class Pool:
             _LABEL_FREE: True,
             _ONE_ROW_EACH: any(release.header.digests for release in releases),
             _CHANGE_SHOWS: not first_label_stands,
-            _SEEDED: any(release.header.seed is not None for release in releases),
         }
         assumptions = tuple(text for text, holds in applies.items() if holds)
         return fit([release for release in alike if release.number not in replaced], assumptions)

@@ -7,6 +7,7 @@ docs/label-dp.md has the proof that these modules carry out.
 import keras  # noqa: F401
 
 from tf_labelguard.privacy._pipeline import DebiasedCrossentropy, randomize_labels
+from tf_labelguard.privacy._pooled import pool_labels
 from tf_labelguard.privacy._statement import PrivacyStatement
 
-__all__ = ["DebiasedCrossentropy", "PrivacyStatement", "randomize_labels"]
+__all__ = ["DebiasedCrossentropy", "PrivacyStatement", "pool_labels", "randomize_labels"]

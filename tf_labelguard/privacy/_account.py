@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tf_labelguard._errors import InputError
 from tf_labelguard._files import sync_folder, write_json
+from tf_labelguard.pooling import bounds
 from tf_labelguard.privacy._ledger import Ledger
 
 _FORMAT = 1
@@ -24,6 +25,11 @@ class Cost(NamedTuple):
 
     epsilon: float = 0.0
     sum_kl: float = 0.0
+
+    @property
+    def stated_epsilon(self) -> float:
+        """Of both together. With Gaussian noise it holds at `pooling.DELTA`."""
+        return bounds(self.sum_kl, self.epsilon).epsilon if self.sum_kl else self.epsilon
 
 
 def within(total: Any, cap: float | None) -> Any:
@@ -78,8 +84,11 @@ class Account:
                 if self._covers(name, cost):
                     return
                 paid = self._charges.get(name, Cost())
-                if cap is not None and not within(self.total().epsilon + cost.epsilon - paid.epsilon, cap):
-                    raise ValueError(over_cap(cap))
+                if cap is not None:
+                    parts = zip(self.total(), _larger(paid, cost), paid, strict=True)
+                    after = Cost(*(total + new - old for total, new, old in parts))
+                    if not within(after.stated_epsilon, cap):
+                        raise ValueError(over_cap(cap))
                 self._save(charges={**self._charges, name: _larger(paid, cost)})
 
     def carry_over(self, epsilon: float, name: str | None) -> None:

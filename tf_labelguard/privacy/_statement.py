@@ -6,6 +6,7 @@ from typing import Any
 
 from scipy.special import expit
 
+from tf_labelguard.pooling import bounds
 from tf_labelguard.privacy._account import Cost
 
 _FORMAT = 1
@@ -47,6 +48,8 @@ class PrivacyStatement:
 
     def with_cost(self, cost: Cost) -> "PrivacyStatement":
         """This statement, with the bounds that follow from all that was spent."""
+        if cost.sum_kl:
+            return replace(self, sum_kl=cost.sum_kl, **bounds(cost.sum_kl, cost.epsilon)._asdict())
         growth = math.exp(min(cost.epsilon, 700))
         found = min(0.01 * growth, 1 - 0.99 / growth)
         return replace(

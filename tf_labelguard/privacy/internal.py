@@ -11,8 +11,9 @@ from tf_labelguard.privacy._pipeline import (
     downsample,
     randomize_labels,
 )
+from tf_labelguard.privacy._pooled import open_pool
 from tf_labelguard.privacy._randomized_response import RandomizedResponse
-from tf_labelguard.privacy._randomizer import Mechanism
+from tf_labelguard.privacy._randomizer import Mechanism, fingerprint
 from tf_labelguard.privacy._statement import PrivacyStatement
 from tf_labelguard.privacy._tasks import Task, widened
 
@@ -29,7 +30,9 @@ __all__ = [
     "Task",
     "check_negative_rate",
     "downsample",
+    "fingerprint",
     "load_key",
+    "open_pool",
     "randomize_labels",
     "read",
     "widened",

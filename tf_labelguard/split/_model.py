@@ -194,6 +194,12 @@ class SplitModel(SplitTrainer):
                     f"There is a route around the cut: the head reads the partner's input {listed(both)}. If "
                     "you hold that feature too, give your copy another name."
                 )
+            hidden = set(own_names) - set(state.settings["shadow_inputs"])
+            if shown := [name for name in state.settings["groups"] or () if name in hidden]:
+                raise ValueError(
+                    f"groups names your own input {listed(shown)}, which the partner could read from its "
+                    "gradient. Use the partner's columns, or allow that with shadow_inputs=."
+                )
             own = {name: _inputs_like(features[name], name) for name in own_names if state.side.graph is None}
             state.side.connect(
                 cut, own, partner_inputs=list(theirs), row_names=list(state.features.row_names)
