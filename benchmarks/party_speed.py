@@ -3,7 +3,10 @@
 import multiprocessing
 import runpy
 import tempfile
+import threading
+from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,61 +14,70 @@ import tensorflow as tf
 from timing import ratio, take_turns
 
 import tf_labelguard as lg
-from tf_labelguard._tls import Tls
-from tf_labelguard.guards import parse as parse_guard
-from tf_labelguard.parties._caller import Caller
-from tf_labelguard.parties._rows import Rows
-from tf_labelguard.parties._run_active import ActiveRun, Terms
-from tf_labelguard.parties._run_passive import greet, make_party, train_step
-from tf_labelguard.parties._schedule import Schedule
-from tf_labelguard.tabular import Column, Table, click_log
+from tf_labelguard import reference
+from tf_labelguard.cli._party_halves import active_half, passive_half
+from tf_labelguard.tabular import Encoder, raw_columns
 
-BATCH, STEPS = 4096, 20
-LOG = click_log(BATCH * STEPS * 5 // 4, 0)
-TABLE = Table(
-    LOG.rows, {**LOG.columns, "id": Column.from_codes(np.arange(LOG.rows), map(str, range(LOG.rows)))}
-)
+BATCH, STEPS, ROUNDS = 4096, 20, 15
+LOG = reference.click_log(BATCH * STEPS * 5 // 4 - 1000, 0)  # So that the training rows fill STEPS batches.
+FEATURES, ROWS = [name for name in LOG.columns if name != "click"], np.arange(LOG.rows)
+REFERENCE = Namespace(model=None, cut=[], shadow_inputs=[], seed=None)
 
 
-def tls(folder: Path, side: str) -> Tls:
-    return Tls(ca=folder / "ca.pem", certificate=folder / f"{side}.pem", key=folder / f"{side}.key")
+def connection(folder: Path, side: str) -> dict[str, Any]:
+    tls = lg.parties.Tls(ca=folder / "ca.pem", certificate=folder / f"{side}.pem", key=folder / f"{side}.key")
+    return {"ids": "id", "tls": tls, "out": folder / side}
 
 
 def active(folder: Path, ports: multiprocessing.Queue) -> None:
-    terms = Terms(parse_guard("sum-kl"), 1000, BATCH, 100, None)
-    run = ActiveRun(Rows(TABLE, "id", []), LOG.columns["click"].values, terms, folder, "")
-    run.serve("127.0.0.1:0", tls(folder, "active"), 300, ports.put, lambda *_: None)
+    data, options = {"id": ROWS, "click": LOG.columns["click"].values}, connection(folder, "active")
+    options |= {"guard": "sum-kl", "epochs": 1000, "batch_size": BATCH, "peer": "passive"}
+    options |= active_half(REFERENCE)
+    lg.parties.serve(data=data, label="click", address="127.0.0.1:0", on_listen=ports.put, **options)
+
+
+def joined_model() -> tuple[keras.Model, tf.data.Dataset]:
+    theirs, own = (
+        reference.Side(encoder.transform(LOG), encoder.vocabulary_size, LOG.rows)
+        for encoder in (Encoder.fit(LOG, names, ROWS) for names in (FEATURES, []))
+    )
+    recipe = reference.Recipe()
+    model = lg.SplitModel(
+        reference.build_partner(theirs, recipe), reference.build_head(own, recipe), guard="sum-kl"
+    )
+    model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
+    rows = np.arange(BATCH * STEPS).reshape(STEPS, -1)
+    batches = (theirs.features.ids[rows], theirs.features.numeric[rows]), LOG.columns["click"].values[rows]
+    return model, tf.data.Dataset.from_tensor_slices(batches).cache()
 
 
 def main(folder: Path) -> None:
     runpy.run_path(str(Path(__file__).parents[1] / "examples/certificates.py"))["make_certificates"](folder)
     context = multiprocessing.get_context("spawn")
     (process := context.Process(target=active, args=[folder, ports := context.Queue()], daemon=True)).start()
+    joined, dataset = joined_model()
+    may_train, has_trained = threading.Semaphore(0), threading.Semaphore(0)
 
-    task = lg.evaluate.Task.of(LOG, "click")
-    blueprint = lg.reference.WideAndDeep().blueprint(task, task.split(0))
-    joined = blueprint.assemble(guard="sum-kl")
-    joined.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
-    batches = np.arange(BATCH * STEPS).reshape(STEPS, -1)
-    ready = [(tuple(x[rows] for x in blueprint.inputs), task.labels[rows]) for rows in batches]
-    dataset = tf.data.Dataset.from_tensor_slices(
-        tf.nest.map_structure(lambda *x: np.stack(x), *ready)
-    ).cache()
-
-    rows = Rows(TABLE, "id", [name for name in LOG.columns if name != "click"])
-    caller = Caller(f"127.0.0.1:{ports.get()}", tls(folder, "passive"), 300)
-    plan = greet(caller, rows)
-    schedule, steps = Schedule(plan, LOG.rows), iter(range(10**6))
-    party = make_party(rows, schedule, 0)
+    def pause(step: int, steps: int) -> None:
+        if step % STEPS == 0:
+            has_trained.release()
+            may_train.acquire()
 
     def split() -> None:
-        for _ in range(STEPS):
-            train_step(caller, plan, party, rows.inputs(schedule.rows(step := next(steps))), step)
+        may_train.release()
+        has_trained.acquire()
 
+    options = {**connection(folder, "passive"), **passive_half(REFERENCE), "on_step": pause}
+    options |= {
+        "data": {"id": ROWS, **raw_columns(LOG, FEATURES, ROWS)},
+        "address": f"127.0.0.1:{ports.get()}",
+    }
+    threading.Thread(target=lg.parties.connect, kwargs=options, daemon=True).start()
+    has_trained.acquire()
     for _ in range(5):  # Up to the first checkpoint, after which the record reuses its files.
         split()
     seconds = take_turns(
-        {"joined": lambda: joined.fit(dataset, verbose=0, shuffle=False), "split": split}, 15
+        {"joined": lambda: joined.fit(dataset, verbose=0, shuffle=False), "split": split}, ROUNDS
     )
     process.kill()
     for name, values in seconds.items():

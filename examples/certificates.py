@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 
 def make_certificates(folder: Path) -> None:
-    """Writes ca.pem, and active and passive .pem and .key."""
+    """Writes ca.pem, and active and passive .pem and .key, which name active.example and passive.example."""
     folder.mkdir(parents=True, exist_ok=True)
     keys = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("ca", "active", "passive")}
     names = {name: x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)]) for name in keys}
@@ -26,7 +26,7 @@ def make_certificates(folder: Path) -> None:
         for extension, critical in (
             (x509.BasicConstraints(name == "ca", None), True),
             (x509.KeyUsage(*usage), True),
-            (x509.SubjectAlternativeName(hosts), False),
+            (x509.SubjectAlternativeName([x509.DNSName(f"{name}.example"), *hosts]), False),
             (x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False),
             (x509.AuthorityKeyIdentifier.from_issuer_public_key(keys["ca"].public_key()), False),
         ):

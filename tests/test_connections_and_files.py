@@ -7,7 +7,7 @@ import pytest
 from certificates import make_certificates
 
 from tf_labelguard._errors import InputError
-from tf_labelguard._files import create_secret, write_text
+from tf_labelguard._files import check_writable, create_secret, write_text
 from tf_labelguard._tls import Tls, _is_this_machine, open_channel
 
 
@@ -45,3 +45,14 @@ def test_a_full_disk_asks_for_space_and_not_for_another_path(tmp_path, monkeypat
     with pytest.raises(InputError, match=r"No space left on device\. Free some space"):
         write(tmp_path / "file", "text")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("source", ["log/day=1/part.csv", "log", "log/*", "log/**/*.csv"])
+def test_no_part_of_the_input_is_overwritten(tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "log/day=1").mkdir(parents=True)
+    for name in ("log/day=1/part.csv", "result.json"):
+        write_text(name, "text")
+    check_writable("result.json", source=source)
+    with pytest.raises(InputError, match="would be overwritten"):
+        check_writable("log/day=1/part.csv", source=source)

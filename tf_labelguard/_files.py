@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import json
 import os
 import secrets
@@ -16,7 +17,7 @@ from tf_labelguard._errors import InputError
 def check_writable(path: str | os.PathLike[str], *, source: str | None = None) -> None:
     """Refuses an output path before the work that it would hold is done."""
     target = Path(path)
-    if source is not None and target.exists() and os.path.exists(source) and target.samefile(source):
+    if source is not None and target.exists() and _is_part_of(target, source):
         raise InputError(f"{target} is the input file, and would be overwritten. Choose another path.")
     if target.is_dir():
         raise InputError(f"Cannot write {target}: it is a folder. Name a file.")
@@ -24,6 +25,13 @@ def check_writable(path: str | os.PathLike[str], *, source: str | None = None) -
         raise InputError(f"Cannot write {target}: the folder {target.parent} does not exist. Create it.")
     if not os.access(target.parent, os.W_OK):
         raise InputError(f"Cannot write {target}: the folder is read-only. Choose another.")
+
+
+def _is_part_of(target: Path, source: str) -> bool:
+    """`source` is a file, a folder of parts, or a glob of either."""
+    matches = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
+    places = [target, *target.resolve().parents]
+    return any(place.samefile(match) for match in filter(os.path.exists, matches) for place in places)
 
 
 def write_error(path: str | os.PathLike[str], error: OSError) -> InputError:

@@ -1,6 +1,10 @@
-"""The two sides of a real split. The transport between them is behind `labelguard party`."""
+"""The two sides of a real split: over the network with `serve` and `connect`, or in your own transport."""
 
+from tf_labelguard._tls import Tls
 from tf_labelguard.parties._active import ActiveParty
 from tf_labelguard.parties._passive import PassiveParty
+from tf_labelguard.parties._run_active import serve
+from tf_labelguard.parties._run_passive import connect
+from tf_labelguard.parties._scoring import score
 
-__all__ = ["ActiveParty", "PassiveParty"]
+__all__ = ["ActiveParty", "PassiveParty", "Tls", "connect", "score", "serve"]

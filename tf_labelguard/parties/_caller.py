@@ -12,28 +12,37 @@ from tf_labelguard._errors import InputError
 from tf_labelguard._tls import Tls, open_channel
 from tf_labelguard.parties import _protocol
 
-_MOST_REPLY_BYTES = 2**29
 _ATTEMPT_SECONDS = 60  # Then the same bytes go out again, in case the line has gone silent.
 _RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 _REJECTIONS = 3
 
 
+class Refused(InputError):
+    def __init__(self, code: grpc.StatusCode, reason: str) -> None:
+        super().__init__(f"The active party refused: {ascii(reason)[1:-1][:800]}")
+        self.code, self.reason = code, reason
+
+
 class Caller:
-    def __init__(self, address: str, tls: Tls | None, timeout: float) -> None:
-        self._address, self._tls, self._timeout = address, tls, timeout
-        self._channel = self._connect()
+    """The active party's certificate must name `peer`, or else the host in `address`."""
+
+    def __init__(self, address: str, tls: Tls | None, timeout: float, peer: str | None = None) -> None:
+        self._address, self._tls, self._timeout, self._peer = address, tls, timeout, peer
+        self._channel, self._is_closed = self._connect(), False
 
     def _connect(self) -> grpc.Channel:
-        options = [
-            ("grpc.max_receive_message_length", _MOST_REPLY_BYTES),
+        options: list[tuple[str, int | str]] = [
+            ("grpc.max_receive_message_length", _protocol.MOST_BYTES + _protocol.OVERHEAD_BYTES),
             ("grpc.use_local_subchannel_pool", 1),
         ]
+        if self._peer:
+            options.append(("grpc.ssl_target_name_override", self._peer))
         return open_channel(self._address, self._tls, options)
 
     def call(self, method: str, request: Any, reply_type: Any) -> Any:
         """Repeats the same bytes until there is a reply, a refusal or the deadline."""
         body, deadline, rejections = request.SerializeToString(), time.monotonic() + self._timeout, 0
-        while (left := deadline - time.monotonic()) > 0:
+        while (left := deadline - time.monotonic()) > 0 and not self._is_closed:
             try:
                 send = self._channel.unary_unary(f"/{_protocol.SERVICE}/{method}")
                 return reply_type.FromString(send(body, timeout=min(left, _ATTEMPT_SECONDS)))
@@ -41,14 +50,13 @@ class Caller:
                 raise InputError("The active party's reply does not parse. Use one release.") from None
             except grpc.RpcError as error:
                 if error.code() not in _RETRIED:
-                    raise InputError(
-                        f"The active party refused: {ascii(error.details())[1:-1][:500]}"
-                    ) from None
+                    raise Refused(error.code(), error.details() or error.code().name) from None
             rejections = rejections + 1 if method == "Hello" and self._rejects_us() else 0
             if rejections == _REJECTIONS:
                 raise InputError(
                     f"{self._address} rejects the connection. Each certificate must be signed by the other "
-                    "side's --ca, and the active one's must name that host. Or use --plaintext on both."
+                    "side's `ca`, and the active one's must have the alternative name "
+                    f"{self._peer or 'of that host'}. Or use `plaintext` on both."
                 )
             time.sleep(0.2)
             self._channel.close()
@@ -68,7 +76,7 @@ class Caller:
         try:
             if self._tls:
                 (context := self._tls.ssl_context()).set_alpn_protocols(["h2"])
-                line = context.wrap_socket(line, server_hostname=host)
+                line = context.wrap_socket(line, server_hostname=self._peer or host)
             line.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
             return line.recv(9)[3:4] != b"\x04"  # A gRPC server opens with a SETTINGS frame.
         except (ssl.SSLError, ConnectionError):
@@ -79,4 +87,5 @@ class Caller:
             line.close()
 
     def close(self) -> None:
+        self._is_closed = True
         self._channel.close()

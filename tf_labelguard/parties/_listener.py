@@ -1,10 +1,14 @@
-"""The active party's end of the connection."""
+"""The active party's end of the connection.
 
+gRPC's threads only queue the requests. The thread that calls `answer_next` answers them, so a step runs in
+the caller's `tf.distribute` scope, and Ctrl-C reaches it.
+"""
+
+import queue
 import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -12,27 +16,55 @@ from google.protobuf.message import DecodeError
 from tf_labelguard._errors import InputError
 from tf_labelguard._tls import Tls
 from tf_labelguard.parties import _protocol
-from tf_labelguard.parties._answerer import Answerer
+from tf_labelguard.parties._peer import Peer, names_of
 
-_LINGER_SECONDS = 10  # After a restart of a finished run, for a partner who missed the last receipt.
+_REQUESTS = {
+    "Hello": _protocol.HelloRequest,
+    "Match": _protocol.MatchRequest,
+    "Train": _protocol.Step,
+    "Evaluate": _protocol.Step,
+}
+Answers = Mapping[str, Callable[[Any], bytes]]
+
+
+class _Stranger(_protocol.Refusal):
+    code = grpc.StatusCode.PERMISSION_DENIED
+
+    def __init__(self) -> None:
+        super().__init__("This certificate is not the one that the active party names as its `peer`.")
+
+
+class _Stopped(_protocol.Refusal):
+    code = grpc.StatusCode.UNAVAILABLE
+
+
+class _Call(NamedTuple):
+    method: str
+    request: Any
+    names: list[str]
+    reply: "Future[bytes]"
 
 
 class Listener:
-    def __init__(self, answerer: Answerer, address: str, tls: Tls | None, most_bytes: int) -> None:
-        self._answerer, self._lock = answerer, threading.Lock()
-        self._heard_at = time.monotonic()
-        self._failure: Exception | None = None
-        methods = {
-            "Hello": self._method(answerer.hello, _protocol.HelloRequest),
-            "Train": self._method(answerer.train, _protocol.Step),
-            "Evaluate": self._method(answerer.evaluate, _protocol.Step),
-        }
-        options = [("grpc.max_receive_message_length", most_bytes + _protocol.OVERHEAD_BYTES)]
-        handlers = [grpc.method_handlers_generic_handler(_protocol.SERVICE, methods)]
+    """`peer` is None without TLS.
+
+    Attributes:
+        strangers: The names in the last certificate that was turned away.
+    """
+
+    def __init__(self, address: str, tls: Tls | None, peer: Peer | None, most_bytes: int) -> None:
+        self._peer, self.strangers = peer, list[str]()
+        self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
+        self._is_open, self._closing = True, threading.Lock()
+        self._unanswered: set[Future[bytes]] = set()
+        methods = {method: self._handler(method) for method in _REQUESTS}
         self._server = grpc.server(
-            ThreadPoolExecutor(2),
-            handlers,
-            options=[*options, ("grpc.so_reuseport", 0)],
+            ThreadPoolExecutor(4),
+            [grpc.method_handlers_generic_handler(_protocol.SERVICE, methods)],
+            options=[
+                ("grpc.max_receive_message_length", most_bytes + _protocol.OVERHEAD_BYTES),
+                ("grpc.so_reuseport", 0),
+            ],
             maximum_concurrent_rpcs=8,
         )
         try:
@@ -45,44 +77,60 @@ class Listener:
             raise InputError(f"Cannot listen on {address}. Give a free HOST:PORT of this machine.") from None
         self._server.start()
 
-    def _method(self, answer: Callable[[Any], Any], request_type: Any) -> grpc.RpcMethodHandler:
+    def answer_next(self, answers: Answers, seconds: float) -> _protocol.Refusal | bool:
+        """Waits that long for a request. Returns the refusal, or whether a request was answered.
+
+        After any other error the head may be a step ahead of the record, so the caller must only `close`.
+        """
+        try:
+            call = self._calls.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        try:
+            self._admit(call.names)  # Again, since the peer may have become known while this call waited.
+            reply = answers[call.method](call.request)
+        except _protocol.Refusal as refusal:
+            call.reply.set_exception(refusal)
+            return refusal
+        if self._peer:
+            self._peer.accept(call.names)
+        call.reply.set_result(reply)
+        return True
+
+    def close(self) -> None:
+        with self._closing:
+            self._is_open = False
+            for reply in self._unanswered:
+                if not reply.done():
+                    reply.set_exception(_Stopped("The active party has stopped."))
+        self._server.stop(10).wait()
+
+    def _admit(self, names: list[str]) -> None:
+        if self._peer and not self._peer.admits(names):
+            self.strangers = names
+            raise _Stranger
+
+    def _handler(self, method: str) -> grpc.RpcMethodHandler:
         def handle(body: bytes, context: grpc.ServicerContext) -> bytes:
-            with self._lock:
-                code, message = grpc.StatusCode.UNAVAILABLE, "The active party has failed."
-                try:
-                    # After a failure the head may be a step ahead of the record, so nothing more is answered.
-                    if self._failure is None:
-                        reply = answer(request_type.FromString(body))
-                        self._heard_at = time.monotonic()
-                        return bytes(reply.SerializeToString())
-                except DecodeError:
-                    code, message = grpc.StatusCode.INVALID_ARGUMENT, "The request does not parse."
-                except _protocol.Refusal as refusal:
-                    code, message = refusal.code, str(refusal)
-                except Exception as error:
-                    self._failure = error
+            try:
+                self._admit(names := names_of(context))
+                return self._await(_Call(method, _REQUESTS[method].FromString(body), names, Future()))
+            except DecodeError:
+                code, message = grpc.StatusCode.INVALID_ARGUMENT, "The request does not parse."
+            except _protocol.Refusal as refusal:
+                code, message = refusal.code, str(refusal)
             return bytes(context.abort(code, message))
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
-    def wait(self, timeout: float, on_step: Callable[[int], None]) -> None:
-        """Until the run ends, or no request has been accepted for `timeout` seconds."""
-        answerer, was_finished = self._answerer, self._answerer.finished
-        while not answerer.finished or (was_finished and self._idle() < min(timeout, _LINGER_SECONDS)):
-            if self._failure:
-                raise self._failure
-            if answerer.mismatch:
-                raise InputError(answerer.mismatch)
-            if self._idle() > timeout and not self._lock.locked():
-                raise InputError(
-                    f"The passive party sent nothing usable for {timeout:g} s. Check its address and both "
-                    "certificates, then run the same command to resume."
-                )
-            on_step(answerer.step)
-            time.sleep(0.05)
-
-    def _idle(self) -> float:
-        return time.monotonic() - self._heard_at
-
-    def close(self) -> None:
-        self._server.stop(10).wait()
+    def _await(self, call: _Call) -> bytes:
+        with self._closing:
+            if not self._is_open:
+                raise _Stopped("The active party has stopped.")
+            self._unanswered.add(call.reply)
+        self._calls.put(call)
+        try:
+            return call.reply.result()
+        finally:
+            with self._closing:
+                self._unanswered.remove(call.reply)

@@ -4,41 +4,51 @@ from importlib import resources
 from typing import Any
 
 import grpc
-import numpy as np
 from google.protobuf import descriptor_pb2, message_factory
 
-from tf_labelguard.parties._checks import checked_matrix
-
-VERSION = 1
+VERSION = 2
 SERVICE = "labelguard.party.Split"
 OVERHEAD_BYTES = 4096
+MOST_BYTES = 2**29
+MATCHES = ("exact", "intersect", "partner")
+LEAST_ROWS = 100
 
 _FILES = descriptor_pb2.FileDescriptorSet.FromString(
     (resources.files(__package__) / "party.binpb").read_bytes()
 )
-_MESSAGES: dict[str, Any] = message_factory.GetMessages(_FILES.file)
-HelloRequest, Plan, Matrix, Step, Receipt = (
-    _MESSAGES[f"labelguard.party.{name}"] for name in ("HelloRequest", "Plan", "Matrix", "Step", "Receipt")
-)
+_MESSAGES: dict[str, Any] = {
+    name.rpartition(".")[2]: message for name, message in message_factory.GetMessages(_FILES.file).items()
+}
+HelloRequest, CutTensor, Plan = _MESSAGES["HelloRequest"], _MESSAGES["CutTensor"], _MESSAGES["Plan"]
+MatchRequest, MatchReply = _MESSAGES["MatchRequest"], _MESSAGES["MatchReply"]
+Matrix, Step, Receipt = _MESSAGES["Matrix"], _MESSAGES["Step"], _MESSAGES["Receipt"]
 
 
 class Refusal(Exception):
     """Its message goes to the partner, so it must not depend on any label."""
 
-    def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.FAILED_PRECONDITION) -> None:
-        super().__init__(message)
-        self.code = code
+    code = grpc.StatusCode.FAILED_PRECONDITION
 
 
-def pack(values: np.ndarray) -> Any:
-    return Matrix(rows=len(values), width=values.shape[1], values=values.astype("<f4", copy=False).tobytes())
+class Malformed(Refusal):
+    code = grpc.StatusCode.INVALID_ARGUMENT
 
 
-def unpack(name: str, matrix: Any, shape: tuple[int, int]) -> np.ndarray:
-    values = matrix.values
-    try:
-        if (matrix.rows, matrix.width) != shape or len(values) != 4 * shape[0] * shape[1]:
-            raise ValueError(f"The {name} must be {shape[0]} by {shape[1]} float32 values.")
-        return checked_matrix(name, np.frombuffer(values, "<f4").reshape(shape), shape)
-    except ValueError as error:
-        raise Refusal(str(error), grpc.StatusCode.INVALID_ARGUMENT) from None
+class Disagreement(Refusal):
+    """The parties' rows or settings do not fit together, so waiting will not help."""
+
+
+class MatchingLost(Refusal):
+    """The active party restarted while matching. The passive party greets it again."""
+
+    code = grpc.StatusCode.ABORTED
+
+
+def speaks_only(version: int) -> str:
+    """How a refusal of another protocol begins, in every release."""
+    return f"This party speaks protocol {version},"
+
+
+def require_version(request: Any, version: int) -> None:
+    if request.protocol != version:
+        raise Refusal(f"{speaks_only(version)} not {request.protocol}. Use one release.")

@@ -1,123 +1,188 @@
-"""The active side of `labelguard party`."""
+"""The active side of a run over the network."""
 
 import contextlib
-import hashlib
-import secrets
-from collections.abc import Callable
-from dataclasses import dataclass
+import os
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import keras
-import numpy as np
-
-from tf_labelguard import LabelDP, LeakageMonitor, guards, serving
+from tf_labelguard import _checks
 from tf_labelguard._errors import InputError
 from tf_labelguard._tls import Tls
-from tf_labelguard.evaluate.internal import Comparison, Run, Settings, Trial, Utility
-from tf_labelguard.guards import GuardSpec
-from tf_labelguard.parties import _protocol
-from tf_labelguard.parties._active import ActiveParty
-from tf_labelguard.parties._answerer import Answerer
+from tf_labelguard.parties import _protocol, _setup
+from tf_labelguard.parties._active_runs import ActiveRun, ActiveRuns
+from tf_labelguard.parties._conversion import convert_active
+from tf_labelguard.parties._data import Columns, Files, as_source, spooled
+from tf_labelguard.parties._halves import TableModel
+from tf_labelguard.parties._host import Host
+from tf_labelguard.parties._label_checks import check_labels, warn_of_giveaways
+from tf_labelguard.parties._learner import Terms
 from tf_labelguard.parties._listener import Listener
-from tf_labelguard.parties._rows import Rows
-from tf_labelguard.parties._schedule import Schedule
-from tf_labelguard.parties._store import Store
-from tf_labelguard.reference import Recipe, build_head
+from tf_labelguard.parties._matching import MOST_MESSAGE_BYTES
+from tf_labelguard.parties._peer import Peer
+from tf_labelguard.parties._result import FORMAT
+from tf_labelguard.parties._runs import open_runs
 
-_WIDTH = Recipe.width + 1
-
-
-@dataclass(frozen=True)
-class Terms:
-    guard: GuardSpec
-    epochs: int
-    batch_size: int
-    checkpoint_every: int
-    seed: int | None
+_LINGER_SECONDS = 10  # After a restart of a finished run, for a partner who missed the last receipt.
+_POLL_SECONDS = 0.1
 
 
-class ActiveRun:
-    """Resumes the run that `out` holds for this data and these terms, or starts one."""
+def serve(
+    model: Any,
+    data: Any,
+    *,
+    ids: str,
+    address: str,
+    label: str | None = None,
+    positive: str | None = None,
+    out: str | os.PathLike[str] = "labelguard-active",
+    tls: Tls | None = None,
+    peer: str | None = None,
+    plaintext: bool = False,
+    guard: Any = None,
+    shadow_inputs: Sequence[str] = (),
+    cut_tensors: int | None = None,
+    looks: str | None = None,
+    match: str = "exact",
+    warm_start: bool = False,
+    run_name: str = "",
+    epochs: int = 6,
+    batch_size: int = 1024,
+    optimizer: Any = None,
+    checkpoint_every: int = 100,
+    timeout: float = 300.0,
+    seed: int | None = None,
+    on_listen: Callable[[int], None] | None = None,
+    on_step: Callable[[int, int], None] | None = None,
+    on_notice: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    """Holds the labels, trains the head against a partner who calls `connect`, and exports it under `out`.
 
-    def __init__(self, rows: Rows, labels: np.ndarray, terms: Terms, out: Path, source: str) -> None:
-        self._rows, self._labels, self._terms, self._out = rows, labels[rows.order], terms, out
-        self._source = source
-        settings = terms.guard.name, terms.guard.strength, terms.epochs, terms.batch_size, terms.seed
-        self.store = Store(out / "state" / rows.fingerprint(settings))  # Errors show this name: no labels.
-        self._bind_labels()
-        self.plan = self._plan()
-        self.schedule = Schedule(self.plan, len(labels))
-        if len(np.unique(self._labels[self.schedule.test])) < 2:
-            raise InputError(
-                "The test rows do not hold both classes, so no AUC can be measured. Use more rows."
-            )
-        self.party = self._party()
-        self.answerer = Answerer(self.party, self.plan, rows, self._labels, self.store, self._on_tested)
+    Each step is answered once. After any failure, call it again with the same arguments to resume.
 
-    def _bind_labels(self) -> None:
-        """The labels may change until the first step is answered."""
-        digest = hashlib.sha256(self._labels.astype(np.uint8).tobytes()).hexdigest()
-        if (self.store.document("labels.json") or {}).get("digest") == digest:
-            return
-        if self.store.checkpoint()[0] or self.store.recorded(0):
-            self.store.close()
-            raise InputError(
-                f"The labels differ from those of the run in {self.store.folder}. Resume with the earlier "
-                "file and --positive, or start a new run with another --out, which reveals more."
-            )
-        self.store.save_document("labels.json", {"digest": digest})
+    Args:
+        model: A `SplitModel`, or only its head, which gives one logit. It is trained in place. Build it in a
+            `tf.distribute` strategy's scope to spread each batch over the replicas.
+        data: A file, folder or glob of CSV or Parquet. Or batches, such as a `tf.data.Dataset`, each a dict
+            of arrays or (that dict, labels). Or one such batch. It is read once, in any order, and each of
+            the model's inputs gets the column of its name.
+        ids: The column that names each example.
+        address: "host:port" to listen on. With port 0, `on_listen` gets a free one.
+        label, positive: The label's column and, for files, which values are positive.
+        out: The folder for the key, the account, the state and the exports. Use the same one every day.
+        tls: This party's certificate and key, and who signed the partner's. Or say `plaintext=True`.
+        peer: A name in the partner's certificate. By default `out` keeps to the first that fits.
+        guard: For a head alone, a name as on the command line: "label-dp:1" by default.
+        shadow_inputs: For a head alone, those of its own inputs that may shape the gradient under label DP.
+        cut_tensors: For a head that you built alone, how many of its first inputs are the cut: 1 by default.
+        looks: A column that says how often each row's label was looked at before, for late conversions.
+        match: Which rows are trained on. "exact": both sides hold the same IDs. "intersect": the common
+            ones, found by private set intersection. "partner": all the partner's, and `data` is a log of
+            conversions.
+        warm_start: Train on from the last finished run in `out`.
+        run_name: Another name begins another run on the same data, with the same key.
+        optimizer: By default Adam, or a compiled `SplitModel`'s.
+        checkpoint_every: Steps between checkpoints, on both sides.
+        timeout: The most seconds to wait for the other side.
+        seed: For tests only: it makes the guard's noise predictable.
+        on_step: Gets the steps that are done, and the steps in all.
+        on_notice: Gets each warning. By default they go to `warnings.warn`.
 
-    def _plan(self) -> Any:
-        terms = self._terms
-        if (run := self.store.document("run.json")) is None:
-            order = secrets.token_hex(16) if terms.seed is None else f"{terms.seed:032x}"
-            run = {
-                "run": secrets.token_hex(8),
-                "order_seed": order,
-                "checkpoint_every": terms.checkpoint_every,
-            }
-            self.store.save_document("run.json", run)
-        return _protocol.Plan(
-            protocol=_protocol.VERSION,
-            run=run["run"],
-            order_seed=bytes.fromhex(run["order_seed"]),
-            epochs=terms.epochs,
-            batch_size=terms.batch_size,
-            width=_WIDTH,
-            checkpoint_every=run["checkpoint_every"],
-        )
+    Returns:
+        The result, as `labelguard party --json` writes it. `privacy` is the privacy statement.
 
-    def _party(self) -> ActiveParty:
-        seed, spec = self._terms.seed, self._terms.guard
-        keras.utils.set_random_seed(secrets.randbits(31) if seed is None else seed)
-        head = build_head(self._rows.encode(self.schedule.train), Recipe())
-        secret = {"key_file": self.store.folder / "labels.key"} if seed is None else {"seed": seed}
-        guard = guards.make(spec, {"ledger_ids": 0, **secret}, **({"head": head} if spec.has_proof else {}))
-        self._monitor = LeakageMonitor(every=20, window=200_000)
-        options = {"optimizer": keras.optimizers.Adam(Recipe.learning_rate), "monitor": self._monitor}
-        if isinstance(guard, LabelDP):
-            return ActiveParty(guard, **options)
-        return ActiveParty(head, guard=guard, unguarded=spec.name == "none", **options)
-
-    def _on_tested(self, logits: np.ndarray) -> None:
-        terms, labels = self._terms, self._labels
-        utility = Utility.of(terms.guard, logits[:, 0], labels[self.schedule.test], None, terms.epochs)
-        report = self._monitor.flush()
-        trial = Trial(terms.seed or 0, utility, report.leaks if report else {}, {}, [], {})
-        settings = Settings(terms.epochs, terms.batch_size, () if terms.seed is None else (terms.seed,))
-        counts, runs = (len(labels), int(labels.sum(dtype=int))), [Run(terms.guard, [trial])]
-        result = Comparison(self._source, False, *counts, [], self._rows.features, settings, runs)
-        self.store.save_document("result.json", result.document())
-
-    def serve(
-        self, address: str, tls: Tls | None, timeout: float, on_listen: Callable[[int], None], on_step: Any
-    ) -> dict[str, Any]:
-        listener = Listener(self.answerer, address, tls, 4 * _WIDTH * self._terms.batch_size)
-        with contextlib.closing(self.store):
-            with contextlib.closing(listener):
+    Example:
+        lg.parties.serve(model, "conversions/", ids="id", label="bought", address="0.0.0.0:7000", tls=tls)
+    """
+    _setup.check_connection(address, tls, peer, plaintext, match, timeout)
+    source, notify = as_source(data), on_notice or _setup.warn
+    blueprint = _setup.head_blueprint(model, cut_tensors, shadow_inputs)
+    terms = Terms(
+        guard=_setup.choose_guard(model, guard, shadow_inputs),
+        optimizer=_setup.optimizer_for(model, optimizer),
+        epochs=_checks.count("epochs", epochs),
+        batch_size=_checks.count("batch_size", batch_size),
+        checkpoint_every=_checks.count("checkpoint_every", checkpoint_every),
+        seed=None if seed is None else _checks.count("seed", seed, least=0),
+        match=match,
+        warm_start=bool(warm_start),
+        run_name=str(run_name),
+        looks=looks,
+        source=Path(source.path).name if isinstance(source, Files) else "",
+    )
+    _setup.check_terms(terms, blueprint, notify)
+    more = [*blueprint.required_columns, *filter(None, [looks])]
+    columns = Columns(ids, blueprint.inputs, label, positive, True, match == "partner", more)
+    with open_runs(Path(out)) as stored, spooled(source, columns, stored.folder, notify) as spool:
+        check_labels(spool, match, notify)
+        runs = ActiveRuns(stored, spool, blueprint, terms, notify)
+        warn_of_giveaways(spool, runs.feature_names, notify)
+        if isinstance(source, Files) and isinstance(blueprint, TableModel):
+            convert_active(runs, blueprint, source, ids)
+        host, known_peer = Host(runs), Peer(peer, stored.folder, notify) if tls else None
+        most_bytes = max(blueprint.cut.most_bytes(batch_size), 2 * MOST_MESSAGE_BYTES)
+        with contextlib.closing(Listener(address, tls, known_peer, most_bytes)) as listener:
+            if on_listen:
                 on_listen(listener.port)
-                listener.wait(timeout, lambda step: on_step(step, self.schedule.steps))
-            model, examples = self._rows.servable(self.party.head, _WIDTH)
-            export = serving.export(model, self._out / "model", examples)
-            return {**(self.store.document("result.json") or {}), "export": str(export)}
+            run = _Conversation(listener, host, runs, known_peer, timeout).hold(on_step or (lambda *_: None))
+        return {"format": FORMAT, **run.publish(Path(out))}
+
+
+class _Conversation:
+    def __init__(
+        self, listener: Listener, host: Host, runs: ActiveRuns, peer: Peer | None, timeout: float
+    ) -> None:
+        self._listener, self._host, self._runs, self._peer = listener, host, runs, peer
+        self._timeout, self._disagreement = timeout, ""
+
+    def hold(self, on_step: Callable[[int, int], None]) -> ActiveRun:
+        """Until a run is finished, or no request has been accepted for too long."""
+        host, answers, heard_at, shown = self._host, self._host.answers, time.monotonic(), None
+        finished_before = host.run if host.run and host.run.is_finished else None
+        while not host.is_confirmed and time.monotonic() - heard_at < self._patience():
+            if host.run and (progress := (host.run.next_step, host.run.steps)) != shown:
+                on_step(*(shown := progress))
+            outcome = self._listener.answer_next(answers, _POLL_SECONDS)
+            if outcome is True:
+                heard_at = time.monotonic()
+            elif isinstance(outcome, _protocol.Disagreement):
+                self._disagree(str(outcome))
+        if host.run is None or not host.run.is_finished:
+            raise self._silence()
+        if host.run is finished_before:
+            if self._runs.terms.match == "partner" and host.run.labels_differ and not host.is_confirmed:
+                raise self._silence()  # A new day's log, whose partner never came.
+            changed = ", with other labels" if host.run.labels_differ else ""
+            self._runs.notify(
+                f"Nothing was trained: this run had finished already{changed}. Give `warm_start` to train on."
+            )
+        return host.run
+
+    def _patience(self) -> float:
+        """With matching, a finished run's partner may yet come with new rows."""
+        host = self._host
+        is_over = (
+            host.run and host.run.is_finished and self._runs.terms.match == "exact" and not host.is_greeted
+        )
+        return min(self._timeout, _LINGER_SECONDS) if is_over else self._timeout
+
+    def _disagree(self, message: str) -> None:
+        """Only the known peer can end the wait, and nobody can end a run that is being trained."""
+        is_training = self._host.run is not None and self._host.run.is_open
+        if not is_training and (self._peer is None or self._peer.is_known):
+            raise InputError(message)
+        if message != self._disagreement:
+            self._runs.notify(f"A caller was refused, and this side waits on. {message}")
+        self._disagreement = message
+
+    def _silence(self) -> InputError:
+        causes = f" {self._disagreement}" if self._disagreement else ""
+        if strangers := self._listener.strangers:
+            causes += (
+                f" A certificate for {strangers!a:.300} was turned away; if it is the partner's, give `peer`."
+            )
+        return InputError(
+            f"The passive party sent nothing usable for {self._timeout:g} s. Check its address and both "
+            f"certificates, then run the same command to resume.{causes}"
+        )

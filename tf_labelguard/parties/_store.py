@@ -1,99 +1,116 @@
-"""One party's durable state: its latest checkpoint and, for the active party, the steps since."""
+"""A folder of checksummed files. Each checksum covers the file's name, so none can stand in for another."""
 
-import fcntl
 import io
 import json
 import os
-import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tf_labelguard._errors import InputError
-from tf_labelguard._files import sync_folder, write_bytes, write_json, write_stream
+from tf_labelguard._files import write_bytes, write_error, write_stream
 
-_FORMAT = 1
-
-
-class Answered(NamedTuple):
-    digest: bytes  # SHA-256 of the embedding.
-    embedding: bytes
-    gradient: bytes
+FORMAT = 2
+CHECKPOINT = "checkpoint.npz"
+NEW_RUN_CURE = (
+    "Restore it from a backup, or begin a new run by giving the active party a new `run_name`. Keep `out` "
+    "as it is: it holds the key, so under label DP the new run spends no more epsilon."
+)
+_TRAILER_BYTES = 5  # A CRC-32 and the format.
+_READ_BYTES = 2**23
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
+    """`name` is the folder's lasting name, which a draft does not have yet."""
+
+    def __init__(self, folder: Path, name: str | None = None, cure: str = NEW_RUN_CURE) -> None:
+        self.folder, self.name, self._cure = folder, folder.name if name is None else name, cure
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def damage(self, name: str, cause: str) -> InputError:
+        return InputError(f"{self.folder / name} is {cause}. {self._cure}")
+
+    def write(self, name: str, parts: Iterable[bytes], *, spare: Path | None = None) -> None:
+        write_stream(self.folder / name, self._sealed(name, parts), durable=True, spare=spare)
+
+    def overwrite(self, name: str, data: bytes) -> None:
+        """In place and unsynced, so only for a fixed few bytes that may lag after a power cut."""
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            self.folder, self._lock = folder, os.open(folder, os.O_RDONLY)
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._lock)
-            raise InputError(f"Another process is running from {folder}. Stop it first.") from None
+            with (self.folder / name).open("r+b") as file:
+                file.write(b"".join(self._sealed(name, [data])))
         except OSError as error:
-            raise InputError(
-                f"Cannot keep state in {folder}: {error.strerror}. Choose another --out."
-            ) from None
-        self._drop_drafts()
+            raise write_error(self.folder / name, error) from error
 
-    def _drop_drafts(self) -> None:
-        self._spares: list[Path] = []
-        for draft in self.folder.glob(".*.tmp"):
-            draft.unlink()
+    def read(self, name: str) -> bytes:
+        return b"".join(self.stream(name))
 
-    def close(self) -> None:
-        self._drop_drafts()
-        os.close(self._lock)
+    def stream(self, name: str) -> Iterator[bytes]:
+        """The contents in parts. Damage is raised after the last, so use none before then."""
+        with self._open(name) as file:
+            left, checksum = os.fstat(file.fileno()).st_size - _TRAILER_BYTES, self._first_checksum(name)
+            while left > 0 and (part := file.read(min(left, _READ_BYTES))):
+                left, checksum = left - len(part), zlib.crc32(part, checksum)
+                yield part
+            if file.read() != _trailer(checksum):
+                raise self.damage(name, "damaged: its checksum does not match")
 
-    def _damaged(self, name: str) -> InputError:
-        return InputError(
-            f"{self.folder / name} is damaged, or from a newer tf_labelguard. Restore it, upgrade, "
-            "or start a new run with another --out."
-        )
-
-    def document(self, name: str) -> dict[str, Any] | None:
-        if not (path := self.folder / name).exists():
-            return None
+    def document(self, name: str) -> dict[str, Any]:
+        with self._open(name) as file:
+            data = file.read()
         try:
-            if (document := json.loads(path.read_bytes()))["format"] == _FORMAT:
+            document = json.loads(data)
+            version = document.pop("format")
+            document.pop("checksum", None)
+            if version > FORMAT:
+                raise self.damage(name, "damaged, or from a newer tf_labelguard, to which you can upgrade")
+            if data == self._sealed_json(name, document):
                 return dict(document)
-        except (ValueError, KeyError, TypeError):
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError):
             pass
-        raise self._damaged(name)
+        raise self.damage(name, "damaged: its checksum does not match")
 
     def save_document(self, name: str, document: Mapping[str, Any]) -> None:
-        write_json(self.folder / name, {**document, "format": _FORMAT}, durable=True)
+        write_bytes(self.folder / name, self._sealed_json(name, document), durable=True)
 
-    def checkpoint(self) -> tuple[int, dict[str, np.ndarray] | None]:
-        """The step that comes next, and the state before it."""
-        if not (path := self.folder / "checkpoint.npz").exists():
-            return 0, None
-        try:
-            with np.load(path) as arrays:
-                if arrays["format"] == _FORMAT:
-                    return int(arrays["step"]), dict(arrays)
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            pass
-        raise self._damaged(path.name)
+    def checkpoint(self) -> tuple[int, dict[str, np.ndarray]]:
+        """The step that comes next, and the party's state before it."""
+        with np.load(io.BytesIO(self.read(CHECKPOINT))) as arrays:
+            state = dict(arrays)
+        return int(state.pop("step")), state
 
     def save_checkpoint(self, step: int, state: Mapping[str, Any]) -> None:
-        np.savez(buffer := io.BytesIO(), **state, step=step, format=_FORMAT)
-        write_bytes(self.folder / "checkpoint.npz", buffer.getvalue(), durable=True)
-        spent = [path for path in self.folder.glob("*.step") if int(path.stem) < step]
-        self._spares += [path.rename(path.with_name(f".{path.name}.tmp")) for path in spent]
-        sync_folder(self.folder)  # So that a power cut cannot bring back an old name with new contents.
+        np.savez(buffer := io.BytesIO(), **state, step=step)
+        self.write(CHECKPOINT, [buffer.getvalue()])
 
-    def record(self, step: int, answered: Answered) -> None:
-        spare = self._spares.pop() if self._spares else None
-        write_stream(self.folder / f"{step}.step", [bytes([_FORMAT]), *answered], durable=True, spare=spare)
+    def _open(self, name: str) -> io.BufferedReader:
+        try:
+            return (self.folder / name).open("rb")
+        except FileNotFoundError:
+            raise self.damage(name, "missing") from None
+        except OSError as error:
+            raise self.damage(name, f"unreadable: {error.strerror}") from None
 
-    def recorded(self, step: int) -> Answered | None:
-        if not (path := self.folder / f"{step}.step").exists():
-            return None
-        data = path.read_bytes()
-        if data[:1] != bytes([_FORMAT]):
-            raise self._damaged(path.name)
-        middle = 33 + (len(data) - 33) // 2
-        return Answered(data[1:33], data[33:middle], data[middle:])
+    def _first_checksum(self, name: str) -> int:
+        return zlib.crc32(f"{self.name}/{name}".encode())
+
+    def _sealed(self, name: str, parts: Iterable[bytes]) -> Iterator[bytes]:
+        checksum = self._first_checksum(name)
+        for part in parts:
+            checksum = zlib.crc32(part, checksum)
+            yield part
+        yield _trailer(checksum)
+
+    def _sealed_json(self, name: str, document: Mapping[str, Any]) -> bytes:
+        checksum = zlib.crc32(json.dumps(document).encode(), self._first_checksum(name))
+        return json.dumps({"format": FORMAT, "checksum": f"{checksum:08x}", **document}).encode() + b"\n"
+
+
+def _trailer(checksum: int) -> bytes:
+    return checksum.to_bytes(4, "little") + bytes([FORMAT])

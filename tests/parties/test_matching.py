@@ -1,0 +1,182 @@
+"""Parties whose IDs differ."""
+
+import contextlib
+import hashlib
+import select
+import socket
+import threading
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+from party_support import WIDTH, Active, Partner, numbers_of, reports, rows
+
+from tf_labelguard._errors import InputError
+from tf_labelguard.parties import _intersection, _protocol
+
+pytestmark = pytest.mark.usefixtures("no_exports")
+
+
+@contextlib.contextmanager
+def tapped(active):
+    """Puts a relay in front of the active party, and yields the bytes that pass in each direction."""
+    heard, stop = [bytearray(), bytearray()], threading.Event()
+    host, port = active.address.split(":")
+
+    def relay():
+        with server.accept()[0] as near, socket.create_connection((host, int(port))) as far:
+            while not stop.is_set():
+                for line in select.select([near, far], [], [], 0.1)[0]:
+                    if not (data := line.recv(2**16)):
+                        return
+                    heard[line is far] += data
+                    (far if line is near else near).sendall(data)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        active.address = f"127.0.0.1:{server.getsockname()[1]}"
+        threading.Thread(target=relay, daemon=True).start()
+        yield heard
+        stop.set()
+
+
+def named(data):
+    return {**data, "id": np.array([f"customer-{each}" for each in data["id"]])}
+
+
+def forms_on_the_wire(ids, heard):
+    """The IDs, plain hashes of them, or their unblinded points, that a listener could recognise."""
+    forms = []
+    for text, number in zip(map(str.encode, ids), numbers_of(ids), strict=True):
+        for plain in (text, number.tobytes()):
+            hashes = [
+                hashlib.new(name, plain).digest() for name in ("md5", "sha1", "sha256", "sha512", "blake2b")
+            ]
+            hashes.append(_intersection._point(plain))
+            forms += [plain, *(each[:8] for each in hashes), *(each.hex().encode()[:16] for each in hashes)]
+    return [form for form in forms if any(form in direction for direction in heard)]
+
+
+@pytest.mark.parametrize("counts", [(700, 300), (300, 700)])
+def test_an_intersection_trains_on_the_common_rows_and_shows_no_other(tmp_path, counts):
+    ours, theirs = named(rows(counts[0])), named(rows(counts[1], first=counts[0] - 250))
+    with (
+        mock.patch.object(_intersection, "CHUNK", 128),
+        Active(tmp_path / "active", ours, match="intersect") as active,
+        tapped(active) as heard,
+    ):
+        result = active.connect(tmp_path / "passive", theirs, match="intersect")
+        assert result["rows_matched"] == active.result()["rows_matched"] == 250
+    assert active.result()["positives"] == ours["y"][-250:].sum()
+    assert min(map(len, heard)) > 32 * 300
+    assert not forms_on_the_wire([*ours["id"][:-250], *theirs["id"][250:]], heard)
+
+
+def test_the_tap_would_see_hashes_of_ids(tmp_path):
+    data = named(rows(200))
+    with Active(tmp_path, data, match="partner") as active, tapped(active) as heard:
+        Partner(active, data["id"], match="partner")
+    assert len(forms_on_the_wire(data["id"], heard)) >= 199
+
+
+def test_a_file_of_nearly_only_positives_is_not_intersected(tmp_path):
+    for labels in (np.arange(640) % 20 > 0, np.ones(640)):
+        with pytest.raises(InputError, match=r"is the label.*match=partner"):
+            Active(tmp_path, {**rows(), "y": labels}, match="intersect").__enter__()
+
+
+def test_too_few_common_rows_end_both_sides(tmp_path):
+    with Active(tmp_path, rows(200), match="intersect") as active:
+        with pytest.raises(InputError, match=r"Only 0 rows matched.*spell"):
+            Partner(active, [f"0{each}" for each in range(200)], match="intersect")
+        with pytest.raises(InputError, match="Only 0 rows matched"):
+            active.result()
+
+
+def test_ids_written_as_floats_match_integers(tmp_path):
+    with Active(tmp_path, {**rows(), "id": [f"{each}.0" for each in range(640)]}) as active:
+        assert Partner(active, np.arange(640.0)).train(0)
+
+
+def test_a_row_that_the_log_lacks_is_a_negative(tmp_path):
+    converted = [3, 3, *range(100, 300), *range(5000, 5100)]  # One converted twice, and some are not theirs.
+    with Active(tmp_path, {"id": converted}, label=None, match="partner", guard="none") as active:
+        received = reports(Partner(active, match="partner").finish())
+        result = active.result()
+    assert received == {each: each in converted for each in received}
+    assert (result["rows_matched"], result["positives"]) == (640, 201)
+
+
+def test_nothing_but_the_guards_output_depends_on_the_log(tmp_path):
+    def transcript(name, log):
+        with Active(tmp_path / name, log, match="partner", guard="frozen", seed=0) as active:
+            (partner := Partner(active, match="partner")).finish()
+            assert active.result()["rows_matched"] == 640
+        for reply in partner.replies:
+            if isinstance(reply, _protocol.Plan):
+                reply.run = ""  # It is random.
+        return [reply.SerializeToString() for reply in partner.replies], os_names(tmp_path / name)
+
+    def os_names(out):
+        return [path.name for path in out.glob("state/0*")]
+
+    logs = {
+        "empty": {"id": np.zeros(0, int), "y": np.zeros(0)},
+        "all": {**rows(), "y": np.ones(640)},
+        "others": rows(9000, first=500),
+    }
+    first, *others = (transcript(name, log) for name, log in logs.items())
+    assert others == [first, first]
+
+
+def test_own_features_are_refused_with_a_conversion_log(tmp_path):
+    cut, own = keras.Input([WIDTH]), keras.Input([1], name="x")
+    head = keras.Model([cut, own], keras.layers.Dense(1)(cut) + own)
+    with pytest.raises(InputError, match=r"only for the rows.*'x'|'x'.*only for the rows"):
+        Active(tmp_path, model=head, match="partner").__enter__()
+
+
+def test_the_partners_new_rows_are_a_new_run_with_the_same_key(tmp_path):
+    log, options, runs = {"id": np.arange(0, 900, 3)}, {"label": None, "match": "partner"}, []
+    for first in (0, 0, 64):
+        with Active(tmp_path / "active", log, guard="label-dp:1", **options) as active:
+            runs.append(active.connect(tmp_path / "passive", rows(first=first), match="partner")["run"])
+            assert (active.result()["run"], active.result()["privacy"]["epsilon"]) == (runs[-1], 1)
+    assert runs[0] == runs[1] != runs[2]
+
+
+def test_a_partner_cannot_trade_a_begun_run_for_fresh_noise(tmp_path):
+    with Active(tmp_path, match="partner") as active:
+        (partner := Partner(active, match="partner")).train(0)
+        with pytest.raises(InputError, match="answered 1 steps"):
+            partner.hello(declined_run=partner.plan.run)
+    with Active(tmp_path, match="partner") as active, pytest.raises(InputError, match="answered 1 steps"):
+        Partner(active, match="partner", declined_run=partner.plan.run)
+
+
+def test_the_partners_ids_are_checked(tmp_path):
+    def send(plan, numbers, index=0):
+        offer = np.array(numbers, "<u8").tobytes()
+        partner.call("Match", _protocol.MatchRequest(protocol=2, run=plan.run, index=index, offer=offer))
+
+    with Active(tmp_path, match="partner") as active:
+        with (
+            mock.patch("party_support.match_as_passive", side_effect=StopIteration),
+            pytest.raises(StopIteration),
+        ):
+            (partner := Partner.__new__(Partner)).__init__(active, match="partner")
+        plan = partner.hello(rows=200)
+        for numbers, index, message in (
+            ([7] * 200, 0, "ascend"),
+            ([7], 0, "is due"),
+            (range(200), 1, "is due"),
+        ):
+            with pytest.raises(InputError, match=message):
+                send(plan, numbers, index)
+        with pytest.raises(InputError, match="Only 0 of 200"):
+            partner.hello(matched_run=plan.run)
+        send(plan, made_up := np.arange(200) * 5 + np.eye(200, dtype=int)[0])  # All but one are test rows.
+        with pytest.raises(InputError, match="too uneven"):
+            partner.hello(
+                matched_run=plan.run, ids_digest=hashlib.sha256(made_up.astype("<u8").tobytes()).digest()
+            )

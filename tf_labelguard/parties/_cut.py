@@ -1,0 +1,145 @@
+"""The tensors that cross between the parties, and their form on the wire."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tf_labelguard.parties import _protocol
+from tf_labelguard.parties._checks import checked_matrix
+
+_RELEASED_NAME = "partner_embedding"
+
+
+@dataclass(frozen=True)
+class CutTensor:
+    name: str  # Empty if this side does not name it.
+    shape: tuple[int | None, ...]  # Without the batch.
+    dtype: str
+
+    @property
+    def is_mask(self) -> bool:
+        return self.dtype == "bool"
+
+    def fits(self, other: "CutTensor") -> bool:
+        same_name = self.name == other.name or not (self.name and other.name)
+        return same_name and (self.shape, self.dtype) == (other.shape, other.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype}{[None, *self.shape]}".strip()
+
+
+@dataclass(frozen=True)
+class Cut:
+    tensors: tuple[CutTensor, ...]
+
+    @classmethod
+    def of(cls, names: Iterable[str], specs: Iterable[Any]) -> "Cut":
+        """`specs` are Keras tensors or `tf.TensorSpec`s."""
+        tensors = tuple(
+            CutTensor(name, tuple(spec.shape[1:]), getattr(spec.dtype, "name", spec.dtype))
+            for name, spec in zip(names, specs, strict=True)
+        )
+        for tensor in tensors:
+            if "float" not in tensor.dtype and not tensor.is_mask:
+                raise ValueError(f"The cut holds {tensor}, but only floats and masks can cross. Cast it.")
+        return cls(tensors)
+
+    @classmethod
+    def from_messages(cls, messages: Iterable[Any]) -> "Cut":
+        return cls(
+            tuple(
+                CutTensor(each.name, tuple(None if size < 0 else size for size in each.shape), each.dtype)
+                for each in messages
+            )
+        )
+
+    def messages(self) -> list[Any]:
+        return [
+            _protocol.CutTensor(
+                name=each.name, shape=[-1 if size is None else size for size in each.shape], dtype=each.dtype
+            )
+            for each in self.tensors
+        ]
+
+    def fits(self, other: "Cut") -> bool:
+        pairs = zip(self.tensors, other.tensors, strict=False)
+        return len(self.tensors) == len(other.tensors) and all(ours.fits(theirs) for ours, theirs in pairs)
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.tensors))
+
+    @property
+    def served_names(self) -> list[str]:
+        """The outputs of the partner's export, and the inputs of the head's. Both sides derive the same."""
+        if len(self.tensors) == 1:
+            return [_RELEASED_NAME]
+        return [f"{_RELEASED_NAME}_{index}" for index in range(len(self.tensors))]
+
+    @property
+    def matrix_width(self) -> int:
+        """The columns of a cut that is one plain matrix, as protocol 1 needs. Otherwise 0."""
+        first, *others = self.tensors
+        return 0 if others or len(first.shape) != 1 else first.shape[0] or 0
+
+    def most_bytes(self, rows: int) -> int:
+        if any(None in tensor.shape for tensor in self.tensors):
+            return _protocol.MOST_BYTES
+        return 4 * rows * sum(math.prod(shape) for shape in self._shapes(rows=1, free_sizes=[]))
+
+    def ones(self, rows: int) -> list[np.ndarray]:
+        """A stand-in for a partner's batch."""
+        shapes = [[rows, *(size or 2 for size in tensor.shape)] for tensor in self.tensors]
+        return [
+            np.ones(shape, bool if tensor.is_mask else np.float32)
+            for shape, tensor in zip(shapes, self.tensors, strict=True)
+        ]
+
+    def pack(self, arrays: Sequence[np.ndarray], matrix: Any) -> None:
+        pack_rows(arrays, matrix)
+        for array, tensor in zip(arrays, self.tensors, strict=True):
+            sizes = zip(array.shape[1:], tensor.shape, strict=True)
+            matrix.free_sizes.extend(size for size, declared in sizes if declared is None)
+
+    def unpack(self, matrix: Any, rows: int) -> list[np.ndarray]:
+        arrays = unpack_rows("embedding", matrix, self._shapes(rows, matrix.free_sizes))
+        return [
+            array != 0 if tensor.is_mask else array
+            for array, tensor in zip(arrays, self.tensors, strict=True)
+        ]
+
+    def unpack_gradient(self, matrix: Any, sent: Sequence[np.ndarray]) -> list[np.ndarray | None]:
+        """The gradient of each array in `sent`, and None for a mask."""
+        shapes = [x.shape for x, tensor in zip(sent, self.tensors, strict=True) if not tensor.is_mask]
+        gradients = iter(unpack_rows("gradient", matrix, shapes))
+        return [None if tensor.is_mask else next(gradients) for tensor in self.tensors]
+
+    def _shapes(self, rows: int, free_sizes: Sequence[int]) -> list[tuple[int, ...]]:
+        needed = sum(tensor.shape.count(None) for tensor in self.tensors)
+        if len(free_sizes) != needed or 0 in free_sizes:
+            raise _protocol.Malformed(f"The embedding must state {needed} free sizes, each above 0.")
+        sizes = iter(free_sizes)
+        return [(rows, *(size or next(sizes) for size in tensor.shape)) for tensor in self.tensors]
+
+
+def pack_rows(arrays: Sequence[np.ndarray | None], matrix: Any) -> None:
+    """Fills a `Matrix` in place, which saves a copy when it is part of another message."""
+    parts = [array.reshape(len(array), -1) for array in arrays if array is not None]
+    joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1, dtype="<f4")
+    matrix.rows, matrix.width = joined.shape
+    matrix.values = joined.astype("<f4", copy=False).tobytes()
+
+
+def unpack_rows(name: str, matrix: Any, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+    widths = [math.prod(shape[1:]) for shape in shapes]
+    rows, width, values = shapes[0][0], sum(widths), matrix.values
+    if (matrix.rows, matrix.width) != (rows, width) or len(values) != 4 * rows * width:
+        raise _protocol.Malformed(f"The {name} must be {rows} by {width} float32 values.")
+    try:
+        joined = checked_matrix(name, np.frombuffer(values, "<f4").reshape(rows, width), (rows, width))
+    except ValueError as error:
+        raise _protocol.Malformed(str(error)) from None
+    parts = np.split(joined, np.cumsum(widths[:-1], dtype=int), axis=1)
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
