@@ -200,8 +200,10 @@ class NoiseGuard(Guard):
         _routes.refuse_jacobian(self)
         if ticket.graph is not None and ticket.graph is not _handoff.current_graph():
             # This is the gradient function of a `tf.function`, and may run many times for one forward pass.
-            with ticket.graph.as_default():
-                key, memory = self._key("portable"), self._recall(clean.shape[1], ticket.use)
+            if ticket.drawn is None:
+                with ticket.graph.as_default():
+                    ticket.drawn = self._key("portable"), self._recall(clean.shape[1], ticket.use)
+            key, memory = ticket.drawn
             return self._send(clean, as_rows(inputs), loss, ticket.use, fixed=(_tied_to(key, clean), memory))
         if not answers:
             answers.append((clean, self._send(clean, as_rows(inputs), loss, ticket.use)))
