@@ -11,11 +11,10 @@ from sklearn.metrics import roc_auc_score
 import tf_labelguard as lg
 from tf_labelguard.pooling import _noise, bounds
 
-pytestmark = pytest.mark.filterwarnings("ignore:Without key_file")
 SUM_KL = 0.758
 
 
-def protected(name="deepfm", jit_compile=False, **options):
+def protected(name="dcn", jit_compile=False, **options):
     keras.utils.set_random_seed(0)
     model, cut = ctr_models.MODELS[name]()
     model = lg.protect(model, **cut, **{"guard": f"pooled:{SUM_KL}", "groups": ["item", "site"], **options})
@@ -28,13 +27,15 @@ def received(model, features, labels, **options):
     return np.concatenate(list(tap.rows().values()), axis=1)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_the_partner_learns_and_the_statement_has_the_bounds(jit_compile):
     (features, labels, _), (unseen, truth, _) = click_log(6000), click_log(3000, seed=1)
-    model = protected(ids="example_id", jit_compile=jit_compile)
+    model = protected(ids="example_id", jit_compile=jit_compile, seed=0)
     logs = fit(model, features, labels, epochs=3).history
     shareable = model.shareable()
-    assert roc_auc_score(truth, shareable([unseen[x.name] for x in shareable.inputs])) > 0.78
+    true_rates = np.bincount(features["item"], labels[:, 0]) / np.bincount(features["item"]).clip(1)
+    without_noise = roc_auc_score(truth, true_rates[unseen["item"]])
+    assert roc_auc_score(truth, shareable([unseen[x.name] for x in shareable.inputs])) > without_noise - 0.01
     statement, expected = model.privacy_statement(), bounds(SUM_KL)
     assert {name: getattr(statement, name) for name in expected._fields} == expected._asdict()
     assert statement.sum_kl == SUM_KL and logs["epsilon"] == pytest.approx([expected.epsilon] * 3)
@@ -75,6 +76,7 @@ def test_canaries_with_tokens_of_their_own_reach_the_bound_and_pass_it_with_half
     assert auc > bound - 0.015 and (auc < bound + 0.012) == stays_under
 
 
+@pytest.mark.long
 def test_one_key_adds_up_releases_and_reports_and_a_restart_is_free(tmp_path):
     features, labels, _ = click_log(BATCH)
     keyed = {"ids": "example_id", "key_file": tmp_path / "labels.key"}
@@ -95,6 +97,7 @@ def test_one_key_adds_up_releases_and_reports_and_a_restart_is_free(tmp_path):
         fit(protected(max_epsilon=6, revision=1, **keyed), features, labels)
 
 
+@pytest.mark.long
 def test_without_a_key_saved_weights_carry_what_they_spent(tmp_path):
     features, labels, _ = click_log(BATCH)
     fit(model := protected(), features, labels)
@@ -117,7 +120,7 @@ def test_a_data_set_with_text_groups_and_a_public_output():
 
 
 def test_misuse_is_refused():
-    features, bought, clicked = click_log(BATCH)
+    features, bought, _ = click_log(BATCH)
     for call, message in [
         (lambda: fit(protected(groups=None), features, bought), "need groups="),
         (lambda: protected(groups="price"), "your own input 'price'"),
@@ -130,6 +133,5 @@ def test_misuse_is_refused():
             call()
     model, _ = ctr_models.esmm()
     model = lg.protect(model, cut="shared", guard="pooled", groups="item")
-    model.compile("adam", "binary_crossentropy")
     with pytest.raises(ValueError, match="one binary label"):
-        fit(model, features, {"bought": bought, "click": clicked})
+        model.compile("adam", "binary_crossentropy")

@@ -113,6 +113,12 @@ class PooledLabels(ShadowGuard):
                 "Each worker would release the counts with noise of its own. Train on one machine, or make "
                 "soft labels once with lg.pool_labels."
             )
+        if self.enabled and "ids" in boundary.row_names and not self._unsaved.keyring.lasts:
+            warnings.warn(
+                "Without key_file= the releases end with this process, so each run spends sumKL again and "
+                "does not count the others. Name a key_file.",
+                stacklevel=2,
+            )
         super().connect(boundary)
 
     def check_targets(self, targets: Sequence[Target]) -> None:
