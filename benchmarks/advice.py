@@ -6,14 +6,18 @@ import numpy as np
 import public_data
 
 import tf_labelguard as lg
+from tf_labelguard.evaluate import internal
 
-GUARDS = ["label-dp:1", "max-norm", "sum-kl:0.64"]
+GUARDS = ["label-dp:1", "max-norm"]
 
 results = []
 for seed in range(20):
-    task = public_data.conversions(50_000, seed)
-    options = {"label": "sale", "time": "time", "epochs": 2, "max_leak": 0.75, "seed": seed}
-    results.append(lg.evaluate.compare(lg.reference.WideAndDeep(), task.table, guards=GUARDS, **options))
+    task = public_data.conversions(40_000, seed)
+    settings = internal.plan(
+        task, internal.Settings(2, 1024, (seed,), max_leak=0.75, attacked_rows=8000), None
+    )
+    specs = internal.parse_guards(GUARDS)
+    results.append(internal.run_comparison(lg.reference.WideAndDeep(), task, specs, settings, source=""))
     print(results[-1], flush=True)
 
 print(

@@ -4,10 +4,9 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import public_data
 
-from tf_labelguard import attacks, guards
+from tf_labelguard import guards
 from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._results import Figure, Settings, Utility
 from tf_labelguard.evaluate.training import Watch, train
@@ -50,36 +49,17 @@ def penalty() -> None:
 
 
 def shadow() -> None:
-    """Adult at epsilon 1, with the predictive columns as our own: what the shadow's reading them changes."""
+    """Adult at epsilon 1, with the predictive columns as our own: what hiding them from the shadow costs."""
     table = public_data.adult()
     task = Task.of(
         table, "income", positive=">50K", partner=["workclass", "fnlwgt", "race", "native-country"]
     )
-    columns = {name: table.columns[name] for name in task.own}
-    probed = {
-        name: c.values if c.kind == "numeric" else c.values == np.bincount(c.values + 1).argmax() - 1
-        for name, c in columns.items()
-    }
-    probed["label"] = task.labels
     for name, read in (("the cut alone", []), ("all our columns", task.own)):
-        utilities, leaks = [], []
-        for seed in range(3):
-            watch = Watch(task.split(seed), SETTINGS, seed, ["norm"])
-            utilities.append(run(replace(task, shadow=read), "label-dp:1", Recipe(), seed, watch=watch))
-            leaks.append(watch.feature_leaks(probed))
+        utilities = [run(replace(task, shadow=read), "label-dp:1", Recipe(), seed) for seed in range(3)]
         served, shared = (
             Figure.of(getattr(each, field) for each in utilities) for field in ("test_auc", "shareable_auc")
         )
         print(f"The shadow reads {name}: served {served.text()}, shareable {shared.text()}")
-        print({column: f"{np.mean([each[column].leak.auc for each in leaks]):.3f}" for column in leaks[0]})
-
-    # The yardstick: a partner who is handed the randomised labels, and knows its own columns.
-    rng = np.random.default_rng(0)
-    reports = np.where(rng.random(table.rows) < 1 / (1 + np.e), 1 - task.labels, task.labels)
-    theirs = WideAndDeep().blueprint(task, task.split(0)).inputs
-    known = np.hstack([theirs[1], *(np.eye(ids.max() + 1)[ids] for ids in theirs[0].T)])
-    found = attacks.feature_leaks(2 * reports[:, None] - 1, probed, embeddings=known)
-    print("From the randomised labels:", {column: f"{leak.leak.auc:.3f}" for column, leak in found.items()})
 
 
 if __name__ == "__main__":

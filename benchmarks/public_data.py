@@ -34,7 +34,7 @@ def conversions(rows: int, seed: int) -> Task:
 
 
 def rare() -> Task:
-    return conversions(500_000, 0)
+    return conversions(300_000, 0)
 
 
 def adult() -> Table:

@@ -96,6 +96,21 @@ def test_few_positives_get_their_canaries_in_a_run_of_their_own(log, tmp_path, c
     assert (document["recommended"], runs["label-dp:1"]["judgement"]["basis"]) == ("label-dp:1", "proof")
 
 
+def test_pooled_labels_learn_within_their_proof(log, tmp_path):
+    options = [
+        "--label=click",
+        "--groups=theirs",
+        "--epochs=2",
+        "--batch-size=128",
+        "--max-leak=0.75",
+        "--canaries=0.1",
+    ]
+    document, runs = evaluate(tmp_path, log, *options, guards=["pooled:0.758"])
+    assert document["recommended"] == "pooled:0.758"
+    assert runs["pooled:0.758"]["judgement"]["bound"] == pytest.approx(0.731, abs=0.001)
+    assert runs["pooled:0.758"]["shareable_auc"] > 0.75 > runs["pooled:0.758"]["worst_canary_leak"]
+
+
 def test_our_own_features_reach_the_partner_only_if_they_are_named(tmp_path, capsys):
     rng = np.random.default_rng(0)
     score, other = rng.normal(size=(2, 8000))
@@ -131,6 +146,10 @@ def test_our_own_features_reach_the_partner_only_if_they_are_named(tmp_path, cap
         ("{log} --label click --drop when,theirs,mine", "no feature"),
         ("{log} --label when --positive 7", "both classes"),
         ("{log} --label click --json {log}", "input file"),
+        ("{log} --label click --guard pooled", "--groups"),
+        ("{log} --label click --groups click", "reveal"),
+        ("{log} --label click --partner theirs --groups mine", "reveal"),
+        ("{log} --label click --shadow-inputs theirs", "not our own"),
         ("--guard marvell", "sum-kl"),
         ("--guard sum-kl:-1", "above 0"),
         ("--guard none:1", "no strength"),
@@ -145,6 +164,7 @@ def test_bad_input_gets_one_message(log, capsys, arguments, message):
     assert message in line
 
 
+@pytest.mark.long
 def test_what_each_guard_stops_on_the_bank_data(data_dir, tmp_path):
     options = ["--label", "y", "--drop", "duration", "--epochs", 1, "--canaries", 0.1]
     guards = ["none", "max-norm", "sum-kl:0.16", "sum-kl-paper:0.16"]

@@ -35,7 +35,15 @@ def register(commands: Commands) -> None:
         metavar="NAME[:STRENGTH]",
         action="append",
         help="repeatable (default: none, frozen, max-norm, sum-kl-paper:0.16, sum-kl:0.16, label-dp:1); also "
-        "max-norm-positives, isotropic:POWER",
+        "max-norm-positives, isotropic:POWER, pooled:SUM_KL",
+    )
+    add(
+        "--groups",
+        metavar="COLS",
+        type=comma_list,
+        action="extend",
+        default=[],
+        help="the partner's columns by which pooled counts positives; adds it to the default guards",
     )
     add("--epochs", metavar="N", type=COUNT, default=6, help="default: 6")
     add("--batch-size", metavar="N", type=COUNT, default=1024, help="default: 1024")
@@ -124,8 +132,8 @@ def _run(arguments: argparse.Namespace) -> None:
         max_leak = _REPORT_MAX_LEAK
     internal.check_limits(max_leak, arguments.canaries)
     model, task = _model_and_task(arguments)
-    task = internal.with_roles(task, arguments.shadow_inputs, ())
-    specs = specs or internal.default_guards(task, sweep=bool(arguments.report))
+    task = internal.with_roles(task, arguments.shadow_inputs, arguments.groups)
+    specs = internal.choose_guards(task, specs, sweep=bool(arguments.report))
     wanted = internal.Settings(
         epochs=arguments.epochs,
         batch_size=arguments.batch_size,

@@ -35,6 +35,7 @@ def compare(
     partner: Sequence[str] | None = None,
     time: str | None = None,
     shadow_inputs: Sequence[str] = (),
+    groups: Sequence[str] = (),
     epochs: int = 6,
     batch_size: int = 1024,
     optimizer: Any = "adam",
@@ -63,6 +64,7 @@ def compare(
         partner: All the features that the partner holds.
         time: A feature by which the latest rows are the test rows.
         shadow_inputs: Our own features that may shape the partner's gradient under label DP.
+        groups: The partner's features by whose values the guard `pooled` counts positives.
         optimizer: A Keras optimizer, its name, or a function that returns one.
         seed, seeds: The first seed, and how many to run.
         canaries: The share of training labels to replace by random ones. By default none without
@@ -100,11 +102,11 @@ def compare(
     else:
         model = users = users_model(build, cut, partner_inputs=partner, optimizer=optimizer)
         task = _data.task_for_inputs(data, users.specs, users.partner_inputs, users.own_inputs, **reading)
-    task = _data.with_roles(task, _names(shadow_inputs), ())
+    task = _data.with_roles(task, _names(shadow_inputs), _names(groups))
     return run_comparison(
         model,
         task,
-        specs or default_guards(task, sweep=sweep),
+        choose_guards(task, specs, sweep=sweep),
         plan(
             task, Settings(epochs, batch_size, tuple(range(seed, seed + seeds)), max_leak=max_leak), canaries
         ),
@@ -145,10 +147,20 @@ def parse_guards(names: Sequence[str]) -> list[registry.GuardSpec]:
     return [registry.parse(name) for name in dict.fromkeys(names)]
 
 
-def default_guards(task: Task, *, sweep: bool) -> list[registry.GuardSpec]:
-    return parse_guards(
-        _sweep.sweep(float(task.labels.mean(dtype=float))) if sweep else _sweep.DEFAULT_GUARDS
-    )
+def choose_guards(
+    task: Task, named: list[registry.GuardSpec] | None, *, sweep: bool
+) -> list[registry.GuardSpec]:
+    """Those that were `named`, or else the ones that suit the task."""
+    if named is None:
+        names = _sweep.sweep(float(task.labels.mean(dtype=float))) if sweep else _sweep.DEFAULT_GUARDS
+        pooled = _sweep.POOLED if sweep else _sweep.POOLED[-1:]
+        return parse_guards([*names, *(pooled if task.groups else ())])
+    pooling = [spec.text for spec in named if spec.needs_groups]
+    if pooling and not task.groups:
+        raise InputError(f"{pooling[0]} needs --groups COLS: the partner's columns to count positives by.")
+    if task.groups and not pooling:
+        raise InputError("--groups is for pooled labels. Add --guard pooled:0.758.")
+    return named
 
 
 def source_name(path: str | os.PathLike[str]) -> str:

@@ -71,7 +71,7 @@ def task_for_inputs(
             binary_labels(table, label, positive).values,
             time_order(table, time) if time else None,
         )
-        task = Task(table, labels, partner, own, order, arrays=model_inputs(table, specs))
+        task = Task(table, labels, partner, own, order, arrays=model_inputs(table, specs), label=label)
     return task
 
 
@@ -197,4 +197,9 @@ def with_roles(task: Task, shadow_inputs: Sequence[str], groups: Sequence[str]) 
             own = ", ".join(map(repr, task.own)) or "none, as --partner or the cut leaves us no feature"
             raise InputError(f"--shadow-inputs names {name!r}, which is not our own. Ours are {own}.")
     task.table.require(groups, "--groups")
+    for name in groups:
+        if name == task.label or name in columns_of(task, task.own):
+            raise InputError(
+                f"--groups names {name!r}, which the gradient would then reveal. Name the partner's columns."
+            )
     return replace(task, shadow=list(dict.fromkeys(shadow_inputs)), groups=list(dict.fromkeys(groups)))

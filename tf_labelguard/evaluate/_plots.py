@@ -22,8 +22,9 @@ _STYLES = {
     "sum-kl": ("#0072B2", "o"),
     "sum-kl-paper": ("#D55E00", "X"),
     "label-dp": ("#009E73", "D"),
+    "pooled": ("#CC79A7", "^"),
 }
-_FURTHER_STYLES = (("#CC79A7", "^"), ("#666666", "p"), ("#882255", "<"), ("#332288", ">"))
+_FURTHER_STYLES = (("#666666", "p"), ("#882255", "<"), ("#332288", ">"))
 _LINES = ("-", "--", ":", "-.")
 _DIRECTIONS = ((1, -1), (-1, 1), (1, 1), (-1, -1), (1, 0), (-1, 0), (0, 1), (0, -1))
 _DISTANCES = (5, 14, 24, 36)  # Of a label from its point, in typographic points.

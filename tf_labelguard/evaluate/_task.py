@@ -32,6 +32,7 @@ class Task:
         shadow: Those of `own` that may shape the partner's gradient under label DP.
         groups: The columns whose values pool labels.
         arrays: The inputs of a user's model, by name.
+        label: The table's label column, if the labels came from one.
     """
 
     table: Table
@@ -42,6 +43,7 @@ class Task:
     shadow: list[str] = field(default_factory=list)
     groups: list[str] = field(default_factory=list)
     arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+    label: str | None = None
 
     @classmethod
     def of(
@@ -64,7 +66,12 @@ class Task:
         if not theirs:
             raise InputError("The partner has no feature. Drop fewer columns, or name some with --partner.")
         own = [name for name in features if name not in theirs]
-        return cls(table, labels, theirs, own, time_order(table, time) if time else None)
+        return cls(table, labels, theirs, own, time_order(table, time) if time else None, label=label)
+
+    def group_tokens(self) -> np.ndarray | None:
+        """A number for each row's value, in each of `groups`."""
+        tokens = [np.unique(self.table.columns[name].values, return_inverse=True)[1] for name in self.groups]
+        return np.stack(tokens, axis=1) if tokens else None
 
     def split(self, seed: int) -> Split:
         """70% of the rows train, 10% validate and 20% test: the latest if there is a time, else at random."""

@@ -16,6 +16,7 @@ from tf_labelguard.evaluate._trainer import EXAMPLE_ID, Trainer
 from tf_labelguard.evaluate._watch import Watch
 from tf_labelguard.layers import Guard
 
+_GROUPS = "labelguard_groups"
 _AVERAGED_EPOCHS, _MOST_AVERAGED_STEPS = 0.5, 50
 
 
@@ -40,26 +41,36 @@ def train(
     seed: int,
     *,
     guard_options: Mapping[str, Any] | None = None,
+    groups: np.ndarray | None = None,
     watch: Watch | None = None,
     on_step: Callable[[], None] = lambda: None,
 ) -> Trained:
-    """One seed gives every guard the same first weights, and the same batches."""
+    """One seed gives every guard the same first weights, and the same batches.
+
+    `groups` has each row's tokens, for a guard that pools labels.
+    """
     guard = seeded_guard(spec, seed, guard_options)
     keras.utils.set_random_seed(seed)
     steps = -(-len(split.train) // settings.batch_size)
     trainer = Trainer(
-        blueprint.assemble(guard=guard, ids=EXAMPLE_ID),
+        blueprint.assemble(guard=guard, ids=EXAMPLE_ID, groups=_GROUPS if spec.needs_groups else None),
         blueprint.optimizer(),
         watched=watch is not None,
         averaged_steps=min(_AVERAGED_EPOCHS * steps, _MOST_AVERAGED_STEPS) if blueprint.averaging else 0,
     )
+
+    def features(rows: np.ndarray) -> dict[str, np.ndarray]:
+        tokens = {_GROUPS: groups[rows]} if spec.needs_groups and groups is not None else {}
+        return {**trainer.features(blueprint.inputs, rows), EXAMPLE_ID: rows, **tokens}
+
+    if spec.needs_groups:
+        trainer.model.prepare(features(split.train), split.labels[split.train, None])
     rng = np.random.default_rng([seed, 1])
     best: Trained | None = None
     for epoch in range(1, settings.epochs + 1):
         order = rng.permutation(split.train)
         for rows in np.split(order, range(settings.batch_size, len(order), settings.batch_size)):
-            features = {**trainer.features(blueprint.inputs, rows), EXAMPLE_ID: rows}
-            traffic = trainer.step(features, split.labels[rows])
+            traffic = trainer.step(features(rows), split.labels[rows])
             if watch and traffic:
                 watch.observe(rows, traffic)
             on_step()

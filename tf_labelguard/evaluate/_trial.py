@@ -69,6 +69,7 @@ class Experiment:
     def _train(self, spec: GuardSpec, split: Split, on_step: Callable[[], None]) -> tuple[Trained, Watch]:
         watch = Watch(split, self.settings, self.seed)
         options: dict[str, Any] = {"guard_options": self.guard_options, "watch": watch, "on_step": on_step}
+        options["groups"] = self.task.group_tokens() if spec.needs_groups else None
         return train(self.blueprint, split, spec, self.settings, self.seed, **options), watch
 
     def _own_columns(self) -> dict[str, np.ndarray]:

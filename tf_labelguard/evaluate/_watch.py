@@ -49,6 +49,8 @@ class Watch:
         rows, batch_size = len(split.train), settings.batch_size
         rows_per_rarer = rows / max(_rarer_count(split), 1)
 
+        if settings.separate_canary_run and not split.canaries.any():
+            rows_per_rarer = 1  # The other run is the one that is judged.
         wanted = max(settings.attacked_rows / settings.epochs, _RARER_AN_EPOCH * rows_per_rarer)
         self._stride = max(rows // math.ceil(max(wanted, _LEAST_BATCHES_AN_EPOCH * batch_size)), 1)
         followed = max(_RARER_FOLLOWED * rows_per_rarer, rows * _LEAST_FOLLOWED_IN_A_BATCH / batch_size)

@@ -2,7 +2,7 @@
 
 from tf_labelguard.evaluate._compare import (
     check_limits,
-    default_guards,
+    choose_guards,
     giveaways_of,
     parse_guards,
     plan,
@@ -22,7 +22,7 @@ __all__ = [
     "Trial",
     "Utility",
     "check_limits",
-    "default_guards",
+    "choose_guards",
     "giveaways_of",
     "parse_guards",
     "plan",
