@@ -1,11 +1,12 @@
 import gc
+import json
 import tracemalloc
 import warnings
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from monitor.loops import loop
 from sklearn.metrics import roc_auc_score
 from split import click_data, fit, received, split_model
 from support import leaky_batch, norm_leak, run_python
@@ -15,24 +16,6 @@ from tf_labelguard.tabular import read_table
 
 X, Y = click_data()
 FIVE = [f"leak_auc/{name}" for name in (*lg.attacks.GRADIENT_ATTACKS, "embedding")]
-
-
-def loop(guard, **options):
-    """A monitor, and a function that sends one given gradient through the guard."""
-    monitor = lg.LeakageMonitor(**options).attach(guard)
-
-    @tf.function(reduce_retracing=True)
-    def send(g, y):
-        with tf.GradientTape() as tape:
-            tape.watch(g)
-            out = guard(g, labels=y)
-        return tape.gradient(out, g, g)
-
-    def step(g, y):
-        send(tf.constant(g), tf.constant(y))
-        return monitor.step()
-
-    return monitor, step
 
 
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"jit_compile": True}])
@@ -136,7 +119,7 @@ def test_on_the_bank_data_a_budget_stops_the_published_method_only(data_dir, flo
     print(f"floor {floor}: {monitor.report.step} steps, {monitor.report.scalars()}")
     if floor == 0:
         assert logs["leak_auc/residual"][-1] > 0.95
-        assert (monitor.breach.attack, monitor.report.step) == ("residual", 16)
+        assert (monitor.breach.attack, monitor.report.step <= 4) == ("residual", True)
     else:
         assert (monitor.breach, len(logs["loss"])) == (None, 3)
 
@@ -205,3 +188,69 @@ def test_a_custom_loop_cannot_stop_label_dp_by_true_labels():
     with pytest.raises(ValueError, match="true labels decide"):
         lg.LeakageMonitor(budget=0.7, on_breach="stop").attach(guard)
     assert not guard._runtime.observers
+
+
+def test_replicas_read_the_same_rows_as_one_device_does():
+    code = """
+import json, sys, numpy as np, tensorflow as tf, tf_labelguard as lg
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4)
+for count in (1, 4):
+    strategy = tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(count)])
+    tap, rng = lg.LeakageTap(), np.random.default_rng(0)
+    monitor = lg.LeakageMonitor(every=1).attach(tap)
+    def step(g, y):
+        with tf.GradientTape() as tape:
+            tape.watch(g)
+            out = tap(g, labels=y)
+        return tape.gradient(out, g, g)
+    run = tf.function(lambda batch: strategy.run(step, batch))
+    for _ in range(20):
+        y = (rng.random(256) < 0.03).astype("f")
+        g = (rng.normal(size=(256, 4)) + 2 * y[:, None]).astype("f")
+        run(strategy.experimental_distribute_values_from_function(lambda context: tuple(
+            tf.constant(np.split(x, count)[context.replica_id_in_sync_group]) for x in (g, y))))
+        monitor.step()
+    print(json.dumps({name: leak.tpr_at_1pct_fpr for name, leak in monitor.report.leaks.items()}))"""
+    one, several = map(json.loads, run_python(code).splitlines())
+    assert several == pytest.approx(one)
+    assert one["norm"] > 0.4
+
+
+def test_a_norm_leak_that_changes_sides_does_not_cancel():
+    monitor, step = loop(lg.LeakageTap())
+    for seed in range(4):
+        g, y = leaky_batch(seed=seed)
+        step(g, 1 - y if seed % 2 else y)
+    assert min(monitor.report.leaks["norm"].auc, monitor.report.clean_norm_auc) > 0.98
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_wide_cut_is_attacked_at_a_bounded_width(jit, monkeypatch):
+    sizes, eigh = [], np.linalg.eigh
+    monkeypatch.setattr(np.linalg, "eigh", lambda matrix: sizes.append(len(matrix)) or eigh(matrix))
+    whole = {"whole": lambda gradients, _: gradients[:, 2047]}
+    monitor, step = loop(lg.LeakageTap(), jit=jit, custom=whole)
+    g, y = leaky_batch(256, 2048)
+    for seed in range(12):
+        noise = np.random.default_rng(seed).standard_normal(g.shape, "f")
+        step(g + (1 - y)[:, None] * noise, y)
+    assert monitor.report.leaks["residual"].auc > 0.99
+    assert "whole" in monitor.report.leaks
+    assert max(sizes) == 256
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("error:The partner's embeddings look crafted")
+def test_the_residual_attack_is_read_in_full_while_the_noise_changes_class(data_dir):
+    table = read_table(data_dir / "online_shoppers_intention.csv.gz")
+    rows = np.random.default_rng(5).permutation(table.rows)
+    features = [name for name in table.columns if name != "Revenue"]
+    x = lg.tabular.Encoder.fit(table, features, rows).transform(table).numeric[rows]
+    keras.utils.set_random_seed(5)
+    dense = [keras.layers.Dense(width, "relu") for width in (64, 32, 48)]
+    model = keras.Sequential([*dense[:2], lg.SumKLNoise(noise_floor=0), dense[2], keras.layers.Dense(1)])
+    model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
+    y = lg.tabular.binary_labels(table, "Revenue").values[rows]
+    logs = fit(model, x, y, batch_size=512, epochs=10, callbacks=[lg.LeakageMonitor()]).history
+    assert logs["leak_auc/residual"][-1] > 0.97

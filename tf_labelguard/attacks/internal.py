@@ -8,6 +8,8 @@ from tf_labelguard.attacks._catalogue import (
     INFORMED_ATTACKS,
 )
 from tf_labelguard.attacks._leak import FIGURES, measure
+from tf_labelguard.attacks._outliers import OutlierAttack
+from tf_labelguard.attacks._pool import Window
 from tf_labelguard.attacks._pooling import CLEAR_SIGMAS
 
 __all__ = [
@@ -17,6 +19,8 @@ __all__ = [
     "EMBEDDING_ATTACKS",
     "FIGURES",
     "INFORMED_ATTACKS",
+    "OutlierAttack",
+    "Window",
     "auc",
     "auc_with_error",
     "chance_level",

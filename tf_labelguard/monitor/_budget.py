@@ -1,26 +1,41 @@
 """Decides when a leak has stayed above its budget, and says what to do about it."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from tf_labelguard.layers import LabelDP, MaxNormAlignment, SumKLNoise
+from tf_labelguard import _checks
+from tf_labelguard.attacks import Leak
+from tf_labelguard.attacks.internal import EMBEDDING_ATTACKS, FIGURES, Window
 from tf_labelguard.layers.internal import Guard
-from tf_labelguard.monitor._report import Report
+from tf_labelguard.monitor._cut import Reading
+
+_MOST_PER_CLASS, _MOST_ROWS = 8192, 262_144
 
 
 @dataclass(frozen=True, kw_only=True)
 class Breach:
-    """The worst attack that has stayed above the budget."""
+    """The worst attack that has stayed above the budget.
+
+    Attributes:
+        auc: The attack's AUC, whichever figure is over.
+        budget: The limit on `figure`.
+        figure: The field of `Leak` that is over its limit.
+        value: That field's value, if it is not the AUC.
+    """
 
     step: int
     attack: str
     auc: float
     budget: float
     remedy: str
+    figure: str = "auc"
+    value: float | None = None
 
     def __str__(self) -> str:
+        reading = f"AUC {self.auc:.3f}" if self.value is None else f"{self.figure} {self.value:.3f}"
         return (
-            f"Label leak over budget at step {self.step}: the {self.attack} attack reads AUC {self.auc:.3f}, "
+            f"Label leak over budget at step {self.step}: the {self.attack} attack reads {reading}, "
             f"and the budget is {self.budget:g}. {self.remedy}"
         )
 
@@ -30,35 +45,81 @@ class LeakBudgetExceeded(RuntimeError):
 
 
 def _remedy(attack: str, guard: Guard) -> str:
-    if attack in ("embedding", "completion"):
+    if attack in EMBEDDING_ATTACKS:
         return "The embedding itself predicts the label, and no noise hides that. Try distance_correlation=."
-    if not guard.enabled:
-        return "This cut has no guard. Put SumKLNoise() or LabelDP there."
-    if isinstance(guard, MaxNormAlignment):
-        return "Max-norm stops only the norm attack. Use SumKLNoise() or LabelDP."
-    if isinstance(guard, SumKLNoise) and attack in ("residual", "probe"):
-        return "Raise noise_floor to its default (leave it out) or above."
-    return "Lower epsilon." if isinstance(guard, LabelDP) else "Lower sum_kl, or use LabelDP."
+    return guard.remedy(attack)
+
+
+def checked_limits(budget: float | Mapping[str, float]) -> dict[str, float]:
+    """A limit for each figure. A bare number limits the AUC."""
+    limits = dict(budget) if isinstance(budget, Mapping) else {"auc": budget}
+    if not limits or not set(limits) <= set(FIGURES):
+        raise ValueError(f"budget must be an AUC, or map some of {', '.join(FIGURES)} to their limits.")
+    for figure, limit in limits.items():
+        name = f"budget[{figure!r}]" if isinstance(budget, Mapping) else "budget"
+        _checks.number(name, limit, below=math.inf if figure == "epsilon_lower" else 1)
+        if figure == "auc" and limit <= 0.5:
+            raise ValueError(f"{name} is an AUC, so it must be above 0.5, but is {limit!r}.")
+    return {figure: float(limit) for figure, limit in limits.items()}
 
 
 class Budget:
-    def __init__(self, limit: float, attacks: Collection[str], patience: int) -> None:
-        self.limit, self._attacks, self._patience = limit, attacks, patience
-        self._streaks: dict[tuple[int, str], int] = {}
+    """An attack is above a limit only beyond sampling error, and only after `patience` reports in a row.
 
-    def check(self, cuts: Sequence[tuple[Guard, Report]]) -> Breach | None:
-        """An attack is above only beyond sampling error, and only after `patience` reports in a row."""
-        above = {
-            (index, name): leak.auc
-            for index, (_, report) in enumerate(cuts)
-            for name, leak in report.leaks.items()
-            if name in self._attacks and leak.exceeds(self.limit)
+    Attributes:
+        is_doubtful: In the latest report a figure was above its limit, perhaps within sampling error.
+    """
+
+    def __init__(self, limits: dict[str, float], attacks: Collection[str], patience: int) -> None:
+        self.limits, self._attacks, self._patience = limits, attacks, patience
+        self._streaks: dict[tuple[int, str, str], int] = {}
+        self.is_doubtful = False
+
+    @property
+    def has_streak(self) -> bool:
+        return bool(self._streaks)
+
+    def widened(self, window: Window) -> Window:
+        """A window in which a leak half way from each limit to certainty is beyond sampling error."""
+        rows, per_class = window
+        for figure, limit in self.limits.items():
+            if figure == "epsilon_lower":
+                # With no false alarm among n rows, the bound is about log(n / 20).
+                rows = max(rows, math.ceil(min(80 * math.exp(min(limit, 20)), _MOST_ROWS)))
+                continue
+            while per_class < _MOST_PER_CLASS and not _would_show(figure, limit, per_class, _MOST_ROWS):
+                per_class = math.ceil(1.25 * per_class)
+            while rows < _MOST_ROWS and figure != "auc" and not _would_show(figure, limit, rows, rows):
+                rows *= 2
+        return Window(rows, per_class)
+
+    def check(self, cuts: Sequence[tuple[Guard, Reading]]) -> Breach | None:
+        leaks = {
+            (index, name, figure): leak
+            for index, (_, reading) in enumerate(cuts)
+            for figure in self.limits
+            for name, leak in (reading.report.leaks if figure == "auc" else reading.sampled).items()
+            if name in self._attacks and getattr(leak, figure) > self.limits[figure]
         }
+        self.is_doubtful = bool(leaks)
+        above = [key for key, leak in leaks.items() if leak.exceeds(self.limits[key[2]], key[2])]
         self._streaks = {key: self._streaks.get(key, 0) + 1 for key in above}
         lasting = [key for key, streak in self._streaks.items() if streak >= self._patience]
         if not lasting:
             return None
-        index, name = worst = max(lasting, key=above.__getitem__)
-        guard, report = cuts[index]
-        remedy = _remedy(name, guard)
-        return Breach(step=report.step, attack=name, auc=above[worst], budget=self.limit, remedy=remedy)
+        index, name, figure = worst = max(lasting, key=lambda key: leaks[key].auc)
+        guard, reading = cuts[index]
+        return Breach(
+            step=reading.report.step,
+            attack=name,
+            auc=leaks[worst].auc,
+            budget=self.limits[figure],
+            remedy=_remedy(name, guard),
+            figure=figure,
+            value=None if figure == "auc" else getattr(leaks[worst], figure),
+        )
+
+
+def _would_show(figure: str, limit: float, positives: int, negatives: int) -> bool:
+    value = (1 + limit) / 2
+    return Leak(value, value, 1.0, positives, negatives, tpr_at_0_1pct_fpr=value).exceeds(limit, figure)

@@ -3,83 +3,123 @@
 import math
 from collections import deque
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from tf_labelguard.attacks import AttackSuite, Leak
-from tf_labelguard.attacks.internal import chance_level
+from tf_labelguard.attacks import AttackSuite, Batch, Leak
+from tf_labelguard.attacks.internal import OutlierAttack, Window, chance_level
 from tf_labelguard.layers.internal import Crossing
-from tf_labelguard.monitor._recorder import Counts, Recorder
+from tf_labelguard.monitor._recorder import SAMPLE_ROWS, Counts, Recorder, Sample
 from tf_labelguard.monitor._report import Report
 from tf_labelguard.ops.internal import PerReplica, under_xla
 
-_LEAST_PER_CLASS = 100
+CRAFTED = "crafted"  # The attack on rows that the partner's embeddings single out.
+WIDEST = 256  # Wider rows are projected to this, which bounds the attacks' cost.
+
 _LEAST_SAMPLE_ROWS = 1024
 _MOST_INTERVALS = 4096
 
 
+class Reading(NamedTuple):
+    report: Report
+    # Each attack on the sampled rows. The report's norm attack has the AUC and the counts of all rows.
+    sampled: dict[str, Leak]
+
+
 class Cut:
-    def __init__(self, suite: AttackSuite, window: int) -> None:
+    def __init__(self, suite: AttackSuite, window: Window) -> None:
         self._suite, self._window = suite, window
+        self._outliers = OutlierAttack(window)
         self._recorders = PerReplica()
         self._intervals: deque[np.ndarray] = deque(maxlen=_MOST_INTERVALS)
         self._total = np.zeros(len(Counts._fields))
-        self._sampled_rows = 0
+        self._rows_wanted = self._rows_since_report = 0
         self._path = ""
+        self.sampled_by_class = np.zeros(2, np.int64)
+
+    @property
+    def has_enough_for_a_report(self) -> bool:
+        return self._rows_since_report >= self._rows_wanted
 
     def record(self, crossing: Crossing) -> None:
         kind = (under_xla(), crossing.path, crossing.sent.dtype, crossing.sent.shape[1])
         self._recorders.get(kind, lambda: Recorder(crossing)).record(crossing)
 
-    def sample(self) -> bool:
-        """Attacks each replica's latest batch. True once the sample is large enough to report on."""
-        wanted = 0
+    def sample(self) -> None:
+        """Takes the counts, and attacks the latest batch. The replicas' shards are joined into one."""
+        interval, self._rows_wanted = np.zeros_like(self._total), 0
+        shards: dict[int, list[Sample]] = {}
         for recorder in self._recorders.values():
             counts = recorder.take_counts()
             if not Counts(*counts).batches:
                 continue
             self._path = recorder.path
-            self._total += counts
-            self._intervals.append(counts)
-            if batch := recorder.latest_batch():
-                self._suite.observe(batch)
-                self._sampled_rows += len(batch.labels)
-                wanted = max(_LEAST_SAMPLE_ROWS, 7 * batch.gradients.shape[1])
-        return self._sampled_rows >= wanted
+            interval += counts
+            if shard := recorder.latest_sample():
+                shards.setdefault(shard.sent.shape[1], []).append(shard)
+        if interval.any():
+            self._total += interval
+            self._intervals.append(interval)
+        for same_width in shards.values():
+            self._attack(
+                Sample(*(np.concatenate(part)[:SAMPLE_ROWS] for part in zip(*same_width, strict=True)))
+            )
 
-    def report(self, step: int) -> Report:
-        self._sampled_rows = 0
-        counts, leaks = self._pooled(), self._suite.results()
-        if exact := _norm_leak(counts.sent_wins, counts.sent_pairs, counts):
-            rate = leaks["norm"].tpr_at_1pct_fpr if "norm" in leaks else math.nan
-            leaks = {**leaks, "norm": replace(exact, tpr_at_1pct_fpr=rate)}
-        clean = _norm_leak(counts.clean_wins, counts.clean_pairs, counts)
-        return Report(
+    def read(self, step: int) -> Reading:
+        self._rows_since_report = 0
+        counts, total, sampled = self._pooled(), Counts(*self._total), self._suite.results()
+        if crafted := self._outliers.result():
+            sampled.setdefault(CRAFTED, crafted)
+        leaks = dict(sampled)
+        if norm_auc := _folded(counts.sent_clear_margin, counts.sent_faint_margin, counts.sent_pairs):
+            leaks["norm"] = _over_all_rows(sampled.get("norm"), norm_auc, counts)
+        report = Report(
             step=step,
             leaks=leaks,
-            clean_norm_auc=clean.auc if clean else None,
+            clean_norm_auc=_folded(counts.clean_clear_margin, counts.clean_faint_margin, counts.clean_pairs),
             noise_power=counts.noise_power / counts.with_power if counts.with_power else None,
             sum_kl=counts.sum_kl / counts.with_sum_kl if counts.with_sum_kl else None,
-            fallback_batches=round(Counts(*self._total).fallbacks),
-            batches=round(Counts(*self._total).batches),
+            fallback_batches=round(total.fallbacks),
+            crafted_batches=round(total.crafted_batches),
+            batches=round(total.batches),
             path=self._path,
         )
+        return Reading(report, sampled)
+
+    def _attack(self, sample: Sample) -> None:
+        batch = Batch(sample.sent, sample.labels, clean=sample.clean, embeddings=sample.embeddings)
+        self._suite.observe(batch)
+        self._outliers.observe(batch.gradients, batch.labels, sample.singled_out)
+        self.sampled_by_class += np.bincount(batch.labels, minlength=2)
+        self._rows_since_report += len(batch.labels)
+        # The residual attack needs several rows for each column.
+        self._rows_wanted = max(_LEAST_SAMPLE_ROWS, 7 * min(batch.gradients.shape[1], WIDEST))
 
     def _pooled(self) -> Counts:
         """The newest counts that fill the window, and more while a class is rare."""
-        replicas, total = len(self._recorders.values()), np.zeros_like(self._total)
-        for taken, interval in enumerate(reversed(self._intervals), 1):
+        total = np.zeros_like(self._total)
+        for interval in reversed(self._intervals):
             total += interval
             counts = Counts(*total)
             rarer = min(counts.positives, counts.rows - counts.positives)
-            if counts.rows >= self._window and rarer >= _LEAST_PER_CLASS and taken % replicas == 0:
+            if counts.rows >= self._window.rows and rarer >= self._window.per_class:
                 break
         return Counts(*total.tolist())
 
 
-def _norm_leak(wins: float, pairs: float, counts: Counts) -> Leak | None:
+def _folded(clear_margin: float, faint_margin: float, pairs: float) -> float | None:
+    return min(0.5 + (clear_margin + abs(faint_margin)) / pairs, 1.0) if pairs else None
+
+
+def _over_all_rows(sampled: Leak | None, auc: float, counts: Counts) -> Leak:
     positives, negatives = round(counts.positives), round(counts.rows - counts.positives)
-    if not pairs or not positives or not negatives:
-        return None
-    auc = max(wins, pairs - wins) / pairs
-    return Leak(auc, math.nan, chance_level(positives, negatives), positives, negatives)
+    exact = Leak(auc, math.nan, chance_level(positives, negatives), positives, negatives)
+    if sampled is None:
+        return exact
+    return replace(
+        exact,
+        tpr_at_1pct_fpr=sampled.tpr_at_1pct_fpr,
+        tpr_at_0_1pct_fpr=sampled.tpr_at_0_1pct_fpr,
+        epsilon_lower=sampled.epsilon_lower,
+    )

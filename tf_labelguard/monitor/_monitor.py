@@ -7,15 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 
-from tf_labelguard import _checks
+from tf_labelguard import _checks, _compat
 from tf_labelguard.attacks import GRADIENT_ATTACKS, AttackSuite
-from tf_labelguard.attacks.internal import ACCUMULATED_ATTACKS, INFORMED_ATTACKS
+from tf_labelguard.attacks.internal import ACCUMULATED_ATTACKS, INFORMED_ATTACKS, Window
 from tf_labelguard.layers.internal import Crossing, Guard
-from tf_labelguard.monitor._budget import Breach, Budget, LeakBudgetExceeded
-from tf_labelguard.monitor._cut import Cut
+from tf_labelguard.monitor._budget import Breach, Budget, LeakBudgetExceeded, checked_limits
+from tf_labelguard.monitor._cut import CRAFTED, WIDEST, Cut
 from tf_labelguard.monitor._report import Report, worst_of
+from tf_labelguard.monitor._schedule import Schedule
 
+_LEAST_PER_CLASS = 100
 _ALWAYS = ("norm", "embedding")
 _OFFLINE = (*ACCUMULATED_ATTACKS, *INFORMED_ATTACKS)
 
@@ -24,18 +27,22 @@ class LeakageMonitor(keras.callbacks.Callback):
     """Plays the partner while a model trains, and logs `leak_auc/<attack>`.
 
     The norm attack is scored exactly at every step, inside the graph. The other attacks run on a sample.
+    Every step's embeddings are checked for signs of crafting, which give a warning.
     The model needs a guard or a `LeakageTap` at its cut, and labels must reach that layer.
 
     Args:
         every: Steps between reports. The first few come sooner, to catch a bad run early.
         attacks: Names from `lg.attacks.ATTACKS`. `norm` and `embedding` are always added.
         custom: Further attacks by name: `fn(gradients, embeddings)` returns one score per row.
-        window: Figures pool this many recent rows, and more until each class has 100.
-        budget: The highest acceptable leak AUC.
+        window: Figures pool this many recent rows, and more until each class has 100. A budget that
+            could not be shown broken in so few rows widens it.
+        budget: The highest acceptable leak AUC, or a limit for each of some fields of `Leak`, as in
+            `{"auc": 0.7, "tpr_at_1pct_fpr": 0.1}`. The first rows of a run are then all attacked.
         budget_attacks: The attacks that the budget applies to: by default norm, direction, spectral,
-            residual and the custom ones.
+            residual, crafted and the custom ones.
         patience: How many reports in a row must be above the budget, beyond sampling error.
-        on_breach: "warn", "stop", or a function that takes a `Breach`. `LabelDP` does not allow "stop".
+        on_breach: "warn", "stop", or a function that takes a `Breach`. A guard with a proof
+            does not allow "stop".
         sinks: Functions that take each `Report`, such as `lg.monitor.JsonLinesSink(path)`. One that fails
             gives a warning, and training goes on.
 
@@ -61,42 +68,56 @@ class LeakageMonitor(keras.callbacks.Callback):
         sinks: Sequence[Callable[[Report], Any]] = (),
     ) -> None:
         super().__init__()
-        self._every, self._window = _checks.count("every", every), _checks.count("window", window)
+        self._schedule = Schedule(_checks.count("every", every))
+        self._window = Window(_checks.count("window", window), _LEAST_PER_CLASS)
         AttackSuite(attacks, custom=custom)  # Checks the names.
         names = list(dict.fromkeys([*attacks, *_ALWAYS]))
         if offline := [name for name in names if name in _OFFLINE]:
             raise ValueError(
                 f"The monitor cannot run {offline[0]}. Use `labelguard evaluate` or `audit gradients`."
             )
-        self._new_suite = functools.partial(AttackSuite, names, custom=custom, window=window)
 
-        if budget is not None and _checks.number("budget", budget, below=1) <= 0.5:
-            raise ValueError(f"budget is an AUC, so it must be above 0.5, but is {budget!r}.")
+        limits = None if budget is None else checked_limits(budget)
         if budget_attacks is None:
-            budget_attacks = [*(name for name in names if name in GRADIENT_ATTACKS), *(custom or ())]
-        if not budget_attacks or not set(budget_attacks) <= {*names, *(custom or ())}:
+            budget_attacks = [*(name for name in names if name in GRADIENT_ATTACKS), CRAFTED, *(custom or ())]
+        if not budget_attacks or not set(budget_attacks) <= {*names, CRAFTED, *(custom or ())}:
             raise ValueError(f"budget_attacks must name some of the attacks that run: {', '.join(names)}.")
         if not callable(on_breach):
             _checks.choice("on_breach", on_breach, ("warn", "stop"))
         if budget is None and on_breach != "warn":
             raise ValueError("on_breach does nothing without a budget. Give one, such as budget=0.7.")
         patience = _checks.count("patience", patience)
-        self._budget = None if budget is None else Budget(float(budget), budget_attacks, patience)
+        self._budget = None if limits is None else Budget(limits, budget_attacks, patience)
         self._on_breach = on_breach
-        self.steered_by_labels = on_breach == "stop"
+        if self._budget:
+            self._window = self._budget.widened(self._window)
+            self._schedule.watch_closely(0, np.zeros(2, np.int64))
+        self._new_suite = functools.partial(
+            AttackSuite,
+            names,
+            custom=custom,
+            window=self._window.rows,
+            per_class=self._window.per_class,
+            widest=WIDEST,
+        )
 
         if callable(sinks) or not all(map(callable, sinks)):
             raise ValueError("sinks must be a list of functions, such as [lg.monitor.JsonLinesSink(path)].")
         self._sinks, self._failing = list(sinks), set[int]()
         self._observers: dict[Guard, Callable[[Crossing], None]] = {}
         self._cuts: dict[tuple[Guard, int], Cut] = {}
-        self._steps = self._reported_at = self._steps_before_epoch = 0
+        self._steps = self._steps_before_epoch = 0
         self.report: Report | None = None
         self.breach: Breach | None = None
 
+    @property
+    def steered_by_labels(self) -> bool:
+        """Whether true labels decide when training ends, which a guard with a proof refuses."""
+        return self._on_breach == "stop"
+
     def attach(self, layer: keras.layers.Layer) -> "LeakageMonitor":
         """Watches a guard, or each guard in a model. In a custom loop, call it before the first step."""
-        guards = [part for part in layer._flatten_layers() if isinstance(part, Guard)]
+        guards = [part for part in _compat.all_layers(layer) if isinstance(part, Guard)]
         if not guards:
             raise ValueError(
                 "LeakageMonitor found no cut. Put a guard there, or lg.LeakageTap() to only watch."
@@ -106,14 +127,14 @@ class LeakageMonitor(keras.callbacks.Callback):
         for guard in guards:
             if guard not in self._observers:
                 self._observers[guard] = functools.partial(self._record, guard)
-                guard._runtime.observers.append(self._observers[guard])
+                guard.add_observer(self._observers[guard])
         return self
 
     def detach(self) -> None:
         """Stops watching. A function traced meanwhile keeps counting until it is traced again."""
         while self._observers:
             guard, observer = self._observers.popitem()
-            guard._runtime.observers.remove(observer)
+            guard.remove_observer(observer)
 
     def step(self) -> Report | None:
         """Call after each step of a custom loop, outside `tf.function`. Returns a report when one is due."""
@@ -124,7 +145,7 @@ class LeakageMonitor(keras.callbacks.Callback):
 
     def flush(self) -> Report | None:
         """Reports on the steps since the last report, as at the end of a custom loop. Returns the latest."""
-        if self._steps > self._reported_at:
+        if self._steps > self._schedule.reported_at:
             self._sample()
             self._publish()
         return self.report
@@ -165,12 +186,11 @@ class LeakageMonitor(keras.callbacks.Callback):
 
     def _advance(self, steps: int) -> Report | None:
         self._steps = steps
-        # Not at step 1: an untrained head leaks little, and would dilute the window for long.
-        due = min(4 * max(self._reported_at, 1), self._reported_at + self._every)
-        # Small batches are sampled step after step, until the attacks have enough rows.
-        if steps >= due and (self._sample() or steps >= due + self._every - 1):
-            return self._publish()
-        return None
+        if not self._schedule.wants_sample(steps):
+            return None
+        self._sample()
+        has_enough_rows = all(cut.has_enough_for_a_report for cut in self._cuts.values())
+        return self._publish() if self._schedule.wants_report(steps, has_enough_rows) else None
 
     def _sample(self) -> bool:
         if not self._cuts:
@@ -178,19 +198,24 @@ class LeakageMonitor(keras.callbacks.Callback):
                 "LeakageMonitor has seen no gradient cross the cut. Call attach() before the training step "
                 "is first traced, and differentiate with respect to the guard's input or a weight below it."
             )
-        enough = [cut.sample() for cut in self._cuts.values()]
-        return all(enough)
+        for cut in self._cuts.values():
+            cut.sample()
 
     def _publish(self) -> Report:
-        self._reported_at = self._steps
-        cuts = [(guard, cut.report(self._steps)) for (guard, _), cut in self._cuts.items()]
-        report, before = worst_of([report for _, report in cuts]), self.breach
+        cuts = [(guard, cut.read(self._steps)) for (guard, _), cut in self._cuts.items()]
+        report, before = worst_of([reading.report for _, reading in cuts]), self.breach
         if self._budget:
             self.breach = self._budget.check(cuts)
-            report = replace(report, budget=self._budget.limit, over_budget=self.breach is not None)
+            report = replace(
+                report, budget=self._budget.limits.get("auc"), over_budget=self.breach is not None
+            )
+        crafted_before = self.report.crafted_batches if self.report else 0
+        self._plan_next_report(newly_crafted=report.crafted_batches > crafted_before)
         self.report = report
         for index, sink in enumerate(self._sinks):
             self._deliver(index, sink, report)
+        if report.crafted_batches and not crafted_before:
+            warnings.warn(_crafting_warning(report), RuntimeWarning, stacklevel=2)
         if self.breach and not before:
             if callable(self._on_breach):
                 self._on_breach(self.breach)
@@ -198,6 +223,14 @@ class LeakageMonitor(keras.callbacks.Callback):
                 ending = " Training stops." if self._on_breach == "stop" else ""
                 warnings.warn(f"{self.breach}{ending}", RuntimeWarning, stacklevel=2)
         return report
+
+    def _plan_next_report(self, *, newly_crafted: bool) -> None:
+        rows_by_class = np.min([cut.sampled_by_class for cut in self._cuts.values()], axis=0)
+        undecided = None if self.breach else self._budget
+        confirming = undecided is not None and undecided.has_streak
+        self._schedule.reported(self._steps, rows_by_class, breached=bool(self.breach), confirming=confirming)
+        if undecided and (undecided.is_doubtful or newly_crafted):
+            self._schedule.watch_closely(self._steps, rows_by_class)
 
     def _deliver(self, index: int, sink: Callable[[Report], Any], report: Report) -> None:
         try:
@@ -211,3 +244,11 @@ class LeakageMonitor(keras.callbacks.Callback):
                     f"The sink {name} failed: {error}. Training goes on, and each report tries it again."
                 )
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _crafting_warning(report: Report) -> str:
+    return (
+        f"The partner's embeddings look crafted: in {report.crafted_batches:,} of {report.batches:,} batches "
+        "a few rows lie far from all the others, so their gradients may stand out. leak_auc/crafted scores "
+        "those rows. Ask the partner why. Only a guard with a proof, such as label DP, holds against this."
+    )

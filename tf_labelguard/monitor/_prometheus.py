@@ -13,6 +13,8 @@ _PER_ATTACK = {
     "auc": ("leak_auc", "AUC of the attack on the gradient that was sent."),
     "chance": ("leak_chance_auc", "AUC that random scores stay under at this sample size."),
     "tpr_at_1pct_fpr": ("leak_tpr", "Share of positives found at 1% false positives."),
+    "tpr_at_0_1pct_fpr": ("leak_strict_tpr", "Share of positives found at 0.1% false positives."),
+    "epsilon_lower": ("leak_epsilon_lower", "Lower bound on epsilon, with what features predict included."),
 }
 
 
@@ -74,6 +76,7 @@ class _Collector:
             ("steps_total", "Training steps.", report.step),
             ("batches_total", "Batches over all replicas.", report.batches),
             ("fallback_batches_total", "Batches guarded from running statistics.", report.fallback_batches),
+            ("crafted_batches_total", "Batches whose embeddings singled out rows.", report.crafted_batches),
         ):
             yield _metric(name, text, {"": value})
 

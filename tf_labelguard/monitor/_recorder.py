@@ -5,20 +5,29 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.attacks import Batch
+from tf_labelguard.attacks.internal import CLEAR_SIGMAS
 from tf_labelguard.layers.internal import Crossing
+from tf_labelguard.monitor._crafting import singled_out
 from tf_labelguard.ops.internal import Cell, double, norm_pairs, replica_count, sum_over_replicas, under_xla
 
-_SAMPLE_ROWS = 2048
+SAMPLE_ROWS = 2048
+_LEAST_BUFFERED_ROWS = 32
+_MOST_BUFFERED_VALUES = 2**19
 _ANY_WIDTH = 256  # Sizes the buffers of a cut whose width is not known while tracing.
 
 
 class Counts(NamedTuple):
-    """Sums over batches, which add up across steps and replicas."""
+    """Sums over batches, which add up across steps and replicas.
 
-    sent_wins: float
+    A margin is the pairs that the norm attack wins, less half of all pairs. A batch whose margin is clearly
+    beyond chance adds its size, whichever its sign, so that opposite leaks do not cancel.
+    """
+
+    sent_clear_margin: float
+    sent_faint_margin: float
     sent_pairs: float
-    clean_wins: float
+    clean_clear_margin: float
+    clean_faint_margin: float
     clean_pairs: float
     noise_power: float
     sum_kl: float
@@ -28,6 +37,17 @@ class Counts(NamedTuple):
     batches: float
     positives: float  # Rows of the batches that gave pairs.
     rows: float
+    crafted_batches: float
+
+
+class Sample(NamedTuple):
+    """The first rows of a batch."""
+
+    embeddings: np.ndarray
+    clean: np.ndarray
+    sent: np.ndarray
+    labels: np.ndarray
+    singled_out: np.ndarray
 
 
 def _over_all_workers(counts: tf.Tensor) -> tf.Tensor:
@@ -38,6 +58,14 @@ def _over_all_workers(counts: tf.Tensor) -> tf.Tensor:
     return sum_over_replicas(counts) / local
 
 
+def _norm_counts(rows: tf.Tensor, labels: tf.Tensor, path: str) -> tf.Tensor:
+    """The clear margin, the faint margin and the pairs."""
+    wins, pairs = tf.unstack(norm_pairs(rows, labels, path), 2)
+    margin = wins - pairs / 2
+    is_clear = tf.square(margin) > CLEAR_SIGMAS**2 * pairs * double(tf.size(labels) + 1) / 12
+    return tf.stack([tf.where(is_clear, tf.abs(margin), 0), tf.where(is_clear, double(0), margin), pairs])
+
+
 class Recorder:
     """Serves one cut on one replica. Its cells are in no checkpoint or export."""
 
@@ -45,31 +73,35 @@ class Recorder:
         self.path = crossing.path
         self._counts = Cell(np.zeros(len(Counts._fields)))
         self._shape = Cell(np.zeros(2, np.int64))
-        # XLA cannot resize a variable, so it copies into a buffer. Otherwise a cell just holds the tensor.
-        self._capacity = _SAMPLE_ROWS * (crossing.sent.shape[1] or _ANY_WIDTH) if under_xla() else 0
+        # XLA cannot resize a variable, so it copies into buffers. Otherwise a cell just holds the tensor.
+        width = crossing.sent.shape[1] or _ANY_WIDTH
+        rows = min(max(_MOST_BUFFERED_VALUES // width, _LEAST_BUFFERED_ROWS), SAMPLE_ROWS)
+        self._capacities = [rows * width] * 3 + [SAMPLE_ROWS] * 2 if under_xla() else [0] * 5
+        dtypes = [crossing.embeddings.dtype, crossing.clean.dtype, crossing.sent.dtype, *[tf.float32] * 2]
         self._latest = [
-            Cell(np.zeros(self._capacity, tensor.dtype.as_numpy_dtype), tf.TensorShape(None))
-            for tensor in crossing[:4]
+            Cell(np.zeros(capacity, dtype.as_numpy_dtype), tf.TensorShape(None))
+            for capacity, dtype in zip(self._capacities, dtypes, strict=True)
         ]
 
     def record(self, crossing: Crossing) -> None:
-        sent, clean = (
-            norm_pairs(rows, crossing.labels, self.path) for rows in (crossing.sent, crossing.clean)
-        )
+        labels, marks = tf.cast(crossing.labels, tf.float32), singled_out(crossing.embeddings)
+        sent, clean = (_norm_counts(rows, labels, self.path) for rows in (crossing.sent, crossing.clean))
         known = tf.math.is_finite(crossing.report)
         shape = tf.shape(crossing.sent, tf.int64)
-        sizes = tf.stack([double(tf.reduce_sum(crossing.labels)), double(shape[0])])
+        sizes = tf.stack([double(tf.reduce_sum(labels)), double(shape[0])])
         parts = [
             tf.where(known, crossing.report, double(0)),
             double(known),
-            tf.where(sent[1] > 0, sizes, double(0)),
+            tf.where(sent[2] > 0, sizes, double(0)),
+            double(tf.reduce_any(marks))[None],
         ]
         self._counts.add(_over_all_workers(tf.concat([sent, clean, *parts], 0)))
         self._shape.write(shape)
-        for cell, tensor in zip(self._latest, crossing[:4], strict=True):
-            if self._capacity:
-                flat = tf.reshape(tensor, [-1])[: self._capacity]
-                tensor = tf.pad(flat, [[0, self._capacity - tf.size(flat)]])
+        tensors = (crossing.embeddings, crossing.clean, crossing.sent, labels, tf.cast(marks, tf.float32))
+        for cell, tensor, capacity in zip(self._latest, tensors, self._capacities, strict=True):
+            if capacity:
+                flat = tf.reshape(tensor, [-1])[:capacity]
+                tensor = tf.pad(flat, [[0, capacity - tf.size(flat)]])
             cell.write(tensor)
 
     def take_counts(self) -> np.ndarray:
@@ -78,14 +110,13 @@ class Recorder:
         self._counts.add(-counts)
         return counts
 
-    def latest_batch(self) -> Batch | None:
+    def latest_sample(self) -> Sample | None:
         rows, width = self._shape.read().numpy()
         if not rows * width:
             return None
-        rows = min(rows, self._capacity // width or rows, max(_SAMPLE_ROWS, 8 * width))
-        *matrices, labels = (np.asarray(cell.read()).ravel() for cell in self._latest)
-        if len(matrices[0]) < rows * width or np.isnan(labels).any():
+        *matrices, labels, marks = (np.asarray(cell.read()).ravel() for cell in self._latest)
+        rows = min(rows, len(matrices[0]) // width, SAMPLE_ROWS)
+        if not rows or np.isnan(labels).any():
             return None
-        wide = np.float64 if matrices[0].dtype == np.float64 else np.float32
-        embeddings, clean, sent = (m[: rows * width].reshape(rows, width).astype(wide) for m in matrices)
-        return Batch(sent, labels[:rows], clean=clean, embeddings=embeddings)
+        embeddings, clean, sent = (matrix[: rows * width].reshape(rows, width) for matrix in matrices)
+        return Sample(embeddings, clean, sent, labels[:rows], marks[:rows] == 1)

@@ -20,10 +20,11 @@ class Report:
         noise_power: The noise's power as a multiple of the clean gradient's.
         sum_kl: The sumKL that the guard reached.
         fallback_batches: Batches so far, over all replicas, that were guarded from running statistics.
+        crafted_batches: Batches so far, over all replicas, whose embeddings singled out a few rows.
         batches: All batches so far, over all replicas.
         path: "native" or "portable".
-        budget: The monitor's leak budget.
-        over_budget: Whether an attack has stayed above it.
+        budget: The monitor's limit on the AUC.
+        over_budget: Whether an attack has stayed above any limit of the budget.
     """
 
     step: int
@@ -36,6 +37,7 @@ class Report:
     path: str
     budget: float | None = None
     over_budget: bool = False
+    crafted_batches: int = 0
 
     def scalars(self) -> dict[str, float]:
         """The figures under the names that Keras's logs and TensorBoard use."""
@@ -45,6 +47,7 @@ class Report:
             "guard/noise_power": self.noise_power,
             "guard/sum_kl": self.sum_kl,
             "guard/fallback_batches": self.fallback_batches,
+            "guard/crafted_batches": self.crafted_batches,
             "guard/native_path": self.path == "native",
         }
         return {name: float(value) for name, value in figures.items() if value is not None}
@@ -73,6 +76,7 @@ def worst_of(reports: Sequence[Report]) -> Report:
         noise_power=min(known("noise_power"), default=None),
         sum_kl=max(known("sum_kl"), default=None),
         fallback_batches=max(report.fallback_batches for report in reports),
+        crafted_batches=max(report.crafted_batches for report in reports),
         batches=max(report.batches for report in reports),
         path=max(report.path for report in reports),
     )
