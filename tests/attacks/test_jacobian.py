@@ -50,3 +50,12 @@ def test_asking_for_results_changes_none():
         once.observe(batch)
     assert often.results() == once.results()
     assert list(once.results()) == NAMES
+
+
+def test_attacks_that_share_an_attacker_score_only_the_batches_given_to_each():
+    world, suite = World(), AttackSuite(NAMES)
+    rows = world.draw(300)
+    for names in (NAMES[:2], ["informed"], ["accumulated_informed", "accumulated_jacobian"]):
+        suite.observe(Batch(sum_kl(4)(rows, world.rng), **rows, ids=np.arange(300)), only=names)
+    scored = {name: leak.positives + leak.negatives for name, leak in suite.results().items()}
+    assert scored == {"spectral": 300, "jacobian": 300, "informed": 300}

@@ -13,8 +13,9 @@ from tf_labelguard.attacks._linalg import Matrix, tame
 class Observation:
     """A finite, non-empty batch at its place in the stream, with the work that attacks share."""
 
-    def __init__(self, batch: Batch, index: int, widest: int | None) -> None:
+    def __init__(self, batch: Batch, index: int, widest: int | None, wanted_by: frozenset[str]) -> None:
         self.batch = batch
+        self._wanted_by = wanted_by
         self._widest = widest
         self.index = index
         self.labels = batch.labels
@@ -39,7 +40,7 @@ class Observation:
         """Pairs one score per row with the truth, leaving out rows whose labels the attacker was given."""
         keep = slice(None) if known is None else ~known
         ids = None if self.batch.ids is None else self.batch.ids[keep]
-        return Scored(self.index, scores[keep], self.labels[keep], self.canaries[keep], ids)
+        return Scored(self.index, scores[keep], self.labels[keep], self.canaries[keep], ids, self._wanted_by)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Scored:
     labels: np.ndarray
     canaries: np.ndarray
     ids: np.ndarray | None
+    wanted_by: frozenset[str] = frozenset()  # The attacks that were asked to score this batch.
     canary_scores: np.ndarray | None = None  # Calibrated, one per canary, if those are scored another way.
 
 

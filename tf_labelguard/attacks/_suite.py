@@ -75,10 +75,7 @@ class AttackSuite:
 
     @one_blas_thread()
     def observe(self, batch: Batch, *, only: Collection[str] | None = None) -> None:
-        """Attacks one batch; with `only`, by just those of the suite's attacks.
-
-        `informed` and `jacobian` share their scores with their accumulated forms, so each pair runs together.
-        """
+        """Attacks one batch; with `only`, by just those of the suite's attacks."""
         chosen = self._kinds.keys() if only is None else self._checked(only)
         self.batches += 1
         if not is_finite(batch):
@@ -86,12 +83,13 @@ class AttackSuite:
             return
         if not len(batch.labels):
             return
-        seen = Observation(batch, self.batches - 1, self._widest)
-        wanted = {
-            self._attacker_of[name]
+        able = frozenset(
+            name
             for name, kind in self._kinds.items()
             if name in chosen and all(getattr(batch, need) is not None for need in kind.needs)
-        }
+        )
+        seen = Observation(batch, self.batches - 1, self._widest, able)
+        wanted = {self._attacker_of[name] for name in able}
         for attacker in self._attackers:
             if attacker in wanted:
                 self._restart_if_reshaped(attacker, batch)
@@ -108,7 +106,7 @@ class AttackSuite:
         held_back = {name: attacker.held_back() for name, attacker in self._attackers.items()}
         leaks = {}
         for name, pool in self._pools.items():
-            provisional = self._usable(name, held_back[self._attacker_of[name]])
+            provisional = _wanted_by(name, held_back[self._attacker_of[name]])
             if leak := pool.leak(provisional, canaries=canaries, since=since):
                 leaks[name] = leak
         return leaks
@@ -116,11 +114,8 @@ class AttackSuite:
     def _keep(self, attacker: str, scores: list[Scored]) -> None:
         for name, pool in self._pools.items():
             if self._attacker_of[name] == attacker:
-                for scored in self._usable(name, scores):
+                for scored in _wanted_by(name, scores):
                     pool.add(scored)
-
-    def _usable(self, name: str, scores: list[Scored]) -> list[Scored]:
-        return [scored for scored in scores if scored.ids is not None or not self._kinds[name].per_example]
 
     def _checked(self, names: Iterable[str]) -> list[str]:
         if isinstance(names, str):
@@ -144,6 +139,10 @@ class AttackSuite:
             self._keep(name, self._attackers[name].held_back())
             self._attackers[name] = self._start(name)
         self._widths[name].update(widths)
+
+
+def _wanted_by(name: str, scores: list[Scored]) -> list[Scored]:
+    return [scored for scored in scores if name in scored.wanted_by]
 
 
 def check_count(name: str, value: int | None) -> None:
