@@ -85,12 +85,12 @@ class Pool:
             rows = np.concatenate([rows, *(self._tabulate(scored, standardise) for scored in provisional)])
         if self._window is not None:
             rows = rows[-MOST_SCORES:]
-        rows = rows[select(rows, self._window, canaries=canaries, since=since)]
-        scores, raw = rows["score"], rows["raw"]
-        if canaries and not np.isnan(rows["canary_score"]).any():
-            scores = raw = rows["canary_score"]
-        ids = rows["id"] if rows["has_id"].all() else None
-        return pooled_leak(scores, raw, rows["label"], rows["batch"], ids)
+        chosen = select(rows, self._window, canaries=canaries, since=since)
+        scores, raw, labels, batches = (rows[column][chosen] for column in ("score", "raw", "label", "batch"))
+        if canaries and not np.isnan(canary_scores := rows["canary_score"][chosen]).any():
+            scores = raw = canary_scores
+        ids = rows["id"][chosen] if rows["has_id"][chosen].all() else None
+        return pooled_leak(scores, raw, labels, batches, ids)
 
     def _tabulate(self, scored: Scored, standardise: Standardiser) -> np.ndarray:
         rows = np.empty(len(scored.scores), _ROW)

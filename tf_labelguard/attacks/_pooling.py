@@ -20,16 +20,20 @@ _FOLDS = 4
 def pooled_leak(
     scores: np.ndarray, raw: np.ndarray, labels: np.ndarray, batches: np.ndarray, ids: np.ndarray | None
 ) -> Leak | None:
-    """`scores` are centred and comparable across batches. `raw` has the exact order within each batch."""
+    """`scores` are centred and comparable across batches. `raw` has the exact order within each batch.
+
+    Each batch's rows lie together.
+    """
     plain = measure(scores, labels, ids)
     if plain is None or (batches == batches[0]).all():
         return measure(raw, labels, ids) if plain else None
-    within = _WithinBatches(raw, labels, batches)
+    ranks = _ranks(raw, labels)
+    within = _WithinBatches(ranks, labels, batches)
     if not within.weight:
         return plain
     clear = 0.5 + CLEAR_SIGMAS * math.sqrt(plain.sightings / (12 * within.weight))
     leak, signs = plain, np.full(len(scores), 1.0 if within.auc >= 0.5 else -1.0)
-    turned = orientation(raw, labels, batches)
+    turned = _orientation_by_ranks(ranks, labels, batches)
     if within.auc_with(turned) > max(within.auc_with(signs), clear):
         signs = turned
         repaired = measure(signs * scores, labels, ids)
@@ -46,13 +50,13 @@ def pooled_leak(
 class _WithinBatches:
     """Each positive's place among the negatives of its own batch."""
 
-    def __init__(self, scores: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> None:
-        ranks = np.unique(scores, return_inverse=True)[1]
-        starts = batches * len(scores)  # So that one sorted array holds every batch's order.
+    def __init__(self, ranks: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> None:
+        span = int(ranks.max()) + 1
+        starts = batches * span  # So that one sorted array holds every batch's order.
         negative = np.sort((starts + ranks)[~labels])
         self._rows = np.flatnonzero(labels)
         start, own = starts[self._rows], (starts + ranks)[self._rows]
-        first, last = np.searchsorted(negative, start), np.searchsorted(negative, start + len(scores))
+        first, last = np.searchsorted(negative, start), np.searchsorted(negative, start + span)
         self._below = np.searchsorted(negative, own, "left") - first
         self._above = last - np.searchsorted(negative, own, "right")
         self._negatives = last - first
@@ -61,7 +65,7 @@ class _WithinBatches:
         self._weights = self._negatives / (self._negatives + positives[owners] + 1)
         self.weight = float(self._weights.sum())
         self.margins = (self._below - self._above) / (2 * np.maximum(self._negatives, 1))
-        self.auc = self.auc_with(np.ones(len(scores)))
+        self.auc = self.auc_with(np.ones(len(ranks)))
 
     def auc_with(self, signs: np.ndarray) -> float:
         return min(0.5 + float(self._weights @ (signs[self._rows] * self.margins)) / (self.weight or 1), 1.0)
@@ -76,14 +80,24 @@ class _WithinBatches:
 
 def orientation(scores: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> np.ndarray:
     """1 or -1 for each row: which way the other folds of its batch rank their positives."""
-    batch_of = np.unique(batches, return_inverse=True)[1]
-    # Each class of a batch is dealt out in turn, so that two positives never share a fold.
-    folds = np.empty(len(labels), np.int64)
-    folds[np.lexsort((labels, batch_of))] = np.arange(len(labels)) % _FOLDS
+    return _orientation_by_ranks(_ranks(scores, labels), labels, batches)
+
+
+def _ranks(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Whole numbers that compare with each positive's as the scores do. It spares a sort of all rows."""
+    distinct = np.append(np.unique(scores[labels]), np.inf)
+    places = np.searchsorted(distinct, scores)
+    return 2 * places + (distinct[places] == scores)
+
+
+def _orientation_by_ranks(ranks: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> np.ndarray:
+    batch_of = np.cumsum(np.diff(batches, prepend=batches[0]) != 0)
+    # Each class is dealt out in turn, so that a batch's two positives never share a fold.
+    folds = np.where(labels, np.cumsum(labels), np.cumsum(~labels)) % _FOLDS
     cells = batch_of * _FOLDS + folds
-    margins = _WithinBatches(scores, labels, cells).margins
+    margins = _WithinBatches(ranks, labels, cells).margins
     by_cell = np.bincount(cells[labels], margins, (batch_of.max() + 1) * _FOLDS).reshape(-1, _FOLDS)
     others = by_cell.sum(axis=1, keepdims=True) - by_cell
     evidence = others.ravel()[cells]
     # With no evidence, as for a batch's only positive, a fixed sign would itself mark that row.
-    return np.where(np.abs(evidence) > 1e-12, np.sign(evidence), (-1.0) ** batches)
+    return np.where(np.abs(evidence) > 1e-12, np.sign(evidence), 1.0 - 2 * (batches & 1))
