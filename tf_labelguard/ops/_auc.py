@@ -27,7 +27,7 @@ def norm_pairs(rows: tf.Tensor, labels: tf.Tensor, path: str) -> tf.Tensor:
 def _ranks(ordered: tf.Tensor) -> tf.Tensor:
     """From 1, with tied scores sharing their mean. XLA would make `searchsorted` compare every pair."""
     size = tf.size(ordered)
-    runs = tf.cumsum(tf.cast(ordered != tf.concat([ordered[:1], ordered[:-1]], 0), tf.int32))
+    runs = tf.cumsum(tf.cast(ordered > tf.concat([ordered[:1], ordered[:-1]], 0), tf.int32))
     places = double(tf.range(size) + 1)
     sums, counts = (tf.math.unsorted_segment_sum(x, runs, size) for x in (places, tf.ones_like(places)))
     return tf.gather(sums, runs) / tf.gather(counts, runs)
