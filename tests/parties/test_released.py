@@ -61,6 +61,31 @@ def test_a_released_run_resumes_and_finishes(unpack, capsys, name):
         assert new["log_loss"] == pytest.approx(old["log_loss"], abs=1e-4)
 
 
+def test_a_warm_start_goes_on_from_a_released_run_and_counts_its_epsilon(unpack, no_exports):
+    options = unpack("label_dp")
+    assert run_both(options) == (0, 0)
+    assert run_both([*options, "--warm-start"], ["--warm-start"]) == (0, 0)
+    assert results()[0]["privacy"]["epsilon"] == 2
+
+
+def test_a_released_run_that_is_not_resumed_still_counts(unpack, no_exports, capsys):
+    assert run_both([*unpack("label_dp"), "--epochs=1"]) == (0, 0)
+    assert "is not resumed" in capsys.readouterr().err
+    assert results()[0]["privacy"]["epsilon"] == 2
+
+
+@pytest.mark.parametrize("name", ["labels.key", "checkpoint.npz", "run.json", "active.csv"])
+def test_a_released_run_with_a_lost_file_or_other_labels_is_refused(unpack, capsys, name):
+    options, path = unpack("label_dp"), next(Path().glob(f"active/state/*/{name}"), Path(name))
+    if name == "active.csv":
+        path.write_text(path.read_text().replace(",1\n", ",0\n", 1))
+    else:
+        path.unlink()
+    assert main(command("active", "127.0.0.1:0", *options)) == 2
+    assert ("labels differ" if name == "active.csv" else f"{name} is missing") in capsys.readouterr().err
+    assert list(Path().glob("active/state/*/2.step"))
+
+
 class ReleasedPartner:
     """Speaks protocol 1 from its own copy of the schema."""
 

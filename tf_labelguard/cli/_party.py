@@ -13,7 +13,7 @@ from tf_labelguard._errors import InputError
 from tf_labelguard._files import check_writable, write_json
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
 from tf_labelguard.cli._model_options import add_model_options, load_guard_files
-from tf_labelguard.cli._table_options import FILE_HELP, add_table_options
+from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list
 
 _FLAGS = {"ids": "id"}
 
@@ -45,6 +45,15 @@ def _side(sides: Commands, name: str, purpose: str, run: Callable[..., None]) ->
         metavar="HOST:PORT",
         type=_address,
         required=True,
+    )
+    add(
+        "--groups",
+        metavar="COLS",
+        type=comma_list,
+        action="extend",
+        default=[],
+        help="for --guard pooled, the passive party's columns to count by; it sends keyed hashes of those "
+        "that it names itself",
     )
     add("--cert", metavar="PEM", help="this party's certificate")
     add("--key", metavar="PEM", help="its private key")
@@ -122,7 +131,7 @@ def _shared_options(arguments: argparse.Namespace) -> dict[str, Any]:
         raise InputError(
             "Give --cert, --key and --ca for mutual TLS, or --plaintext alone on a trusted network."
         )
-    names = ("address", "out", "peer", "plaintext", "match", "warm_start", "timeout")
+    names = ("address", "out", "peer", "plaintext", "match", "warm_start", "groups", "timeout")
     return {
         **{name: getattr(arguments, name) for name in names},
         "ids": arguments.id,

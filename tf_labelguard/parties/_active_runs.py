@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ import numpy as np
 from tf_labelguard._errors import InputError
 from tf_labelguard.parties import _history, _protocol
 from tf_labelguard.parties._answerer import Answerer
-from tf_labelguard.parties._batches import Batches
+from tf_labelguard.parties._batches import Batch, Batches
 from tf_labelguard.parties._exports import export_head
+from tf_labelguard.parties._groups import ReceivedTokens
 from tf_labelguard.parties._halves import Blueprint, Half
-from tf_labelguard.parties._ids import IdSet
+from tf_labelguard.parties._ids import CHUNK_IDS, IdSet, is_test
 from tf_labelguard.parties._learner import Learner, Scores, Terms
 from tf_labelguard.parties._matching import load_examples, save_examples
 from tf_labelguard.parties._migration import released_active_runs, released_labels_differ
@@ -48,6 +49,7 @@ class RunSettings:
     labels_digest: str
     key: str
     parent: str = ""
+    groups: Sequence[str] = ()
     is_released: bool = False
     epsilon_apart: float = 0.0
 
@@ -100,7 +102,7 @@ class ActiveRuns:
         self._parent()
         return None
 
-    def begin(self, run_id: str, protocol: int, examples: IdSet) -> "ActiveRun":
+    def begin(self, run_id: str, protocol: int, examples: IdSet, groups: Sequence[str]) -> "ActiveRun":
         terms, parent = self.terms, self._parent()
         if has_key := terms.has_proof and terms.seed is None:
             load_key(str(self.key_file), may_create=True)
@@ -110,6 +112,7 @@ class ActiveRuns:
             order_seed=secrets.token_hex(16) if terms.seed is None else f"{terms.seed:032x}",
             checkpoint_every=terms.checkpoint_every,
             rows=len(examples),
+            groups=list(groups),
             has_proof=has_key,
             labels_digest=self.spool.labels_digest,
             key=key_digest(self.key_file) if has_key else "",
@@ -212,11 +215,16 @@ class ActiveRun:
         _require_key(self._key_file, self.settings.key)
         self._answerer: Answerer | None = None
         self._record: Record | None = None
+        self.tokens: ReceivedTokens | None = None
         if self.result is None or store.has(CHECKPOINT):  # A later run prunes a finished one's files.
             self._record, self._fitted = Record(store), store.document(ENCODER)
             is_exact = runs.terms.match == "exact"
             self._examples = runs.spool.ids if is_exact else load_examples(store, runs.folder)
             self._schedule = runs.schedule(self.settings, self._examples)
+            if columns := len(self.settings.groups):
+                self.tokens = ReceivedTokens(
+                    store, self.settings.rows, columns, must_exist=self.next_step > 0
+                )
         if self.settings.is_released and self.labels_differ and self.result is None:
             raise released_labels_differ(store.folder)
 
@@ -251,10 +259,13 @@ class ActiveRun:
             self.is_finished,
             sequence_of(self.store),
         )
+        plan.wants_groups = self.tokens is not None and not self.tokens.is_whole
         return plan
 
     @property
     def answerer(self) -> Answerer:
+        if self.tokens and not self.tokens.is_whole:
+            raise _protocol.Refusal("Send the groups' tokens first.")
         return self._answerer or self._open()[1]
 
     def publish(self, out: Path) -> dict[str, Any]:
@@ -286,11 +297,27 @@ class ActiveRun:
             self._learner = runs.learner(self._fitted, self._key_file, is_released=settings.is_released)
             self._learner.restore(self.store.checkpoint()[1])
         if self._answerer is None:
-            batches = Batches(runs.spool, self._schedule, self._learner.encode)
+            groups = self._block_tokens if self.tokens else None
+            if groups and self._record.first < self.steps:
+                self._learner.count(self._rows_to_count)
+            batches = Batches(runs.spool, self._schedule, self._learner.encode, groups)
             self._answerer = Answerer(
                 self._learner, runs.cut, batches, self._record, settings.checkpoint_every, self._on_tested
             )
         return self._learner, self._answerer
+
+    def _block_tokens(self, block: int) -> np.ndarray:
+        assert self.tokens is not None and isinstance(self._schedule, BlockSchedule)
+        return self.tokens.read(*self._schedule.span(block))
+
+    def _rows_to_count(self) -> Iterator[Batch]:
+        assert self.tokens is not None
+        for index, numbers in enumerate(self._examples.chunks()):
+            tokens, kept = self.tokens.read(index * CHUNK_IDS, (index + 1) * CHUNK_IDS), ~is_test(numbers)
+            if kept.any():
+                yield Batch(
+                    {}, self._runs.spool.labels(numbers[kept]), numbers[kept].view("<i8"), tokens[kept]
+                )
 
     def _statement(self, learner: Learner, positive_rate: float | None = None) -> Any:
         statement = dataclasses.replace(learner.privacy_statement(), positive_rate=positive_rate)

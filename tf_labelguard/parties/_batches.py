@@ -16,11 +16,20 @@ class Batch(NamedTuple):
     inputs: dict[str, np.ndarray]
     labels: np.ndarray
     draw_ids: np.ndarray
+    groups: np.ndarray | None
 
 
 class Batches:
-    def __init__(self, spool: Spool, schedule: Schedule, encode: Encode) -> None:
-        self.schedule, self._spool, self._encode = schedule, spool, encode
+    """`groups` gives a block's tokens, under pooled labels."""
+
+    def __init__(
+        self,
+        spool: Spool,
+        schedule: Schedule,
+        encode: Encode,
+        groups: Callable[[int], np.ndarray] | None = None,
+    ) -> None:
+        self.schedule, self._spool, self._encode, self._groups = schedule, spool, encode, groups
         self._held: tuple[int, Batch] | None = None
 
     def train(self, step: int) -> Batch:
@@ -34,7 +43,9 @@ class Batches:
             self._held = None  # Frees the last block before the next is read.
             spool, numbers = self._spool, self.schedule.numbers(block)
             inputs = self._encode(spool.features(numbers)) if spool.feature_names else {}
-            self._held = block, Batch(inputs, spool.labels(numbers), self.schedule.draw_ids(block))
+            groups = self._groups(block) if self._groups else None
+            self._held = block, Batch(inputs, spool.labels(numbers), self.schedule.draw_ids(block), groups)
         rows = self._held[1]
         inputs = {name: values.take(positions, axis=0) for name, values in rows.inputs.items()}
-        return Batch(inputs, rows.labels[positions], rows.draw_ids[positions])
+        groups = None if rows.groups is None else rows.groups[positions]
+        return Batch(inputs, rows.labels[positions], rows.draw_ids[positions], groups)

@@ -39,7 +39,7 @@ class Cut:
     def of(cls, names: Iterable[str], specs: Iterable[Any]) -> "Cut":
         """`specs` are Keras tensors or `tf.TensorSpec`s."""
         tensors = tuple(
-            CutTensor(name, tuple(spec.shape[1:]), getattr(spec.dtype, "name", spec.dtype))
+            CutTensor(name, tuple(spec.shape[1:]), _crossing_type(getattr(spec.dtype, "name", spec.dtype)))
             for name, spec in zip(names, specs, strict=True)
         )
         for tensor in tensors:
@@ -122,6 +122,11 @@ class Cut:
             raise _protocol.Malformed(f"The embedding must state {needed} free sizes, each above 0.")
         sizes = iter(free_sizes)
         return [(rows, *(size or next(sizes) for size in tensor.shape)) for tensor in self.tensors]
+
+
+def _crossing_type(dtype: str) -> str:
+    """Mixed precision is each side's own affair."""
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
 
 
 def pack_rows(arrays: Sequence[np.ndarray | None], matrix: Any) -> None:

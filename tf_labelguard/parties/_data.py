@@ -93,7 +93,8 @@ def _file_chunks(files: Files, columns: Columns, notify: Callable[[str], None]) 
         source.require([columns.ids], "--id")
         plain = [name for name, kind in source.kinds.items() if kind != "list"]
         features, label = columns.features(plain), columns.label
-        source.require(features, "--model")
+        source.require(columns.inputs or (), "--model")
+        source.require(columns.more, "--groups, --looks or --shadow-inputs")
         if columns.inputs is None and (lists := [name for name in source.kinds if name not in plain]):
             notify(f"Left out the list columns {listing(lists)}: only your own `model` can take them.")
         if label is None and columns.is_labelled:

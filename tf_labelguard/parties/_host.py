@@ -2,15 +2,18 @@
 
 import functools
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._active_runs import ActiveRun, ActiveRuns
 from tf_labelguard.parties._cut import Cut
+from tf_labelguard.parties._groups import MOST_GROUPS
 from tf_labelguard.parties._ids import IdSet
 from tf_labelguard.parties._listener import Answers
 from tf_labelguard.parties._matching import Matching, begin_matching
 from tf_labelguard.parties._protocol import Disagreement, Refusal
+from tf_labelguard.tabular.internal import listing
 
 _SPELLING = "Check that both sides spell their IDs alike: case, spaces and leading zeros count."
 
@@ -34,7 +37,7 @@ class Host:
         def serialised(answer: Any, request: Any) -> bytes:
             return bytes(answer(request).SerializeToString())
 
-        replies = {"Hello": self.hello, "Match": self.match, "Evaluate": self.evaluate}
+        replies = {"Hello": self.hello, "Match": self.match, "Group": self.group, "Evaluate": self.evaluate}
         return {
             "Train": self.train,
             **{name: functools.partial(serialised, f) for name, f in replies.items()},
@@ -49,10 +52,14 @@ class Host:
             self._let_go(self.run)
         if self.run:
             _protocol.require_version(request, self.run.protocol)
+            if list(request.groups) != list(self.run.settings.groups) and not self.run.is_finished:
+                raise Disagreement(
+                    "This run began with other `groups`. Name those, or give a new `run_name`."
+                )
         elif request.matched_run:
             self.run = self._end_matching(request)
         elif self._terms.match == "exact":
-            self.run = self._runs.begin(secrets.token_hex(8), request.protocol, self._ids)
+            self.run = self._runs.begin(secrets.token_hex(8), request.protocol, self._ids, request.groups)
         else:
             self._matching = begin_matching(self._terms.match, self._ids, request.rows, self._runs.folder)
             return _protocol.Plan(
@@ -69,6 +76,12 @@ class Host:
         _protocol.require_version(request, _protocol.VERSION)
         return self._matching_for(request.run).exchange(request)
 
+    def group(self, request: Any) -> Any:
+        if (tokens := self._run_for(request).tokens) is None:
+            raise Refusal("This run takes no groups.")
+        tokens.add(request)
+        return _protocol.MatchReply()
+
     def train(self, request: Any) -> bytes:
         run = self._run_for(request)
         if run.is_finished:
@@ -82,7 +95,25 @@ class Host:
         self.is_confirmed = run.is_finished
         return _protocol.Receipt(finished=run.is_finished)
 
+    def _check_groups(self, named: Sequence[str]) -> None:
+        terms = self._terms
+        if not terms.needs_groups and named:
+            raise Disagreement(
+                "Only the passive party has `groups`. Leave them out, or choose `guard=pooled`."
+            )
+        if terms.needs_groups and not 0 < len(named) <= MOST_GROUPS:
+            raise Disagreement(
+                f"Pooled labels need `groups` on the passive side: 1 to {MOST_GROUPS} of its columns to "
+                "count by."
+            )
+        if terms.groups and sorted(terms.groups) != sorted(named):
+            raise Disagreement(
+                f"The active party expects the `groups` {listing(terms.groups)}. Name the same."
+            )
+
     def _check_released_greeting(self, request: Any) -> None:
+        if self._terms.needs_groups or request.groups:
+            raise Disagreement("The passive party speaks protocol 1, which has no groups. Upgrade it.")
         if self._terms.match != "exact" or self._terms.warm_start or not self._runs.cut.matrix_width:
             raise Disagreement(
                 "The passive party speaks protocol 1, which has no matching, no warm start and a cut of one "
@@ -104,6 +135,7 @@ class Host:
                 f"{ascii(str(cut))[1:-1]:.300} at the passive one. Nothing was trained. Give both the same "
                 "`model` and `cut`."
             )
+        self._check_groups(request.groups)
         if terms.match == "exact" and request.ids_digest != self._ids.digest:
             raise self._other_ids(request)
 
@@ -116,7 +148,7 @@ class Host:
 
     def _let_go(self, run: ActiveRun) -> None:
         """With matching, a run also depends on the partner's rows, and only it knows that they changed."""
-        costs_nothing = self._terms.has_proof or not run.next_step
+        costs_nothing = not run.settings.groups and (self._terms.has_proof or not run.next_step)
         if self._terms.match == "exact" or run.is_open or not (run.is_finished or costs_nothing):
             raise Disagreement(
                 f"The active party has answered {run.next_step} steps of a run for which the passive party "
@@ -138,7 +170,7 @@ class Host:
             )
         if examples.digest != request.ids_digest:
             raise Refusal("The parties matched different IDs. Start the passive party again.")
-        run = self._runs.begin(request.matched_run, _protocol.VERSION, examples)
+        run = self._runs.begin(request.matched_run, _protocol.VERSION, examples, request.groups)
         self._matching = None
         return run
 

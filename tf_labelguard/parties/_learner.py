@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -43,6 +43,7 @@ class Terms:
     warm_start: bool
     run_name: str
     looks: str | None
+    groups: Sequence[str]  # Those that the partner must name, if the user says.
     source: str
     watched_rows: ClassVar[int] = 200_000
 
@@ -54,6 +55,12 @@ class Terms:
     @property
     def has_proof(self) -> bool:
         return bool(self._example.has_proof)
+
+    @property
+    def needs_groups(self) -> bool:
+        if isinstance(self.guard, SplitModel):
+            return hasattr(self._example, "first_label_stands")
+        return bool(self.guard.needs_groups)
 
     @property
     def is_guarded(self) -> bool:
@@ -107,6 +114,8 @@ class Learner:
         if isinstance(terms.guard, SplitModel):
             if terms.has_proof:
                 terms.guard.guard.key_file = key_file
+            if terms.needs_groups:
+                terms.guard.guard.first_label_stands = True
             self._party = ActiveParty(terms.guard, **options)
         elif is_released and terms.has_proof:
             self._party = ActiveParty(
@@ -114,7 +123,8 @@ class Learner:
             )
         else:
             layout: dict[str, Any] = {"cut_tensors": len(cut.tensors), "shadow_inputs": half.shadow_inputs}
-            self._party = ActiveParty(half.model, guard=terms.guard, **layout, **secret, **options)
+            guard = guards.make(terms.guard, {**secret, "first_label_stands": True})
+            self._party = ActiveParty(half.model, guard=guard, **layout, **options)
         self.shareable: Half | None = None
         if (shadow := self._party.shareable_head) is not None and not is_released:
             self.shareable = dataclasses.replace(
@@ -128,6 +138,12 @@ class Learner:
             inputs[_LOOKS] = arrow_inputs(rows, {self._looks: InputSpec("int64")})[self._looks]
         return inputs
 
+    def count(self, rows: Callable[[], Iterable[Batch]]) -> None:
+        """Shows all training rows to a guard that pools labels. It reuses what it has released of them."""
+        self._party.prepare(
+            lambda: ((each.labels[:, None], {"ids": each.draw_ids, "groups": each.groups}) for each in rows())
+        )
+
     def learn(self, cut: Sequence[np.ndarray], batch: Batch) -> list[np.ndarray | None]:
         """The guarded gradient of each tensor, and None for a mask."""
         gradients = self._party.train_step(
@@ -136,6 +152,7 @@ class Learner:
             features=[batch.inputs[name] for name in self.half.names],
             ids=batch.draw_ids,
             looks=batch.inputs.get(_LOOKS),
+            groups=batch.groups,
         )
         return list(keras.tree.flatten(gradients))
 

@@ -21,6 +21,7 @@ from tf_labelguard.parties._peer import Peer, names_of
 _REQUESTS = {
     "Hello": _protocol.HelloRequest,
     "Match": _protocol.MatchRequest,
+    "Group": _protocol.MatchRequest,
     "Train": _protocol.Step,
     "Evaluate": _protocol.Step,
 }

@@ -39,7 +39,7 @@ class Disagreement(Refusal):
 
 
 class MatchingLost(Refusal):
-    """The active party restarted while matching. The passive party greets it again."""
+    """The active party restarted while matching or taking tokens. The passive party begins that again."""
 
     code = grpc.StatusCode.ABORTED
 

@@ -44,6 +44,7 @@ def serve(
     shadow_inputs: Sequence[str] = (),
     cut_tensors: int | None = None,
     looks: str | None = None,
+    groups: Sequence[str] = (),
     match: str = "exact",
     warm_start: bool = False,
     run_name: str = "",
@@ -77,6 +78,7 @@ def serve(
         shadow_inputs: For a head alone, those of its own inputs that may shape the gradient under label DP.
         cut_tensors: For a head that you built alone, how many of its first inputs are the cut: 1 by default.
         looks: A column that says how often each row's label was looked at before, for late conversions.
+        groups: Under pooled labels, the columns that the partner must name. By default any will do.
         match: Which rows are trained on. "exact": both sides hold the same IDs. "intersect": the common
             ones, found by private set intersection. "partner": all the partner's, and `data` is a log of
             conversions.
@@ -109,6 +111,7 @@ def serve(
         warm_start=bool(warm_start),
         run_name=str(run_name),
         looks=looks,
+        groups=_setup.as_names(groups),
         source=Path(source.path).name if isinstance(source, Files) else "",
     )
     _setup.check_terms(terms, blueprint, notify)

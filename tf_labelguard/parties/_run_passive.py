@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from tf_labelguard.parties._batches import Batches
 from tf_labelguard.parties._caller import Caller, Refused
 from tf_labelguard.parties._data import Columns, Files, as_source, spooled
 from tf_labelguard.parties._exports import export_partner
+from tf_labelguard.parties._groups import group_key, token_chunks, tokens_of
 from tf_labelguard.parties._halves import Blueprint, TableModel, in_structure
 from tf_labelguard.parties._ids import IdSet
 from tf_labelguard.parties._matching import load_examples, match_as_passive, save_examples
@@ -44,6 +45,7 @@ def connect(
     plaintext: bool = False,
     match: str = "exact",
     warm_start: bool = False,
+    groups: Sequence[str] = (),
     optimizer: Any = None,
     timeout: float = 300.0,
     on_step: Callable[[int, int], None] | None = None,
@@ -59,6 +61,7 @@ def connect(
         ids: The column that names each example.
         address: The active party's "host:port".
         peer: The name that the active party's certificate must have. By default the host in `address`.
+        groups: Under pooled labels, the columns to count by. The active party gets keyed hashes of them.
         out, tls, plaintext, match, warm_start, optimizer, timeout, on_step, on_notice: As for `serve`.
 
     Returns:
@@ -71,13 +74,13 @@ def connect(
     blueprint, source = _setup.partner_blueprint(model), as_source(data)
     with contextlib.ExitStack() as stack:
         runs = stack.enter_context(open_runs(Path(out)))
-        columns = Columns(ids, blueprint.inputs)
+        columns = Columns(ids, blueprint.inputs, more=(groups := _setup.as_names(groups)))
         spool = stack.enter_context(spooled(source, columns, runs.folder, on_notice or _setup.warn))
         _setup.check_rows(spool)
         if not spool.feature_names:
             raise InputError("The data has no column but the ID. Give the passive party a feature.")
         caller = stack.enter_context(contextlib.closing(Caller(address, tls, timeout, peer)))
-        side = PassiveSide(caller, runs, spool, blueprint, match, warm_start)
+        side = PassiveSide(caller, runs, spool, blueprint, match, warm_start, groups)
         plan = side.join()
         if plan.protocol == 1 and isinstance(source, Files) and isinstance(blueprint, TableModel):
             side.convert_released(plan, source, ids, blueprint)
@@ -86,16 +89,33 @@ def connect(
         )
 
 
+def _had_groups(run: Store) -> bool:
+    try:
+        return bool(run.document(RUN).get("groups"))
+    except InputError:
+        return False
+
+
 class PassiveSide:
     """Agrees with the active party on a run. The run's folder here ends in its ID."""
 
     def __init__(
-        self, caller: Caller, runs: Runs, spool: Spool, blueprint: Blueprint, match: str, warm_start: bool
+        self,
+        caller: Caller,
+        runs: Runs,
+        spool: Spool,
+        blueprint: Blueprint,
+        match: str,
+        warm_start: bool,
+        groups: Sequence[str],
     ) -> None:
         self.caller, self.runs, self.spool, self.blueprint = caller, runs, spool, blueprint
-        self.match, self._warm_start = match, warm_start
+        self.match, self._warm_start, self._groups = match, warm_start, sorted(groups)
+        if groups:
+            self._group_key = group_key(runs.folder, may_create=not any(map(_had_groups, runs.all())))
+            tokens_of(spool, spool.ids.read(0, 1), groups, self._group_key)  # Refuses a list column early.
         described = spool.ids.digest, spool.feature_names, spool.features_digest, blueprint.signature
-        self._data = hashlib.sha256(repr(described).encode()).hexdigest()
+        self._data = hashlib.sha256(repr((described, self._groups)).encode()).hexdigest()
 
     def join(self) -> Any:
         """The plan of a run that has begun."""
@@ -125,15 +145,31 @@ class PassiveSide:
         if unused := self.runs.latest(plan.run):  # It is for other data, and no step of it was answered.
             discard(unused.folder)
         with self.runs.draft(plan.sequence, plan.run) as draft:
-            draft.save_document(RUN, {"data": self._data})
+            draft.save_document(RUN, {"data": self._data, "groups": self._groups})
             fill(draft)
         return Store(self.runs.folder / draft.name)
 
     def schedule(self, plan: Any, store: Store) -> Schedule:
         if plan.protocol == 1:
             return TextOrderSchedule(plan, TextOrder(self.spool))
-        is_all = self.match != "intersect"
-        return BlockSchedule(plan, self.spool.ids if is_all else load_examples(store, self.runs.folder))
+        return BlockSchedule(plan, self._examples(store))
+
+    def send_groups(self, plan: Any, store: Store) -> None:
+        for _ in range(_MOST_GREETINGS):  # An active party that restarts needs them all again.
+            try:
+                chunks = token_chunks(self.spool, self._examples(store), self._groups, self._group_key)
+                for index, offer in enumerate(chunks):
+                    request = _protocol.MatchRequest(
+                        protocol=plan.protocol, run=plan.run, index=index, offer=offer
+                    )
+                    self.caller.call("Group", request, _protocol.MatchReply)
+                return
+            except Refused as refusal:
+                if refusal.code != grpc.StatusCode.ABORTED:
+                    raise
+
+    def _examples(self, store: Store) -> IdSet:
+        return load_examples(store, self.runs.folder) if self.match == "intersect" else self.spool.ids
 
     def convert_released(self, plan: Any, files: Files, id_column: str, blueprint: TableModel) -> None:
         if self.stored(plan) or not any(self.runs.folder.glob(f"{plan.run}-*/{CHECKPOINT}")):
@@ -161,16 +197,17 @@ class PassiveSide:
             match=self.match,
             cut=self.blueprint.cut.messages(),
             warm_start=self._warm_start,
+            groups=self._groups,
             **{"ids_digest": ids.digest if self.match == "exact" else b"", **fields},
         )
         return self._checked(self.caller.call("Hello", request, _protocol.Plan), _protocol.VERSION)
 
     def _hello_in_protocol_1(self) -> Any:
         width = self.blueprint.cut.matrix_width
-        if self.match != "exact" or self._warm_start or not width:
+        if self.match != "exact" or self._warm_start or self._groups or not width:
             raise InputError(
-                "The active party speaks protocol 1, which has no matching, no warm start and a cut of one "
-                "matrix. Upgrade its tf_labelguard."
+                "The active party speaks protocol 1, which has no matching, groups or warm start, and a cut "
+                "of one matrix. Upgrade its tf_labelguard."
             )
         rows = TextOrder(self.spool)
         request = _protocol.HelloRequest(protocol=1, rows=len(rows.texts), ids_digest=rows.digest)
@@ -193,8 +230,8 @@ class PassiveSide:
             raise InputError(
                 "The active party sent a plan that this side cannot follow. Use one release on both."
             )
-        if not self._warm_start:
-            plan.parent = ""
+        plan.parent = plan.parent if self._warm_start else ""
+        plan.wants_groups &= bool(self._groups)
         return plan
 
     def _match(self, plan: Any) -> Any:
@@ -221,6 +258,8 @@ class PassiveRun:
 
     def finish(self, on_step: Callable[[int, int], None]) -> dict[str, Any]:
         store, plan = self._store, self._plan
+        if plan.wants_groups:
+            self._side.send_groups(plan, store)
         result = store.document(RESULT) if store.has(RESULT) else None
         if result is None or not plan.finished or store.has(CHECKPOINT):  # A later run prunes a finished one.
             self._train(self.open(), on_step)

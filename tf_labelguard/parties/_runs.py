@@ -13,7 +13,7 @@ from tf_labelguard._files import sync_folder, write_error
 from tf_labelguard.parties._store import CHECKPOINT, Store
 
 RUN, RESULT, EXAMPLES, ENCODER = "run.json", "result.json", "examples", "encoder.json"
-KEY = "labels.key"
+KEY, GROUPS = "labels.key", "groups"
 _RUN_FOLDER = re.compile(r"[0-9]{6,}-[0-9a-f]{16}")
 
 
@@ -95,5 +95,5 @@ class Runs:
         """Of earlier finished runs only the settings and results stay."""
         for run in self.all():
             if sequence_of(run) < sequence_of(latest) and run.has(RESULT):
-                for name in (CHECKPOINT, EXAMPLES, ENCODER):
+                for name in (CHECKPOINT, EXAMPLES, ENCODER, GROUPS):
                     (run.folder / name).unlink(missing_ok=True)

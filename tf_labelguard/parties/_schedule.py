@@ -83,8 +83,11 @@ class BlockSchedule:
         return bool(fits) and self.test_batches > 0
 
     def numbers(self, block: int) -> np.ndarray:
-        start = int(self._sizes[:block].sum())
-        return self._examples.read(start, start + int(self._sizes[block]))
+        return self._examples.read(*self.span(block))
+
+    def span(self, block: int) -> tuple[int, int]:
+        """Where the block starts and stops among the examples."""
+        return int(self._sizes[:block].sum()), int(self._sizes[: block + 1].sum())
 
     def draw_ids(self, block: int) -> np.ndarray:
         return self.numbers(block).view("<i8")

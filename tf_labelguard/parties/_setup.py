@@ -44,6 +44,10 @@ def check_connection(
         raise InputError("`peer` names a certificate, and with `plaintext` there is none. Give only one.")
 
 
+def as_names(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
 def check_rows(spool: Spool) -> None:
     if len(spool.ids) < _protocol.LEAST_ROWS:
         raise InputError(f"Give at least {_protocol.LEAST_ROWS} rows. The data has {len(spool.ids)}.")
@@ -85,7 +89,7 @@ def partner_blueprint(model: Any) -> Blueprint:
 
 
 def head_blueprint(model: Any, cut_tensors: int | None, shadow_inputs: Sequence[str]) -> Blueprint:
-    shadow_inputs = [shadow_inputs] if isinstance(shadow_inputs, str) else list(shadow_inputs)
+    shadow_inputs = as_names(shadow_inputs)
     if isinstance(model, TableModel):
         return model
     if isinstance(model, SplitModel):
@@ -128,8 +132,10 @@ def check_terms(terms: Any, blueprint: Blueprint, notify: Callable[[str], None])
             f"With `match=partner`, the columns {listing(own)} would exist only for the rows that converted, "
             "and so be the label. Give the head no inputs of its own, or use `match=intersect`."
         )
-    if terms.looks and not terms.has_proof:
-        raise InputError("`looks` is for a guard with a proof. Under this one, every look gets fresh noise.")
+    if terms.looks and (terms.needs_groups or not terms.has_proof):
+        raise InputError("`looks` is for label DP, the guard with a proof for each row. Leave it out.")
+    if terms.groups and not terms.needs_groups:
+        raise InputError("`groups` are for pooled labels. Leave them out, or choose `guard=pooled`.")
     if blueprint.cut.most_bytes(terms.batch_size) > _protocol.MOST_BYTES:
         raise InputError(
             f"A batch of the cut would be over {_protocol.MOST_BYTES:,} bytes. Lower `batch_size`."
