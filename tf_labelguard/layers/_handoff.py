@@ -56,7 +56,7 @@ class Ticket:
         self.outputs = outputs if len(outputs) > 1 else ()
         self.losses: dict[int, LossInputs] = {}
         self.penalty: Callable[[Any], tf.Tensor] | None = None  # Of the labels; it joins their loss.
-        self.drawn: tuple[tf.Tensor, tf.Tensor | None] | None = None  # A key and a memory, once needed.
+        self.drawn: tuple[tf.Tensor, tf.Tensor | None] | None = None  # A key and a memory, if drawn early.
         # Which call of the layer this is, within one step.
         self.use = sum(ticket.owner is owner for ticket in _desk.open_tickets())
         _desk.tickets.add(self)

@@ -35,6 +35,9 @@ class BareStep:
         if [x.shape[1:] for x in self._shadow.scores] != [x.shape[1:] for x in self._served]:
             raise ValueError("The shadow's outputs differ from the head's. Give both the same shapes.")
 
+        for added in map(_compat.own_losses, _compat.all_layers(guard)):
+            added[:] = map(widened, added)  # Keras cannot add losses of two types.
+
         self._answers: dict[Any, list[Any]] = {}
         self._gated = _shadow.gate(self._served, [*self._inputs, *self._shadow.weights], self._backward)
         _routes.mark_as_gate(self._gated[0])

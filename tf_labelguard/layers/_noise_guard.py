@@ -159,6 +159,9 @@ class NoiseGuard(Guard):
         if _compat.under_xla():
             _supervisor.follow(self)
         ticket = _handoff.Ticket(self, labels, self._wants_labels)
+        if self.enabled and not tf.executing_eagerly():
+            # A tape outside this function may run its gradient many times for one forward pass.
+            ticket.drawn = self._key("portable"), self._recall(as_rows(inputs).shape[1], ticket.use)
         below = _routes.watched_below([inputs]) if self.enabled else []
         answers: list[tuple[tf.Tensor, tf.Tensor]] = []
 
@@ -198,15 +201,11 @@ class NoiseGuard(Guard):
         if not self.enabled:
             return self._send(clean, as_rows(inputs), loss, ticket.use)
         _routes.refuse_jacobian(self)
-        if ticket.graph is not None and ticket.graph is not _handoff.current_graph():
-            # This is the gradient function of a `tf.function`, and may run many times for one forward pass.
-            if ticket.drawn is None:
-                with ticket.graph.as_default():
-                    ticket.drawn = self._key("portable"), self._recall(clean.shape[1], ticket.use)
+        if ticket.drawn is not None and ticket.graph is not _handoff.current_graph():
             key, memory = ticket.drawn
             return self._send(clean, as_rows(inputs), loss, ticket.use, fixed=(_tied_to(key, clean), memory))
         if not answers:
-            answers.append((clean, self._send(clean, as_rows(inputs), loss, ticket.use)))
+            answers.append((clean, self._send(clean, as_rows(inputs), loss, ticket.use, fixed=ticket.drawn)))
             return answers[0][1]
         first, sent = answers[0]
         same = tf.reduce_all((clean == first) | ~tf.math.is_finite(first))

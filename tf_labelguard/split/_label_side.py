@@ -18,6 +18,7 @@ from tf_labelguard.layers.internal import (
     require_apart,
 )
 from tf_labelguard.split._graph import input_like, listed, names_of
+from tf_labelguard.split._layers import WithMask
 from tf_labelguard.split._optimizer import SplitOptimizer
 from tf_labelguard.split._outputs import Outputs
 from tf_labelguard.split._shadow_graph import build_shadow
@@ -79,6 +80,12 @@ class LabelSide:
             own = self.own_inputs
         self._places = [[*crossing, *own].index(name) for name in names]
         return self.own_inputs or own
+
+    def as_received(self, cut: Any) -> Any:
+        """Where masks cross as tensors of their own, the others arrive without them."""
+        if not any(isinstance(layer, WithMask) for layer in getattr(self.graph, "layers", ())):
+            return cut
+        return tf.nest.map_structure(tf.identity, cut)
 
     def argument(self, cut: Any, own: Mapping[str, Any]) -> Any:
         if self.graph is not None:
@@ -162,7 +169,7 @@ class LabelSide:
         optimizer: SplitOptimizer,
     ) -> Answer:
         """`admitted` is from `Guard.admit`, and `loss_of` gives the loss of the head's predictions."""
-        cut = detached(cut)  # No gradient reaches the partner through this graph.
+        cut = detached(self.as_received(cut))  # No gradient reaches the partner through this graph.
         argument, floats = self.argument(cut, own), [*filter(is_float, tf.nest.flatten(cut))]
         variables = self.head.trainable_variables
         with tf.GradientTape() as tape:

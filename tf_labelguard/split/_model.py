@@ -144,6 +144,10 @@ class SplitModel(SplitTrainer):
         self.label_side()
         return dict(self._unsaved.inputs)
 
+    def inputs_by_name(self, x: Any) -> dict[str, Any]:
+        """The features of a batch in any form that `predict` takes, as a dict."""
+        return self._unsaved.features.by_name(x)
+
     def label_side(self) -> LabelSide:
         """The step that `lg.ActiveParty` takes for this model."""
         if not self._unsaved.side.connected:
@@ -223,6 +227,7 @@ class SplitModel(SplitTrainer):
     def call(self, inputs: Any, training: bool = False) -> Any:
         state, features = self._unsaved, self._features(inputs)
         cut = self.partner(state.features.for_partner(features), training=training)
+        cut = state.side.as_received(cut)
         if self.guard.enabled:
             cut = tf.nest.map_structure(_without_gradient, cut)
         return self.head(state.side.argument(cut, state.features.for_head(features)), training=training)

@@ -270,7 +270,10 @@ class SplitTrainer(keras.Model):
         state = self._unsaved
         if admitted is not None and state.private_losses is not None:
             cut, _ = run_partner(self.partner, state.features.for_partner(features), training=False)
-            flat, targets = tf.nest.flatten(cut), state.side.outputs.targets(self.loss, y)
+            flat, targets = (
+                tf.nest.flatten(state.side.as_received(cut)),
+                state.side.outputs.targets(self.loss, y),
+            )
             loss = self.guard.private_loss(flat, state.features.for_head(features), targets, admitted)
             state.private_losses.validation.update_state(loss, sample_weight=tf.shape(flat[0])[0])
         return dict(super().test_step((features, y, sample_weight)))

@@ -1,0 +1,88 @@
+"""Each private name of TensorFlow or Keras that we use still means what we take it to mean."""
+
+import ast
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import TESTS
+
+from tf_labelguard import _compat
+
+SOURCE = TESTS.parent / "tf_labelguard"
+
+
+def test_xla_and_tapes():
+    assert tf.function(lambda: tf.constant(_compat.under_xla()), jit_compile=True)()
+    assert not _compat.under_xla() and not _compat.tape_is_recording() and _compat.replica_id() == 0
+    watched, other = tf.constant(1.0), tf.constant(2.0)
+    with tf.GradientTape() as tape:
+        tape.watch(watched)
+        assert _compat.tape_is_recording()
+        assert _compat.tape_watches(watched) and not _compat.tape_watches(other)
+
+
+def test_layers_masks_and_graphs():
+    first, last = keras.layers.Dense(2, activity_regularizer="l2"), keras.layers.Dense(1, "sigmoid")
+    model = keras.Sequential([keras.Input([2]), first, keras.layers.Dropout(0.1), last])
+    assert _compat.is_activated(model(np.ones((1, 2)))) and not _compat.is_activated(tf.ones(1))
+    assert len(_compat.own_losses(first)) == 1
+    assert {model, first, last} <= set(_compat.all_layers(model))
+    assert [_compat.training_option(layer, True) for layer in model.layers[:2]][1] == {"training": True}
+    nodes = _compat.nodes_in_order(_compat.graph_of(model))
+    assert [node.operation for node in nodes] == model.layers and _compat.graph_of(first) is None
+    assert _compat.call_arguments(nodes[0], {id(nodes[0].input_tensors[0]): "new"})[0] == ("new",)
+    masked = keras.layers.Embedding(2, 1, mask_zero=True)(tf.constant([[0, 1]]))
+    assert _compat.mask_of(
+        _compat.with_mask(tf.ones([1, 2, 1]), _compat.mask_of(masked))
+    ).numpy().tolist() == [[False, True]]
+
+    layer = keras.layers.Identity()
+    _compat.accept_any_inputs(layer)
+    assert layer(tf.ones(1, tf.float64)).dtype == tf.float64
+
+
+def test_optimizers():
+    class Halving(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.5
+
+    scheduled, copy = keras.optimizers.AdamW(schedule := Halving()), keras.optimizers.AdamW(weight_decay=0.5)
+    assert _compat.rate_schedule(scheduled) is schedule and _compat.rate_schedule(copy) is None
+    assert _compat.config_without_schedule(scheduled)["beta_1"] == 0.9 and scheduled.learning_rate == 0.5
+    scheduled.exclude_from_weight_decay(var_names=["bias"])
+    _compat.copy_decay_exclusions(scheduled, copy)
+    copy.apply([tf.zeros(1)], [bias := keras.Variable([1.0], name="bias")])
+    assert bias.numpy() == 1 and _compat.optimizer_chooser(copy) is None
+
+
+def test_running_finds_fit_and_its_arguments():
+    model, found = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)]), []
+    model.compile("sgd", "mse")
+    look = keras.callbacks.LambdaCallback(lambda *_: found.append(_compat.running(keras.Model, ["fit"])))
+    model.fit(np.ones((1, 1)), np.ones(1), callbacks=[look], verbose=0)
+    assert found[0]["self"] is model and look in found[0]["callbacks"].callbacks
+    assert {"x", "epoch"} <= set(found[0])
+
+
+@pytest.mark.parametrize(
+    "kind", ["private names of TensorFlow and Keras", "private modules of other packages"]
+)
+def test_the_source_uses_no(kind):
+    found = []
+    for path in set(SOURCE.rglob("*.py")) - {SOURCE / "_compat.py"}:
+        text, package = path.read_text(), path.relative_to(SOURCE).parts[0]
+        if "Keras" in kind:
+            private = r"(?:import|from) tensorflow\.python|keras\.src|__internal__|\._keras_|\._flatten"
+            found += [(path.name, name) for name in re.findall(private, text)]
+            continue
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
+                    is_other = parts[0] == "tf_labelguard" and len(parts) > 2 and parts[1] != package
+                    if is_other and any(part.startswith("_") for part in parts[2:]):
+                        found.append((path.name, ".".join(parts)))
+    assert not found
