@@ -5,7 +5,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard cc_ops/*/*)
 .PHONY: demo test test-long test-install test-versions lint bench protocol install
 
 demo: install
-	$(BIN)/labelguard evaluate --max-leak 0.8
+	$(BIN)/labelguard evaluate --max-leak 0.75
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "not long"
@@ -23,6 +23,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror cc_ops/*/* tests/*/*.cc
 
 protocol: install
