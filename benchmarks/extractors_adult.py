@@ -45,7 +45,7 @@ def load(path: str) -> Callable[..., np.ndarray]:
         function = model.signatures["serving_default"]
         given = {**records, "noise_seed": tiprdc.new_seeds(len(records["age"])) if seeds is None else seeds}
         specs = function.structured_input_signature[1]
-        arrays = {name: given[name].astype(spec.dtype.as_numpy_dtype) for name, spec in specs.items()}
+        arrays = {name: given[spec.name].astype(spec.dtype.as_numpy_dtype) for name, spec in specs.items()}
         return function(**{name: tf.constant(x) for name, x in arrays.items()})["features"].numpy()
 
     return release
@@ -83,7 +83,7 @@ def twice(
         seeds = tiprdc.new_seeds(len(records["age"]))
         later = {**records, "fnlwgt": np.random.permutation(records["fnlwgt"])} if edit else records
         one, other = first(records, seeds), second(later, seeds if same else None)
-        return np.hstack([one + other, one - other])
+        return np.hstack([one + other, one - other] if one.shape == other.shape else [one, other])
 
     return release
 

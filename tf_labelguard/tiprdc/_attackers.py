@@ -19,7 +19,8 @@ Draw = Callable[
 ]  # From row numbers to their features, with fresh noise at each call.
 
 _ROUND_ROWS = 4096, 16384  # The least and the most releases in one round of training.
-_PATIENCE, _LEAST_GAIN, _MOST_ROUNDS = 15, 1e-3, 300
+_PATIENCE = 15, 25  # Rounds with no gain. A large table can show a leak after a long plateau.
+_LEAST_GAIN, _MOST_ROUNDS = 1e-3, 300
 _AVERAGING = 0.75  # What the network's averaged weights keep of themselves in each round.
 _MOST_DRAWS, _SCORED_RELEASES, _STATIC_RELEASES = 4, 20_000, 60_000
 _LEAST_CLASS_ROWS = 30  # For a true-positive rate.
@@ -148,6 +149,7 @@ def _network(draw: Draw, labels: np.ndarray, known: np.ndarray, rng: np.random.G
     held_out = _repeated(held_out[: _ROUND_ROWS[1]], _ROUND_ROWS[1] // 2)
     held_out_features, classes = draw(held_out), np.arange(labels.max() + 1)
     round_rows = int(np.clip(len(train), *_ROUND_ROWS))
+    patience = np.interp(round_rows, _ROUND_ROWS, _PATIENCE)
     network = MLPClassifier(
         (128, 128), alpha=1e-4, batch_size=256, learning_rate_init=2e-3, random_state=int(rng.integers(2**31))
     )
@@ -160,7 +162,7 @@ def _network(draw: Draw, labels: np.ndarray, known: np.ndarray, rng: np.random.G
         if auc >= best_auc:
             best, best_auc = averaged, auc
         mark, idle = (auc, 0) if auc > mark + _LEAST_GAIN else (mark, idle + 1)
-        if idle == _PATIENCE or best_auc > 1 - _LEAST_GAIN:
+        if idle >= patience or best_auc > 1 - _LEAST_GAIN:
             break
     return best
 

@@ -35,6 +35,11 @@ class Recipe:
         _checks.count("decay_steps", 1 if self.decay_steps is None else self.decay_steps)
 
     @classmethod
+    def for_tables(cls, *, decay_steps: int = 3000) -> "Recipe":
+        """The noisy bottleneck as `labelguard extractor` trains it, tuned against `judge_release`."""
+        return cls(noise=0.4, learning_rate=1e-2, decay_steps=decay_steps)
+
+    @classmethod
     def paper(cls, *, pretrain_steps: int = 100) -> "Recipe":
         options = {"adversary_steps": 1, "pretrain_steps": pretrain_steps}
         return cls(noise=0, information="jensen-shannon", learning_rate=1e-3, **options)

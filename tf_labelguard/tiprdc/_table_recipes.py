@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
 import keras
@@ -68,7 +68,7 @@ class _Adversarial:
     def __init__(self, sample: Sample, plan: Plan) -> None:
         self._sample, self._plan = sample, plan
         paper = Recipe.paper(pretrain_steps=plan.steps // 10)
-        self._recipe = paper if plan.recipe == "paper" else replace(Recipe(), decay_steps=plan.steps)
+        self._recipe = paper if plan.recipe == "paper" else Recipe.for_tables(decay_steps=plan.steps)
         self.inputs: Mapping[str, np.ndarray] = {name: sample.raw[name] for name in sample.inputs}
         self.takes_seeds = bool(self._recipe.noise)
         self.settings = {"name": plan.recipe, **asdict(self._recipe)}
