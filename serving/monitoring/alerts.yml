@@ -24,6 +24,14 @@ groups:
           summary: The {{ $labels.attack }} attack reads labels from the gradients.
           description: Strengthen the guard, and give the monitor a budget.
 
+      - alert: PartnerEmbeddingsLookCrafted
+        expr: increase(labelguard_crafted_batches_total[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The partner's embeddings look crafted to read labels.
+          description: Check the monitor's log, and prefer a guard with a proof.
+
       - alert: LeakMonitorSilent
         expr: time() - labelguard_last_report_timestamp_seconds > 900
         labels:
