@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import masking
 from tensorflow.python.eager import record
+from tensorflow.python.framework import kernels
 
 
 def under_xla() -> bool:
@@ -131,3 +132,8 @@ def running(owner: type, methods: Sequence[str]) -> dict[str, Any] | None:
                 return found
         frame = frame.f_back
     return None
+
+
+def kernels_of(op: str) -> list[Any]:
+    """The op's registered KernelDefs, also those for a device that is not present."""
+    return list(kernels.get_registered_kernels_for_op(op).kernel)

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_labelguard._compat import all_layers
 from tf_labelguard._errors import InputError
 from tf_labelguard._files import write_json
 from tf_labelguard.serving import _graph_check, _saved_model, _versions, _warm_up
@@ -22,10 +23,6 @@ from tf_labelguard.serving._signature import Inputs, model_inputs, named_outputs
 
 _CARD_FORMAT = 1
 Predict = Callable[[Mapping[str, Any]], dict[str, np.ndarray]]
-
-
-def all_layers(model: Any) -> list[Any]:
-    return list(model._flatten_layers())
 
 
 def export(

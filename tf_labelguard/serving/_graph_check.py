@@ -5,20 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import kernels  # No public function lists kernels.
+
+from tf_labelguard import _compat
 
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+_kernels = functools.cache(_compat.kernels_of)
 
 
 def _nodes(graph: Any) -> Iterator[Any]:
     yield from graph.node
     for function in graph.library.function:
         yield from function.node_def
-
-
-@functools.cache
-def _kernels(op: str) -> list[Any]:
-    return list(kernels.get_registered_kernels_for_op(op).kernel)
 
 
 def _needs_gpu(op: str) -> bool:

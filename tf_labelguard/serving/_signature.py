@@ -31,12 +31,7 @@ def model_inputs(model: keras.layers.Layer, examples: Any) -> Inputs:
     ):
         structure, declared, given = _match_graph(model, examples)
     elif hasattr(model, "declared_inputs"):
-        declared = dict(model.declared_inputs())
-        if not isinstance(examples, Mapping) and declared:
-            examples = dict(zip(declared, _as_list(examples, len(declared)), strict=False))
-        structure, given = _name_examples(examples)
-        if isinstance(structure, dict):
-            structure |= {name: name for name in declared}
+        structure, declared, given = _match_declared(model, examples)
     else:
         declared, (structure, given) = {}, _name_examples(examples)
     tensors = {name: _example_tensor(name, values) for name, values in given.items()}
@@ -91,6 +86,33 @@ def _name_examples(examples: Any) -> tuple[Any, dict[str, Any]]:
     return names[0] if len(names) == 1 else names, given
 
 
+def _signature_names(names: Sequence[str]) -> list[str]:
+    """The name that Keras makes up for an input differs from one process to the next."""
+    unnamed = any(name.startswith("keras_tensor") for name in names) or len(set(names)) < len(names)
+    return _numbered("input", len(names)) if unnamed else list(names)
+
+
+def _match_declared(model: keras.Model, examples: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """For a model with `declared_inputs`: its structure of names, its inputs and their examples."""
+    declared = {name: x for name, x in model.declared_inputs().items() if not keras.tree.is_nested(x)}
+    structure, given = _name_examples(examples)
+    if hasattr(model, "inputs_by_name"):  # It has its own rules for which array is which input.
+        example_of = model.inputs_by_name(structure)
+    elif isinstance(examples, Mapping) or not declared:
+        example_of = structure if isinstance(structure, dict) else {}
+    elif len(given) == len(declared):
+        example_of = dict(zip(declared, given, strict=True))
+    else:
+        raise ValueError(f"Give examples as a dict, with the inputs {list(declared)}.")
+    if declared and not isinstance(examples, Mapping):
+        renamed = dict(zip(example_of.values(), _signature_names(list(example_of)), strict=True))
+        given = {renamed[name]: values for name, values in given.items()}
+        structure = example_of = {name: renamed[example] for name, example in example_of.items()}
+    if isinstance(structure, dict):
+        structure = structure | {name: name for name in declared if name not in example_of}
+    return structure, {example_of.get(name, name): x for name, x in declared.items()}, given
+
+
 def _match_graph(model: keras.Model, examples: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """For a Functional or Sequential model: its structure of names, its inputs and their examples."""
     structure = model.inputs if isinstance(model, keras.Sequential) else model.input
@@ -103,8 +125,7 @@ def _match_graph(model: keras.Model, examples: Any) -> tuple[Any, dict[str, Any]
     if not has_keys and len(names) == len(by_name) == 1:
         names = list(by_name)
     elif not has_keys and not by_name.keys() & set(names):
-        unnamed = any(name.startswith("keras_tensor") for name in names) or len(set(names)) < len(names)
-        names = _numbered("input", len(names)) if unnamed else names
+        names = _signature_names(names)
 
     if by_name:
         nested = {path[0] for path in paths if len(path) > 1}
@@ -183,6 +204,9 @@ def named_outputs(model: keras.layers.Layer, outputs: Any) -> dict[str, Any]:
         return dict(zip(map(_joined, paths), tensors, strict=True))
     numbered = dict(zip(_numbered("output", len(tensors)), tensors, strict=True))
     names = list(getattr(model, "output_names", None) or ())
+    cut, inputs = getattr(model, "cut_specs", {}), getattr(model, "inputs", None) or ()
+    if inputs and len(cut) == len(tensors) and not any(x.name in cut for x in inputs):
+        names = list(cut)  # A partner's half: its outputs are named as the head's inputs.
     if len(tensors) == 1 or len(names) != len(tensors):
         return numbered
     return {name: x for name, x in zip(names, tensors, strict=True) if names.count(name) == 1} | numbered
