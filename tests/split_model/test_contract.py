@@ -69,7 +69,9 @@ def test_it_holds_its_limit_and_the_monitor_sees_what_the_tap_does(name):
     model = protected(name)
     sent, report = compile_and_fit(model, CANARIES, 1e-3)
     assert_within_limit(name, sent)
-    assert report.leaks["norm"].auc == pytest.approx(norm_leak(sent, CANARIES), abs=0.03)
+    lengths = np.linalg.norm(sent, axis=1).reshape(-1, BATCH)
+    by_batch = np.array([*map(roc_auc_score, CANARIES.reshape(-1, BATCH), lengths)]) - 0.5
+    assert abs(by_batch.mean()) - 0.02 < report.leaks["norm"].auc - 0.5 < abs(by_batch).mean() + 0.02
     assert model.guard.has_proof == lg.guards.parse(name).has_proof
     assert (model.privacy_statement().epsilon is not None) == model.guard.has_proof
 

@@ -20,8 +20,8 @@ from tf_labelguard.privacy.internal import PrivacyStatement, Task
 _ASSUMPTIONS = (
     "The features do not depend on the label. What they predict anyway is not hidden.",
     "Which examples exist, and their order and batches, do not depend on any label.",
-    "The partner's half and the shadow began from weights that these labels did not enter, and no setting "
-    "was tuned on true labels.",
+    "The partner's half and the shadow began from weights that these labels did not enter, and true "
+    "labels chose no setting and no stopping point.",
     "The partner sees neither the served head, nor its predictions or metrics, nor the key.",
     "A user with m examples spends m times as much.",
 )

@@ -85,7 +85,7 @@ class _Fenced(keras.callbacks.Callback):
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         super().__init__()
         self._callback, self._warned = callback, False
-        self._saw_labels = False
+        self._saw_labels = hasattr(callback, "steered_by_labels")  # The monitor sees them without the logs.
         for hook in _HOOKS:
             if _overrides(callback, hook) or _overrides(callback, hook.replace("train_batch", "batch")):
                 setattr(self, hook, self._fenced(getattr(callback, hook)))
