@@ -10,7 +10,6 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import tensorflow as tf
 from PIL import Image
 
 from tf_labelguard import tiprdc
@@ -32,17 +31,14 @@ def compare(
         "Encoder": codes,
     }
     shared["Hybrid"] = baselines.hybrid(codes, train)
-    leaks = {}
     for name, model in models.items():
         model.compile()
         model.fit(x[train], u[train], verbose=0, **fit)
         seeds = np.random.default_rng(0).integers(2**63, size=(len(x), 2))
         shared[name] = model.release()({"x": x, "noise_seed": seeds})["features"].numpy()
-        release = tf.function(model.release(), reduce_retracing=True)
-        leaks[name] = tiprdc.judge_release(release, x[train], u[train], x[test], u[test])["attacker_auc"]
     for name, z in shared.items():
         aucs = [max(tiprdc.judge(z[train], t[train], z[test], t[test]).values()) for t in (u, y)]
-        aucs[0], rebuilt = max(aucs[0], leaks.get(name, 0)), ""
+        rebuilt = ""
         if x.ndim == 4 and name.startswith(("Enc", "TIP")):
             rebuilt = f"{baselines.reconstruction_error(z, x, train, test):.2f}"
         print(f"| {name} | {aucs[0]:.3f} | {aucs[1]:.3f} | {rebuilt}")

@@ -1,7 +1,7 @@
 """Extractors on Adult, scored on adult.test by an attacker that shares no code with the product's judge.
 
 python benchmarks/extractors_adult.py RECIPE SEED...           # Hide sex, predict income.
-python benchmarks/extractors_adult.py RECIPE SEED... --race    # Hide race, predict occupation.
+python benchmarks/extractors_adult.py RECIPE SEED... --race    # Hide race, predict a senior job.
 python benchmarks/extractors_adult.py RECIPE SEED SEED --twice # Also two releases, with one seed or two.
 """
 
@@ -21,7 +21,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
 
 from tf_labelguard import tiprdc
-from tf_labelguard.tabular import class_labels
+from tf_labelguard.tabular import class_labels, raw_columns
 from tf_labelguard.tiprdc.internal import Job, Plan
 
 Records = dict[str, np.ndarray]
@@ -90,16 +90,16 @@ def twice(
 
 def main(recipe: str, seeds: list[int], race: bool, two_releases: bool, folder: Path) -> None:
     private, positive, task = ("race", "White", "occupation") if race else ("sex", "Male", "income")
+    wanted = ["Exec-managerial", "Prof-specialty"] if race else [">50K"]
     inputs = [name for name in TABLE.columns if name not in (private, task)]
     classes = {private: class_labels(TABLE, private, positive, "", "")}
     u, test_u = ((records[private] == positive).astype(int) for records in (PUBLIC, TEST))
-    y, test_y = (np.searchsorted(np.unique(PUBLIC[task]), records[task]) for records in (PUBLIC, TEST))
+    y, test_y = (np.isin(records[task], wanted).astype(int) for records in (PUBLIC, TEST))
+    task_classes = np.isin(raw_columns(TABLE, [task], np.arange(TABLE.rows))[task], wanted).astype(int)
     budget, releases = 0.9 if recipe == "paper" else 0.6, []
     for seed in seeds:
         plan = Plan(recipe, [budget], budget, max_leak=None, features=16, steps=3000, seed=seed)
-        stated = Job(TABLE, inputs, classes, class_labels(TABLE, task, None, "", ""), plan).publish_one(
-            folder
-        )
+        stated = Job(TABLE, inputs, classes, task_classes, plan).publish_one(folder)
         releases.append(release := load(stated["export"]))
         read_by = [auc(test_u, network(release, u, 40)), auc(test_u, trees(release, u, 4))]
         task_auc = max(auc(test_y, network(release, y, 3)), auc(test_y, trees(release, y, 1)))

@@ -42,6 +42,12 @@ def every_kind(mixed_precision):
     words = keras.layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=5)
     text = tiprdc.TIPRDC(*tiprdc.for_text(4, 5, scale=0.02))
     yield text.release(words), {"x": np.array(["a b", "", "c", "b b"], object), "noise_seed": seeds}
+    columns = {
+        "group": np.arange(80) % 2,
+        "town": np.array(["Åre", "b"] * 40, object),
+        "age": np.arange(80.0),
+    }
+    yield tiprdc.Transport.learn(columns, "group", steps=1), {**columns, "noise_seed": tiprdc.new_seeds(80)}
 
     model = dp_model(guard := lg.LabelDP(make_head(), epsilon=1, seed=0))
     yield model, [X, OWN, IDS]

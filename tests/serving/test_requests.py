@@ -195,6 +195,7 @@ def test_halves_of_different_runs_are_refused(tmp_path):
             assert error.value.code == Code.FAILED_PRECONDITION
 
 
+@pytest.mark.long
 def test_seeds_travel_as_text_and_an_unset_one_is_named(tmp_path):
     release, rows = table_release()
     serving.export(release, tmp_path, rows)

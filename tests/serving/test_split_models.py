@@ -69,6 +69,13 @@ def test_the_shareable_model_holds_no_weight_of_the_head(model, tmp_path):
     assert model.head.get_weights()[0].tobytes() not in stored
 
 
+def test_an_unnamed_input_may_come_under_any_key_beside_the_ids(tmp_path):
+    halves = (keras.Sequential([keras.Input([2]), layers.Dense(width)]) for width in (2, 1))
+    split = lg.SplitModel(*halves, ids="id", key_file=tmp_path / "key")
+    path = serving.export(split, tmp_path / "model", {"x": READ["site"], "id": [7]})
+    assert (list(card(path)["inputs"]), card(path)["unread_inputs"]) == (["x"], ["id"])
+
+
 def test_unnamed_and_subclassed_halves(tmp_path):
     class Partner(keras.Model):
         def call(self, x):

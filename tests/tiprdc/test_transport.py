@@ -91,6 +91,7 @@ def test_codes_are_the_same_in_training_and_in_the_graph():
     assert len(np.unique(coded["gain"])) == 16 and not codings["id"].levels
 
 
+@pytest.mark.long
 def test_it_is_saved_and_exported_with_its_noise(model, tmp_path):
     model.save(tmp_path / "model.keras")
     np.testing.assert_array_equal(

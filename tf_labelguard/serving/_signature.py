@@ -96,21 +96,16 @@ def _match_declared(model: keras.Model, examples: Any) -> tuple[Any, dict[str, A
     """For a model with `declared_inputs`: its structure of names, its inputs and their examples."""
     declared = {name: x for name, x in model.declared_inputs().items() if not keras.tree.is_nested(x)}
     structure, given = _name_examples(examples)
-    if hasattr(model, "inputs_by_name"):  # It has its own rules for which array is which input.
-        example_of = model.inputs_by_name(structure)
-    elif isinstance(examples, Mapping) or not declared:
-        example_of = structure if isinstance(structure, dict) else {}
-    elif len(given) == len(declared):
-        example_of = dict(zip(declared, given, strict=True))
-    else:
+    if isinstance(examples, Mapping) or not declared:
+        return structure, {name: x for name, x in declared.items() if name in given}, given
+    if len(given) != len(declared):
         raise ValueError(f"Give examples as a dict, with the inputs {list(declared)}.")
-    if declared and not isinstance(examples, Mapping):
-        renamed = dict(zip(example_of.values(), _signature_names(list(example_of)), strict=True))
-        given = {renamed[name]: values for name, values in given.items()}
-        structure = example_of = {name: renamed[example] for name, example in example_of.items()}
-    if isinstance(structure, dict):
-        structure = structure | {name: name for name in declared if name not in example_of}
-    return structure, {example_of.get(name, name): x for name, x in declared.items()}, given
+    names = _signature_names(list(declared))
+    return (
+        dict(zip(declared, names, strict=True)),
+        dict(zip(names, declared.values(), strict=True)),
+        dict(zip(names, given.values(), strict=True)),
+    )
 
 
 def _match_graph(model: keras.Model, examples: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
