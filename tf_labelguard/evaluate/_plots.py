@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -47,7 +48,7 @@ def _canvas(narrow: bool, height: float) -> tuple[Figure, Axes]:
 
 def _legend(figure: Figure, narrow: bool) -> None:
     if figure.axes[0].get_legend_handles_labels()[0]:
-        place = "outside lower center" if narrow else "outside right center"
+        place: Any = "outside lower center" if narrow else "outside right center"
         figure.legend(loc=place, ncols=1 + narrow, frameon=False, fontsize=9, handlelength=3)
 
 

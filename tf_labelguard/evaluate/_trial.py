@@ -47,7 +47,7 @@ class Experiment:
             canary_leaks = canary_watch.leaks(canaries=True)
             if self.task.own:
                 feature_leaks |= canary_watch.label_leak_through_features(self.task.labels)
-            if not model.guard.has_proof:  # A proof holds for any embeddings.
+            if not (model.guard.has_proof or spec.yardstick):  # A proof holds for any embeddings.
                 guard = seeded_guard(spec, self.seed, self.guard_options)
                 canary_leaks |= crafted_leaks(
                     self.blueprint, guard, self.split, self.settings.batch_size, self.seed
