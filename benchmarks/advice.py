@@ -14,7 +14,7 @@ results = []
 for seed in range(20):
     task = public_data.conversions(40_000, seed)
     settings = internal.plan(
-        task, internal.Settings(2, 1024, (seed,), max_leak=0.75, attacked_rows=8000), None
+        task, internal.Settings(1, 1024, (seed,), max_leak=0.75, attacked_rows=4000), None
     )
     specs = internal.parse_guards(GUARDS)
     results.append(internal.run_comparison(lg.reference.WideAndDeep(), task, specs, settings, source=""))

@@ -13,23 +13,22 @@ from tf_labelguard.evaluate import _plots, internal
 from tf_labelguard.reference import WideAndDeep
 
 MEASURED = ["none", "frozen", "max-norm", "sum-kl:0.16"]
-# The further guards, the groups for pooled labels, the epochs, the batch size and the number of seeds.
+# The further guards, the groups for pooled labels, the epochs and the batch size.
 PLANS = {
     "movielens": (
         ["sum-kl-paper:0.16", "label-dp:1", "label-dp:2", "pooled:0.758"],
         ["userId", "movieId"],
         6,
         1024,
-        3,
     ),
-    "bank": (["label-dp:1"], [], 6, 1024, 1),
-    "rare": (["label-dp:1", "label-dp:4", "pooled:0.758"], ["campaign", "site"], 2, 2048, 1),
+    "bank": (["label-dp:1"], [], 6, 1024),
+    "rare": (["label-dp:1", "label-dp:4", "pooled:0.758"], ["campaign", "site"], 2, 2048),
 }
 
 name = sys.argv[1]
-further, groups, epochs, batch_size, seeds = PLANS[name]
+further, groups, epochs, batch_size = PLANS[name]
 task = internal.with_roles(getattr(public_data, name)(), (), groups)
-wanted = internal.Settings(epochs, batch_size, tuple(range(seeds)), max_leak=0.75, attacked_rows=30_000)
+wanted = internal.Settings(epochs, batch_size, (0,), max_leak=0.75, attacked_rows=30_000)
 specs = internal.parse_guards([*MEASURED, *further])
 result = internal.run_comparison(WideAndDeep(), task, specs, internal.plan(task, wanted, None), source=name)
 for folder in map(Path, sys.argv[2:]):

@@ -8,7 +8,7 @@ import public_data
 
 from tf_labelguard import guards
 from tf_labelguard.evaluate import Task
-from tf_labelguard.evaluate._results import Figure, Settings, Utility
+from tf_labelguard.evaluate._results import Settings, Utility
 from tf_labelguard.evaluate.training import Watch, train
 from tf_labelguard.reference import Recipe, WideAndDeep
 
@@ -55,11 +55,10 @@ def shadow() -> None:
         table, "income", positive=">50K", partner=["workclass", "fnlwgt", "race", "native-country"]
     )
     for name, read in (("the cut alone", []), ("all our columns", task.own)):
-        utilities = [run(replace(task, shadow=read), "label-dp:1", Recipe(), seed) for seed in range(3)]
-        served, shared = (
-            Figure.of(getattr(each, field) for each in utilities) for field in ("test_auc", "shareable_auc")
+        utility = run(replace(task, shadow=read), "label-dp:1", Recipe())
+        print(
+            f"The shadow reads {name}: served {utility.test_auc:.3f}, shareable {utility.shareable_auc:.3f}"
         )
-        print(f"The shadow reads {name}: served {served.text()}, shareable {shared.text()}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -94,6 +95,11 @@ def test_few_positives_get_their_canaries_in_a_run_of_their_own(log, tmp_path, c
     assert runs["label-dp:1"]["test_auc"] == pytest.approx(plain["test_auc"], abs=1e-6)
     assert runs["label-dp:1"]["trials"][0]["canary_leaks"]["informed"]["positives"] > 300
     assert (document["recommended"], runs["label-dp:1"]["judgement"]["basis"]) == ("label-dp:1", "proof")
+
+
+def test_an_amount_is_pooled_by_its_deciles(log):
+    tokens = replace(Task.of(read_table(log), "click"), groups=["theirs", "mine"]).group_tokens()
+    assert [len(np.unique(column)) for column in tokens.T] == [20, 10]
 
 
 def test_pooled_labels_learn_within_their_proof(log, tmp_path):

@@ -8,6 +8,8 @@ import numpy as np
 from tf_labelguard._errors import InputError
 from tf_labelguard.tabular import Table, binary_labels, split_rows, time_order
 
+_MOST_UNBINNED_VALUES = 32
+
 
 @dataclass(frozen=True)
 class Split:
@@ -69,9 +71,18 @@ class Task:
         return cls(table, labels, theirs, own, time_order(table, time) if time else None, label=label)
 
     def group_tokens(self) -> np.ndarray | None:
-        """A number for each row's value, in each of `groups`."""
-        tokens = [np.unique(self.table.columns[name].values, return_inverse=True)[1] for name in self.groups]
-        return np.stack(tokens, axis=1) if tokens else None
+        """A column for each of `groups`. Amounts with many values are cut into their deciles."""
+        tokens = []
+        for name in self.groups:
+            column, fed = self.table.columns[name], self.arrays.get(name)
+            if fed is not None and fed.dtype.kind in "iu":
+                tokens.append(fed.reshape(-1))
+            elif column.kind == "categorical" or column.distinct <= _MOST_UNBINNED_VALUES:
+                tokens.append(np.unique(column.values, return_inverse=True)[1])
+            else:
+                deciles = np.nanquantile(column.values, np.arange(1, 10) / 10)
+                tokens.append(np.where(column.missing, -1, np.searchsorted(deciles, column.values)))
+        return np.stack([column.astype(np.int64) for column in tokens], axis=1) if tokens else None
 
     def split(self, seed: int) -> Split:
         """70% of the rows train, 10% validate and 20% test: the latest if there is a time, else at random."""
