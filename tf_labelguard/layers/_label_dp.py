@@ -174,7 +174,8 @@ class LabelDP(ShadowGuard):
     def spent_epsilon(self) -> float:
         """The total so far for the most exposed example, over all runs and models that use the key."""
         self._source.exchange()
-        return self._source.spent()
+        self._source.spent()
+        return self.accountant.account.total().stated_epsilon
 
     def new_pass(self) -> None:
         """Without IDs, call this before each pass of a custom loop. Otherwise every step counts as a pass."""

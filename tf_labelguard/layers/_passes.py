@@ -68,7 +68,8 @@ class PassWatch(FitWatch):
 
     def end_epoch(self) -> dict[str, float]:
         self._guard.check()
-        return {"epsilon": self._accountant.settle()}
+        self._accountant.settle()
+        return {"epsilon": self._accountant.account.total().stated_epsilon}
 
     def close(self) -> None:
         self._accountant.also_record_in(None)
