@@ -154,6 +154,14 @@ def test_a_partner_cannot_trade_a_begun_run_for_fresh_noise(tmp_path):
         Partner(active, match="partner", declined_run=partner.plan.run)
 
 
+def test_matching_begins_again_after_a_restart(tmp_path):
+    with Active(tmp_path, match="partner") as active:
+        Partner(active, match="partner").finish()
+        active.result()
+    with Active(tmp_path, match="partner") as active, pytest.raises(InputError, match="Greet it again"):
+        Partner(active, match="partner", matched_run="0123456789abcdef")  # Yesterday's run is not the answer.
+
+
 def test_the_partners_ids_are_checked(tmp_path):
     def send(plan, numbers, index=0):
         offer = np.array(numbers, "<u8").tobytes()

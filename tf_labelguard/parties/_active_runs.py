@@ -268,6 +268,10 @@ class ActiveRun:
             raise _protocol.Refusal("Send the groups' tokens first.")
         return self._answerer or self._open()[1]
 
+    def get_ready(self) -> None:
+        if self._answerer and not self.is_finished:
+            self._answerer.get_ready()
+
     def publish(self, out: Path) -> dict[str, Any]:
         """Exports a finished run, unless that has been done, and leaves the model at its last weights."""
         assert self.result is not None

@@ -1,5 +1,6 @@
 """The active party's rules: each step is answered once, and the answer is on disk before it leaves."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ class Answerer:
     ) -> None:
         self._learner, self._cut, self._batches, self._record = learner, cut, batches, record
         self._checkpoint_every, self._on_tested = checkpoint_every, on_tested
+        self._train_batch = functools.lru_cache(1)(batches.train)
         self._scores: dict[int, Scores] = {}
         for step in range(
             record.first, record.next_step
@@ -44,7 +46,7 @@ class Answerer:
             return self._repeat(request)
         if request.step > step or step == steps:
             raise Refusal(f"Step {request.step} is out of turn: {step} of {steps} are done.")
-        batch = self._batches.train(step)
+        batch = self._train_batch(step)
         cut = self._cut.unpack(request.embedding, len(batch.labels))
         if step % self._checkpoint_every == 0 and step > self._record.first:
             self._record.save_checkpoint(self._learner.state())
@@ -52,6 +54,13 @@ class Answerer:
         gradient: bytes = reply.SerializeToString()
         self._record.add(Answered(request.embedding.SerializeToString(), gradient))
         return gradient
+
+    def get_ready(self) -> None:
+        """Does what it can of the next step while the partner works."""
+        self._learner.watch()
+        step, steps = self.progress
+        if step < steps:
+            self._train_batch(step)
 
     def evaluate(self, request: Any) -> None:
         (step, steps), count = self.progress, self._batches.schedule.test_batches

@@ -50,13 +50,13 @@ class Host:
             self._check_greeting(request)
         if self.run and request.declined_run == self.run.id:
             self._let_go(self.run)
-        if self.run:
+        if self.run and request.matched_run in ("", self.run.id):
             _protocol.require_version(request, self.run.protocol)
             if list(request.groups) != list(self.run.settings.groups) and not self.run.is_finished:
                 raise Disagreement(
                     "This run began with other `groups`. Name those, or give a new `run_name`."
                 )
-        elif request.matched_run:
+        elif request.matched_run:  # After a restart there is no such matching, and the partner begins again.
             self.run = self._end_matching(request)
         elif self._terms.match == "exact":
             self.run = self._runs.begin(secrets.token_hex(8), request.protocol, self._ids, request.groups)

@@ -109,7 +109,7 @@ class Learner:
     def __init__(self, half: Half, cut: Cut, terms: Terms, key_file: Path, *, is_released: bool) -> None:
         self.half, self._looks = half, terms.looks
         self._monitor = LeakageMonitor(every=20, window=terms.watched_rows)
-        options: dict[str, Any] = {"optimizer": terms.optimizer, "monitor": self._monitor, "unguarded": True}
+        options: dict[str, Any] = {"optimizer": terms.optimizer, "unguarded": True}
         secret: dict[str, Any] = {"key_file": key_file} if terms.seed is None else {"seed": terms.seed}
         if isinstance(terms.guard, SplitModel):
             if terms.has_proof:
@@ -125,6 +125,8 @@ class Learner:
             layout: dict[str, Any] = {"cut_tensors": len(cut.tensors), "shadow_inputs": half.shadow_inputs}
             guard = guards.make(terms.guard, {**secret, "first_label_stands": True})
             self._party = ActiveParty(half.model, guard=guard, **layout, **options)
+        self._monitor.attach(self._party.guard)
+        self._is_watched = True
         self.shareable: Half | None = None
         if (shadow := self._party.shareable_head) is not None and not is_released:
             self.shareable = dataclasses.replace(
@@ -146,6 +148,8 @@ class Learner:
 
     def learn(self, cut: Sequence[np.ndarray], batch: Batch) -> list[np.ndarray | None]:
         """The guarded gradient of each tensor, and None for a mask."""
+        self.watch()
+        self._is_watched = False
         gradients = self._party.train_step(
             self.half.cut_in_structure(cut),
             batch.labels[:, None],
@@ -155,6 +159,12 @@ class Learner:
             groups=batch.groups,
         )
         return list(keras.tree.flatten(gradients))
+
+    def watch(self) -> None:
+        """Lets the monitor see the last step. Its attacks can run while the partner works."""
+        if not self._is_watched:
+            self._is_watched = True
+            self._monitor.step()
 
     def score(self, cut: Sequence[np.ndarray], batch: Batch) -> Scores:
         features = [batch.inputs[name] for name in self.half.names]
@@ -186,6 +196,7 @@ class Learner:
 
     def leaks(self) -> Mapping[str, Leak]:
         """What the monitor found on the last rows that this process trained on."""
+        self.watch()
         report = self._monitor.flush()
         self._monitor.detach()
         return report.leaks if report else {}

@@ -146,6 +146,7 @@ class _Conversation:
         while not host.is_confirmed and time.monotonic() - heard_at < self._patience():
             if host.run and (progress := (host.run.next_step, host.run.steps)) != shown:
                 on_step(*(shown := progress))
+                host.run.get_ready()
             outcome = self._listener.answer_next(answers, _POLL_SECONDS)
             if outcome is True:
                 heard_at = time.monotonic()
