@@ -88,6 +88,7 @@ def test_only_the_partner_chooses_its_groups(tmp_path, ours, theirs, message):
         Partner(active, groups=theirs)
 
 
+@pytest.mark.long
 def test_the_commands_learn_from_pooled_labels(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)

@@ -61,6 +61,7 @@ def test_a_released_run_resumes_and_finishes(unpack, capsys, name):
         assert new["log_loss"] == pytest.approx(old["log_loss"], abs=1e-4)
 
 
+@pytest.mark.long
 def test_a_warm_start_goes_on_from_a_released_run_and_counts_its_epsilon(unpack, no_exports):
     options = unpack("label_dp")
     assert run_both(options) == (0, 0)
@@ -68,6 +69,7 @@ def test_a_warm_start_goes_on_from_a_released_run_and_counts_its_epsilon(unpack,
     assert results()[0]["privacy"]["epsilon"] == 2
 
 
+@pytest.mark.long
 def test_a_released_run_that_is_not_resumed_still_counts(unpack, no_exports, capsys):
     assert run_both([*unpack("label_dp"), "--epochs=1"]) == (0, 0)
     assert "is not resumed" in capsys.readouterr().err

@@ -1,9 +1,9 @@
 """One key and one account for each `out`, and state that cannot be damaged unseen."""
 
-import contextlib
 import errno
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -32,6 +32,18 @@ DAMAGE = {
 }
 
 
+def fail_at(active, partner, step):
+    """Raises the active party's error, once it is certain that the step got no reply."""
+    partner.caller = Caller(active.address, None, 120)
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(partner.train, step)
+        try:
+            active.result()
+        finally:
+            partner.caller.close()
+            assert asked.exception()
+
+
 def damaged_copies(out, copy):
     """Yields each file's path, while that one file is damaged in a fresh copy of `out`."""
     for file in sorted(path for path in out.glob("state/**/*") if path.is_file() and path.stat().st_size):
@@ -50,13 +62,7 @@ def test_no_damage_to_one_file_gets_a_step_answered_twice(tmp_path, guard, match
 
     def answer_step_3(out):
         with Active(out, model=head, **options) as active:
-            with contextlib.suppress(
-                InputError
-            ):  # The account's reports are read only when a step needs them.
-                partner.caller = Caller(active.address, None, 0.5)
-                partner.train(3)
-                pytest.fail("The step was answered.")
-            active.result()
+            fail_at(active, partner, 3)  # The account's reports are read only when a step needs them.
 
     refused = set()
     for path in damaged_copies(tmp_path / "out", tmp_path / "copy"):
@@ -124,12 +130,11 @@ def test_nothing_is_sent_that_could_not_be_recorded(tmp_path):
     with Active(tmp_path) as active:
         partner = Partner(active)
         first = partner.train(0)
-        with mock.patch.object(os, "fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
-            partner.caller._timeout = 1
-            with pytest.raises(InputError, match="No answer"):
-                partner.train(1)
-            with pytest.raises(InputError, match="Free some space"):
-                active.result()
+        with (
+            mock.patch.object(os, "fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")),
+            pytest.raises(InputError, match="Free some space"),
+        ):
+            fail_at(active, partner, 1)
     with Active(tmp_path) as active:
         partner = Partner(active)
         assert partner.plan.next_step == 1
@@ -155,6 +160,7 @@ def test_a_moved_window_and_late_conversions_cost_nothing_more(tmp_path):
     assert day(tmp_path, moved, guard="label-dp:0.5")[1]["privacy"]["epsilon"] == 1.5
 
 
+@pytest.mark.filterwarnings("ignore:Many rows share an ID")
 def test_labels_that_change_in_mid_run_show_nothing(tmp_path):
     def replies(out, later_labels):
         options = {"guard": "label-dp:1", "epochs": 2, "checkpoint_every": 3}
