@@ -111,8 +111,16 @@ class Ledger:
         self._verified = False
 
     def _make_room(self, more: int) -> None:
-        if (slots := slots_for(self.count + more)) > len(self._table):
+        if (slots := slots_for(self.count + more)) <= len(self._table):
+            return
+        if self._file is None:  # No file could make up for a move that was interrupted.
             self._table = self.table_of(slots)
+            return
+        # The old table is freed as the new one fills, so that the two are never in memory together.
+        old, self._table = self._table, np.zeros(slots, np.int64)
+        for start in reversed(range(0, len(old), _CHUNK)):
+            _core.keep_first_reports(self._table, old[start:][old[start:] != 0], self.report_bits)
+            old.resize(start, refcheck=False)
 
     def _insert(self, entries: np.ndarray, source: Mirror | None = None) -> np.ndarray:
         """Returns the new entries, and replaces the others in `entries` by their first."""
