@@ -12,14 +12,14 @@ from tf_labelguard.reference import Recipe, WideAndDeep
 
 SETTINGS = Settings(epochs=1, batch_size=1024, seeds=(0,))
 
-for name in sys.argv[1:] or ("bank", "movielens"):
+for name in sys.argv[1:] or ("bank",):
     task = getattr(public_data, name)()
     split = with_canaries(task.split(0), CanaryPlan(0.2), 0)
-    for width in (8, 32, 128, 512):
-        for floor in sorted({0, 16, 64, max(width, 64), max(2 * width, 64)}):
+    for width in (32, 512):
+        for floor in (0, 64, None):
             watch = Watch(split, SETTINGS, 0, ["residual", "probe", "informed"])
             blueprint = WideAndDeep(Recipe(width=width - 1)).blueprint(task, split)  # The wide part adds one.
             options = {"watch": watch, "guard_options": {"noise_floor": floor}}
             utility = train(blueprint, split, guards.parse("sum-kl"), SETTINGS, 0, **options).utility
             leaks = " ".join(f"{n} {leak.auc:.2f}" for n, leak in watch.leaks(canaries=True).items())
-            print(f"{name} width {width} floor {floor:g}: {leaks} validation {utility.validation_auc:.3f}")
+            print(f"{name} width {width} floor {floor}: {leaks} validation {utility.validation_auc:.3f}")

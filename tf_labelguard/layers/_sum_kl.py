@@ -11,8 +11,8 @@ from tf_labelguard.ops.internal import Guarded, SumKLSettings, class_memory_size
 from tf_labelguard.privacy.internal import PrivacyStatement
 
 _NOISE_LEVEL = (
-    "The noise level comes from the batch. A partner who silences every row but one reads that row's label "
-    "from it."
+    "The noise level comes from the batch. A partner who makes every row but one predictable can read that "
+    "row's label from it."
 )
 _NOT_CLIPPED = (
     "The partner sends honest embeddings. With noise_floor given no row is clipped, so crafted embeddings "

@@ -1,0 +1,129 @@
+"""What sumKL leaks to the strongest attackers: `leaks.py [honest|crafted|cost|level]...`.
+
+It compares the default with a floor of twice the cut's width, which clips nothing.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import public_data
+
+import tf_labelguard as lg
+from tf_labelguard import attacks, guards
+from tf_labelguard.attacks.internal import measure
+from tf_labelguard.evaluate import Task
+from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
+from tf_labelguard.evaluate.internal import Settings
+from tf_labelguard.evaluate.training import train
+from tf_labelguard.reference import WideAndDeep
+
+FLOORS = (258, None)
+SETTINGS = Settings(epochs=6, batch_size=1024, seeds=(0,))
+NAMES = ["spectral", "jacobian", "informed", "accumulated", "accumulated_jacobian", "accumulated_informed"]
+
+
+def adult() -> Task:
+    partner = ["workclass", "fnlwgt", "race", "native-country"]
+    return Task.of(public_data.adult(), "income", positive=">50K", partner=partner)
+
+
+class EveryBatch:
+    """Gives the attacks every row of every step."""
+
+    def __init__(self, split: Any) -> None:
+        self.split, self.suite = split, attacks.AttackSuite(NAMES)
+
+    def observe(self, rows: np.ndarray, traffic: Any) -> None:
+        arrays = traffic._asdict()
+        known = {"ids": rows, "canaries": self.split.canaries[rows]}
+        self.suite.observe(attacks.Batch(arrays.pop("sent"), self.split.labels[rows], **arrays, **known))
+
+    def end_epoch(self) -> None:
+        pass
+
+
+def honest() -> None:
+    for name, task in (("movielens", public_data.movielens()), ("adult", adult())):
+        split = with_canaries(task.split(0), CanaryPlan(0.1), 0)
+        blueprint = WideAndDeep().blueprint(task, split)
+        for floor in FLOORS:
+            watch = EveryBatch(split)
+            options = {"watch": watch, "guard_options": {"noise_floor": floor}}
+            utility = train(blueprint, split, guards.parse("sum-kl"), SETTINGS, 0, **options).utility
+            print(f"{name}, floor {floor}: test AUC {utility.test_auc:.3f}")
+            for attack, leak in watch.suite.results(canaries=True).items():
+                print(
+                    f"  {attack}: {leak.auc:.3f} ± {leak.standard_error:.3f}, "
+                    f"{leak.tpr_at_1pct_fpr:.1%} at 1%, epsilon over {leak.epsilon_lower:.1f}"
+                )
+
+
+def cost() -> None:
+    task = public_data.movielens()
+    split = task.split(0)
+    blueprint = WideAndDeep().blueprint(task, split)
+
+    def test_auc(guard: str, **options: Any) -> float:
+        return train(
+            blueprint, split, guards.parse(guard), SETTINGS, 0, guard_options=options
+        ).utility.test_auc
+
+    best, frozen = test_auc("none"), test_auc("frozen")
+    print(f"none {best:.3f}, frozen {frozen:.3f}")
+    for floor in FLOORS:
+        guarded = test_auc("sum-kl", noise_floor=floor)
+        print(f"floor {floor}: {guarded:.3f}, {(guarded - frozen) / (best - frozen):.0%} of the gain")
+
+
+def crafted_run(blueprint: Any, split: Any, attack: str, floor: int | None, seed: int) -> attacks.Leak | None:
+    """One epoch from the start. The partner trains its half on the rows that it sent honestly."""
+    keras.utils.set_random_seed(seed)
+    model = blueprint.assemble(guard="sum-kl", noise_floor=floor, seed=seed)
+    active, passive = lg.ActiveParty(model), lg.PassiveParty(model.partner)
+
+    def batches() -> Iterator[tuple[np.ndarray, ...]]:
+        order = np.random.default_rng(seed).permutation(split.train)
+        for rows in order[: len(order) // 1024 * 1024].reshape(-1, 1024):
+            embeddings = passive.embed([array[rows] for array in blueprint.inputs])
+            yield embeddings, split.labels[rows], embeddings
+
+    def send(embeddings: np.ndarray, labels: np.ndarray, honest_embeddings: np.ndarray) -> np.ndarray:
+        gradient = active.train_step(embeddings, labels)
+        passive.apply(gradient * (embeddings == honest_embeddings).all(axis=1, keepdims=True))
+        return gradient
+
+    return attacks.crafted_leak(attack, send, batches(), seed=seed)
+
+
+def crafted() -> None:
+    task = public_data.movielens()
+    split = task.split(0)
+    blueprint = WideAndDeep().blueprint(task, split)
+    for attack in attacks.CRAFTED_ATTACKS:
+        for floor in FLOORS:
+            leaks = [crafted_run(blueprint, split, attack, floor, seed) for seed in range(2)]
+            figures = ", ".join(f"{leak.auc:.3f} ± {leak.standard_error:.3f}" for leak in leaks if leak)
+            print(f"{attack}, floor {floor}: {figures}")
+
+
+def level() -> None:
+    """One row a batch has a saturated prediction, and the partner reads its label from the noise's size."""
+    rng = np.random.default_rng(0)
+    for name, others in (("alike", 1.0), ("silent", 0.0)):
+        sizes, truth = [], []
+        for _ in range(400):
+            labels = rng.random(1024) < 0.2
+            gradients = others * (0.2 - labels)[:, None] * rng.normal(1, 0.3, (1024, 32))
+            gradients[0] = 1000 * (1e-6 - labels[0]) * rng.normal(size=32)
+            sizes.append(np.linalg.norm(lg.ops.sum_kl_noise(gradients, labels)))
+            truth.append(labels[0])
+        leak = measure(np.array(sizes), np.array(truth))
+        print(f"other rows {name}: AUC {leak.auc:.2f}")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("honest", "crafted", "cost", "level"):
+        {"honest": honest, "crafted": crafted, "cost": cost, "level": level}[part]()
