@@ -81,7 +81,7 @@ class Advice:
         none, judgement = self._named("none"), self.judgements[best.spec.text]
         against = f" against {none.utility('test_auc').mean:.3f} unguarded" if none else ""
         if judgement.proven:
-            leak = f"By its proof, no attack on the gradients reads above {judgement.bound:.3f}"
+            leak = f"By its proof, labels that no feature predicts leak at most {judgement.bound:.3f}"
         elif best.proven_auc is not None and not judgement.proof_broken:
             leak = f"Its proof covers the labels, and our own features leak at most {judgement.bound:.3f}"
         else:
@@ -147,7 +147,7 @@ def _miscalibrated(runs: Sequence[Run]) -> Iterator[str]:
     if found:
         yield (
             f"Calibration is poor: the mean prediction over the true rate is {', '.join(found)}. "
-            "Recalibrate before using the probabilities, or start the last bias at the rate's log-odds."
+            "Recalibrate before using the probabilities."
         )
 
 

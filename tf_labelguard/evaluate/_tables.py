@@ -67,12 +67,12 @@ def summary(findings: Findings) -> TextTable:
 
     columns: dict[str, Callable[[Run], str]] = {
         "test\nAUC": lambda run: mean(run.utility("test_auc"), ".3f"),
-        "shareable\nAUC": lambda run: mean(run.shareable_auc(), ".3f"),
-        "gain\nkept": lambda run: mean(findings.gain_kept(run), ".0%"),
-        "calib-\nration": lambda run: mean(run.utility("calibration"), ".2f"),
         "worst\nattack": on_true_labels,
         "leak\nat most": bound,
         "limit": status,
+        "shareable\nAUC": lambda run: mean(run.shareable_auc(), ".3f"),
+        "gain\nkept": lambda run: mean(findings.gain_kept(run), ".0%"),
+        "calib-\nration": lambda run: mean(run.utility("calibration"), ".2f"),
     }
     return _by_guard("", findings, columns, "A leak of AUC 0.5 is chance, and 1 is every label.")
 
