@@ -71,6 +71,17 @@ def test_older_weights_and_an_interrupted_fit_refund_nothing(bare, tmp_path):
         assert guard.spent_epsilon == spent
 
 
+def test_an_older_file_refunds_nothing_in_this_process_and_warns_in_another(tmp_path, monkeypatch):
+    model, _ = without_ids(False)
+    model.train_on_batch(X, Y)
+    model.save(tmp_path / "old.keras")
+    model.train_on_batch(X, Y)
+    assert fit(keras.saving.load_model(tmp_path / "old.keras"), X, Y).history["epsilon"] == [3]
+    monkeypatch.setattr("tf_labelguard.privacy._accountant._lineages", {})
+    with pytest.warns(RuntimeWarning, match="after they were saved are not counted"):
+        fit(keras.saving.load_model(tmp_path / "old.keras"), X, Y)
+
+
 @both_ways
 def test_a_restart_from_a_backup_counts_the_lost_tries(bare, tmp_path):
     for tries in (1, 2, 3):

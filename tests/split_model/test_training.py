@@ -1,5 +1,7 @@
 """A protected model under each way of training that Keras offers."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -261,6 +263,18 @@ def test_two_subclassed_halves(tmp_path):
         keras.saving.load_model(tmp_path / "model.keras")(features), model(features)
     )
     assert model.shareable()({"item": features["item"]}).shape == (2 * BATCH, 1)
+
+
+def test_eager_steps_on_arrays_with_numpy_text_as_ids():
+    model = protected(din)
+    model.compile("adam", LOSS, run_eagerly=True)
+    features = {**FEATURES, "example_id": FEATURES["example_id"].astype(str)}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(destroy the mask|expected structure)")
+        model.train_on_batch(features, BOUGHT)
+        fit(model, features, BOUGHT, validation_data=(features, BOUGHT))
+        model.shareable()({name: FEATURES[name] for name in model.partner_inputs})
+    assert model.privacy_statement().examples_by_look == (len(BOUGHT),)
 
 
 def test_a_sequential_model_on_a_plain_array():

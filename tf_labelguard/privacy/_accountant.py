@@ -4,6 +4,8 @@ The weights hold a copy of the total, so that a checkpoint carries it to another
 weights lowers nothing, since the highest total is also held where no checkpoint reaches.
 """
 
+import secrets
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,9 +18,12 @@ from tf_labelguard.privacy import _ledger_format_1
 from tf_labelguard.privacy._account import Account, over_cap, within
 from tf_labelguard.privacy._keyring import OTHER_KEY
 
-# The slots of `state`: the latest keyed setting, whether any draw was made, and the key's fingerprint.
-# Its other two slots keep the shape of stored models.
-SETTING, TRAINED, KEY = 0, 1, 3
+# The slots of `state`: the latest keyed setting, whether any draw was made, the number of the model's
+# lineage, and the key's fingerprint. A fifth keeps the shape of stored models.
+SETTING, TRAINED, LINEAGE, KEY = 0, 1, 2, 3
+_LEAST_LINEAGE = 2**8  # Format 1 kept a small counter in that slot.
+# With no key, the highest totals of all models in this process that were loaded from one another's weights.
+_lineages: dict[int, set[Cell]] = {}
 _NO_PASS, _UNPAID, _PAID = 0, 1, 2
 
 
@@ -48,6 +53,7 @@ class _Unsaved:
     meters: PerReplica = field(default_factory=PerReplica)  # Each is (highest total, state of the pass).
     pass_state: int = _NO_PASS
     second_record: Account | None = None
+    lineage: int | None = None
 
 
 class Accountant(keras.layers.Layer):
@@ -81,6 +87,23 @@ class Accountant(keras.layers.Layer):
                 account.note(assumption)
         self.settle()
 
+    def follow_lineage(self) -> None:
+        """For a model with no key: counts what older copies of it have spent since they were saved."""
+        self._meter()
+        state = read(self.state)
+        if state[TRAINED] and int(state[LINEAGE]) not in _lineages:
+            warnings.warn(
+                "This model has no key, so its epsilon goes on from what its saved weights hold. Steps that "
+                "were taken after they were saved are not counted. Train with ids= and key_file=.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if state[LINEAGE] < _LEAST_LINEAGE:
+            state[LINEAGE] = self._unsaved.lineage or _LEAST_LINEAGE + secrets.randbits(62)
+            write(self.state, state)
+        self._unsaved.lineage = lineage = int(state[LINEAGE])
+        _lineages.setdefault(lineage, set()).update(highest for highest, _ in self._unsaved.meters.values())
+
     def also_record_in(self, account: Account | None) -> None:
         """Keeps the total in a second place too, which a restart can find."""
         self._unsaved.second_record = account
@@ -90,7 +113,8 @@ class Accountant(keras.layers.Layer):
         """Brings the account and the weights to the higher of their totals, and returns it."""
         state, meters = read(self.state), self._unsaved.meters.values()
         with tf.init_scope():
-            held = max([float(read(self.total)), *(float(highest.read()) for highest, _ in meters)])
+            cells = [*(highest for highest, _ in meters), *_lineages.get(int(state[LINEAGE]), ())]
+            held = max([float(read(self.total)), *(float(cell.read()) for cell in cells)])
             if held:
                 keyed = state[KEY] and state[SETTING]
                 self.account.carry_over(held, charge_name(state[KEY], state[SETTING]) if keyed else None)

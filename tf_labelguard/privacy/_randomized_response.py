@@ -103,6 +103,8 @@ class RandomizedResponse:
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
         """New draws, and whether they may be sent."""
         self.uses_ids = False
+        if not self.keyring.lasts:
+            self.accountant.follow_lineage()
         paid = self.accountant.pay_for_fresh_draws(mechanism.epsilon, valid)
         return mechanism.randomize_afresh(labels, key, path), paid
 
@@ -162,6 +164,8 @@ class RandomizedResponse:
             raise ValueError(
                 "The ledger cannot hold this many tasks. Pass ledger_ids=0 if labels never change."
             )
+        if not self.keyring.lasts:
+            self.accountant.follow_lineage()
         secret = self.open()
         account, key_print = self.accountant.account, fingerprint(secret)
         name = charge_name(key_print, mechanism.setting)

@@ -5,10 +5,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy as np
 
 from tf_labelguard.split._graph import listed
 
 _WHOLE = "features"
+
+
+def as_keras_takes(x: Any) -> Any:
+    """Keras refuses NumPy's and pandas's text, which IDs often are, and reads a data frame as one matrix."""
+    if hasattr(x, "columns") and hasattr(x, "to_numpy"):
+        x = dict(x.items())
+    if not isinstance(x, Mapping):
+        return x
+
+    def converted(column: Any) -> Any:
+        column = column.to_numpy() if hasattr(column, "to_numpy") else column
+        return (
+            column.astype(object) if isinstance(column, np.ndarray) and column.dtype.kind in "US" else column
+        )
+
+    return {name: converted(column) for name, column in x.items()}
 
 
 @dataclass

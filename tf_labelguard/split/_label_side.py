@@ -18,7 +18,7 @@ from tf_labelguard.layers.internal import (
     require_apart,
 )
 from tf_labelguard.split._graph import input_like, listed, names_of
-from tf_labelguard.split._layers import WithMask
+from tf_labelguard.split._layers import WithMask, WithoutMask
 from tf_labelguard.split._optimizer import SplitOptimizer
 from tf_labelguard.split._outputs import Outputs
 from tf_labelguard.split._shadow_graph import build_shadow
@@ -85,7 +85,7 @@ class LabelSide:
         """Where masks cross as tensors of their own, the others arrive without them."""
         if not any(isinstance(layer, WithMask) for layer in getattr(self.graph, "layers", ())):
             return cut
-        return tf.nest.map_structure(tf.identity, cut)
+        return tf.nest.map_structure(lambda x: WithoutMask()(x), cut)
 
     def argument(self, cut: Any, own: Mapping[str, Any]) -> Any:
         if self.graph is not None:

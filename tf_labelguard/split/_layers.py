@@ -49,6 +49,22 @@ class WithMask(keras.layers.Layer):
 
 
 @register
+class WithoutMask(keras.layers.Layer):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.supports_masking = True
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.identity(inputs)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None
+
+    def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(inputs.shape, inputs.dtype)
+
+
+@register
 class StandIn(keras.layers.Layer):
     """Takes the place, in the shadow, of what the head computes from inputs that the shadow may not see.
 

@@ -144,10 +144,6 @@ class SplitModel(SplitTrainer):
         self.label_side()
         return dict(self._unsaved.inputs)
 
-    def inputs_by_name(self, x: Any) -> dict[str, Any]:
-        """The features of a batch in any form that `predict` takes, as a dict."""
-        return self._unsaved.features.by_name(x)
-
     def label_side(self) -> LabelSide:
         """The step that `lg.ActiveParty` takes for this model."""
         if not self._unsaved.side.connected:
@@ -171,10 +167,9 @@ class SplitModel(SplitTrainer):
             )
         names = [*self.partner_inputs, *state.settings["shadow_inputs"]]
         inputs = {name: _inputs_like(declared[name], name) for name in names}
-        cut = keras.tree.flatten(self.partner(state.features.for_partner(inputs)))
+        cut = keras.tree.flatten(state.side.as_received(self.partner(state.features.for_partner(inputs))))
         outputs = shadow([*cut, *(inputs[name] for name in state.settings["shadow_inputs"])])
-        flat = keras.tree.flatten(list(inputs.values()))
-        model = keras.Model(flat if len(flat) > 1 else flat[0], outputs, name="shareable")
+        model = keras.Model(keras.tree.flatten(list(inputs.values())), outputs, name="shareable")
         if hasattr(self, "output_names"):
             model.output_names = list(self.output_names)
         # The positive rate comes from true labels, so it stays here.
@@ -218,11 +213,10 @@ class SplitModel(SplitTrainer):
     def _features(self, x: Any) -> dict[str, Any]:
         if not self._unsaved.side.connected:
             self._connect(self._unsaved.features.by_name(x))
-        return self._unsaved.features.for_model(x)
+        return dict(keras.tree.map_structure(_as_tensor, self._unsaved.features.for_model(x)))
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        features = keras.tree.map_structure(_as_tensor, self._features(inputs))
-        return super().__call__(features, *args, **kwargs)
+        return super().__call__(self._features(inputs), *args, **kwargs)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         state, features = self._unsaved, self._features(inputs)
@@ -267,7 +261,7 @@ class SplitModel(SplitTrainer):
 
 
 def _as_tensor(x: Any) -> Any:
-    return x if isinstance(x, keras.KerasTensor) or tf.is_tensor(x) else tf.convert_to_tensor(x)
+    return x if x is None or isinstance(x, keras.KerasTensor) or tf.is_tensor(x) else tf.convert_to_tensor(x)
 
 
 def _inputs_like(feature: Any, name: str) -> Any:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_labelguard import _compat
 from tf_labelguard.layers.internal import Guard, Target, backup_dir_of, may_repeat
 from tf_labelguard.split._callbacks import private_callbacks, wants_private_validation
-from tf_labelguard.split._features import Features
+from tf_labelguard.split._features import Features, as_keras_takes
 from tf_labelguard.split._fitting import Fitting, PrivateLosses, one_pass
 from tf_labelguard.split._label_side import LabelSide
 from tf_labelguard.split._optimizer import SplitOptimizer
@@ -94,7 +94,9 @@ class SplitTrainer(keras.Model):
         Callbacks that follow `loss` or `val_loss` then follow the shadow's loss on private labels, and
         those that true labels could steer are refused.
         """
-        state = self._unsaved
+        state, x = self._unsaved, self._as_keras_takes(x)
+        if isinstance(validation_data, list | tuple):
+            validation_data = (self._as_keras_takes(validation_data[0]), *validation_data[1:])
         callbacks = [*filter(None, keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)))]
         if self.guard.enabled and any(isinstance(each, keras.callbacks.SwapEMAWeights) for each in callbacks):
             raise ValueError(
@@ -116,6 +118,12 @@ class SplitTrainer(keras.Model):
             arguments = (x, y, batch_size, epochs, verbose, [fitting, *running], validation_split)
             return super().fit(*arguments, validation_data, *args, **kwargs)
 
+    def _as_keras_takes(self, x: Any) -> Any:
+        """A data frame that lacks the inputs' names is one matrix, as it is for Keras."""
+        names = {*(self._unsaved.features.partner or ()), *self._unsaved.features.own}
+        is_matrix = hasattr(x, "columns") and not (names and names <= set(x.columns))
+        return x if is_matrix else as_keras_takes(x)
+
     def prepare(self, x: Any, y: Any = None, *, validation_split: float = 0.0) -> None:
         """Shows all training rows to a guard that pools labels. `fit` calls this; `train_on_batch` cannot."""
 
@@ -131,11 +139,14 @@ class SplitTrainer(keras.Model):
         with self._while_fitting(None):  # Even inside a callback, this step is no part of an epoch's pass.
             return super().train_on_batch(*args, **kwargs)
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(self._as_keras_takes(x), *args, **kwargs)
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         fitting = self._unsaved.fitting
         is_fits_own = fitting in getattr(kwargs.get("callbacks"), "callbacks", ())
         with self._while_fitting(fitting if is_fits_own else None):
-            return super().evaluate(*args, **kwargs)
+            return super().evaluate(self._as_keras_takes(x), *args, **kwargs)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         with self._while_fitting(None):
