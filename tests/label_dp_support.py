@@ -7,7 +7,7 @@ from split import ROWS, WIDTH, Wire, bce, click_data, fit, received
 
 from tf_labelguard.ops._keys import seeded_words
 from tf_labelguard.privacy._randomizer import Key, Mechanism
-from tf_labelguard.privacy._tasks import Task
+from tf_labelguard.privacy._tasks import LabelTask
 
 X, Y = click_data()
 OWN, IDS = click_data(seed=5)[0][:, :2], np.arange(ROWS) + 2**40
@@ -42,7 +42,7 @@ def sent_over_epochs(model, labels, *, callbacks=(), epochs=3, **options):
 def responses(labels, ids=IDS, *, epsilon=1.0, name="label", revision=0):
     """The randomised labels of a guard with seed=0."""
     labels = np.asarray(labels, np.int64)
-    mechanism = Mechanism(epsilon, (Task(labels.size // len(ids), 2, False),), name, revision)
+    mechanism = Mechanism(epsilon, (LabelTask(labels.size // len(ids), 2, False),), name, revision)
     key = Key(seeded_words(0).tobytes(), mechanism).words.read()
     (drawn,) = mechanism.randomize([tf.constant(labels.ravel())], key, tf.constant(ids, tf.int64), "native")
     return drawn.numpy().reshape(labels.shape)

@@ -25,10 +25,10 @@ from tf_labelguard.privacy.internal import (
     Accountant,
     Ids,
     Keyring,
+    LabelTask,
     Mechanism,
     PrivacyStatement,
     RandomizedResponse,
-    Task,
     check_negative_rate,
     downsample,
     widened,
@@ -203,7 +203,7 @@ class LabelDP(ShadowGuard):
         if not self._source.keyring.lasts:
             raise ValueError("downsample needs the same draw each time. Give LabelDP a key_file.")
         self._source.open()
-        mechanism = Mechanism(self._epsilon, (Task(1, 2, False),), self._task_name, self._revision)
+        mechanism = Mechanism(self._epsilon, (LabelTask(1, 2, False),), self._task_name, self._revision)
         return downsample(dataset, self._source, mechanism, ids, self.negative_rate)
 
     def connect(self, boundary: Boundary) -> None:
@@ -289,7 +289,7 @@ class LabelDP(ShadowGuard):
     def _sum_kl(self) -> float:
         return self.sum_kl
 
-    def _task(self, shape: tf.TensorShape, binary_loss: bool | None) -> Task:
+    def _task(self, shape: tf.TensorShape, binary_loss: bool | None) -> LabelTask:
         return super()._task(shape, binary_loss if self.multi_label is None else self.multi_label)
 
     def _from_logits(self, scores: tf.Tensor, loss_from_logits: bool | None) -> bool:
@@ -297,7 +297,9 @@ class LabelDP(ShadowGuard):
             super()._from_logits(scores, loss_from_logits) if self.from_logits is None else self.from_logits
         )
 
-    def _row_losses(self, task: Task, probabilities: tf.Tensor, private: tf.Tensor, tasks: int) -> tf.Tensor:
+    def _row_losses(
+        self, task: LabelTask, probabilities: tf.Tensor, private: tf.Tensor, tasks: int
+    ) -> tf.Tensor:
         reports = task.one_hot(private, probabilities.dtype)
         return response_loss(probabilities, reports, self._epsilon / tasks, self.negative_rate)
 
@@ -311,7 +313,7 @@ class LabelDP(ShadowGuard):
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
         """The randomised labels, and whether they are paid for and may be used."""
         tasks, path = tuple(output.task for output in outputs), active_path(self._wanted_path)
-        if self.negative_rate != 1 and tasks != (Task(1, 2, False),):
+        if self.negative_rate != 1 and tasks != (LabelTask(1, 2, False),):
             raise ValueError("negative_rate needs a head with one binary output column. Leave it out.")
         mechanism = Mechanism(self._epsilon, tasks, self._task_name, self._revision)
         if self.negative_rate == 1:

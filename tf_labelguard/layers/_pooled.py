@@ -22,8 +22,8 @@ from tf_labelguard.privacy.internal import (
     Account,
     Cost,
     Keyring,
+    LabelTask,
     PrivacyStatement,
-    Task,
     fingerprint,
     open_pool,
     read,
@@ -245,11 +245,13 @@ class PooledLabels(ShadowGuard):
     def _sum_kl(self) -> float:
         return self.sum_kl
 
-    def _as_shares(self, task: Task, private: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    def _as_shares(self, task: LabelTask, private: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         positive = tf.reshape(tf.cast(private, dtype), [-1, 1, 1])
         return tf.concat([1 - positive, positive], 2)
 
-    def _row_losses(self, task: Task, probabilities: tf.Tensor, private: tf.Tensor, tasks: int) -> tf.Tensor:
+    def _row_losses(
+        self, task: LabelTask, probabilities: tf.Tensor, private: tf.Tensor, tasks: int
+    ) -> tf.Tensor:
         shares = self._as_shares(task, private, probabilities.dtype)
         return -tf.reduce_sum(shares * tf.math.log(probabilities + 1e-30), 2)
 

@@ -15,7 +15,7 @@ from tf_labelguard.layers._guard import Guard
 from tf_labelguard.layers._step_parts import Boundary, Crossing, HeadPass, Reply, Target
 from tf_labelguard.layers._tensors import dense, detached, is_float, joined
 from tf_labelguard.ops.internal import Cell, as_rows, distance_correlation_penalty, double, replica_count
-from tf_labelguard.privacy.internal import PrivacyStatement, Task
+from tf_labelguard.privacy.internal import LabelTask, PrivacyStatement
 
 _ASSUMPTIONS = (
     "The features do not depend on the label. What they predict anyway is not hidden.",
@@ -32,7 +32,7 @@ class GuardedOutput:
     """One of the shadow's outputs, and how to read it."""
 
     index: int
-    task: Task
+    task: LabelTask
     from_logits: Callable[[tf.Tensor], bool]
 
 
@@ -53,19 +53,21 @@ class ShadowGuard(Guard):
     def shareable_head(self) -> keras.layers.Layer | None:
         return getattr(self, "shadow", None) if self.enabled else None
 
-    def _row_losses(self, task: Task, probabilities: tf.Tensor, private: tf.Tensor, tasks: int) -> tf.Tensor:
+    def _row_losses(
+        self, task: LabelTask, probabilities: tf.Tensor, private: tf.Tensor, tasks: int
+    ) -> tf.Tensor:
         """The loss of each row and column. `probabilities` is (rows, columns, classes)."""
         raise NotImplementedError
 
-    def _as_shares(self, task: Task, private: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    def _as_shares(self, task: LabelTask, private: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         """Private labels as (rows, columns, classes)."""
         return task.one_hot(private, dtype)
 
     def _from_logits(self, scores: tf.Tensor, loss_from_logits: bool | None) -> bool:
         return not _compat.is_activated(scores) and loss_from_logits is not False
 
-    def _task(self, shape: tf.TensorShape, binary_loss: bool | None) -> Task:
-        return Task.of(shape, bool(binary_loss))
+    def _task(self, shape: tf.TensorShape, binary_loss: bool | None) -> LabelTask:
+        return LabelTask.of(shape, bool(binary_loss))
 
     @property
     def _sum_kl(self) -> float:
@@ -98,7 +100,7 @@ class ShadowGuard(Guard):
         numbers, valid = zip(*(output.task.class_numbers(y, y) for output, y in pairs), strict=True)
         return list(numbers), tf.reduce_all(valid)
 
-    def _count_positives(self, task: Task, classes: tf.Tensor) -> None:
+    def _count_positives(self, task: LabelTask, classes: tf.Tensor) -> None:
         cell = self._runtime.cells.get("positives", lambda: Cell(np.zeros(2, np.int64)))
         positive = tf.cast(_is_positive(task, classes), tf.int64)
         cell.add(tf.stack([tf.reduce_sum(positive), tf.size(positive, tf.int64)]))
@@ -167,7 +169,7 @@ class ShadowGuard(Guard):
         return replace(statement, assumptions=tuple(assumptions))
 
 
-def _is_positive(task: Task, classes: tf.Tensor) -> tf.Tensor:
+def _is_positive(task: LabelTask, classes: tf.Tensor) -> tf.Tensor:
     """Of the first column; and of several classes, the last against the rest."""
     return tf.reshape(classes, [-1, task.columns])[:, 0] == task.classes - 1
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tf_labelguard._errors import InputError
 from tf_labelguard._files import sync_folder, write_json
 from tf_labelguard.pooling import bounds
-from tf_labelguard.privacy._ledger import Ledger
+from tf_labelguard.privacy._ledger import ReportLedger
 
 _FORMAT = 1
 _CARRIED = "carried over from saved weights"
@@ -51,7 +51,7 @@ class Account:
         self._charges: dict[str, Cost] = {}
         self._notes: list[str] = []
         self._ledger_names: list[str] = []
-        self._ledgers: dict[str, Ledger] = {}
+        self._ledgers: dict[str, ReportLedger] = {}
         self._thread_lock = threading.RLock()
         self._depth = 0
 
@@ -110,17 +110,17 @@ class Account:
             self._load()
             return name in self._ledger_names
 
-    def ledger(self, name: str, report_bits: int) -> Ledger:
+    def ledger(self, name: str, report_bits: int) -> ReportLedger:
         """The first reports under the charge `name`."""
         if name not in self._ledgers:
             with self.locked():
                 path = None if self.folder is None else self.folder / f"{name}.reports"
                 if name not in self._ledger_names:
                     if path is not None and not path.exists():
-                        Ledger.create(path)
+                        ReportLedger.create(path)
                     self._save(ledgers=[*self._ledger_names, name])
                 if name not in self._ledgers:
-                    self._ledgers[name] = Ledger(path, report_bits)
+                    self._ledgers[name] = ReportLedger(path, report_bits)
         return self._ledgers[name]
 
     def sync(self) -> None:

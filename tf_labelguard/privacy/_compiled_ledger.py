@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard.ops.internal import Cell, require
-from tf_labelguard.privacy._ledger import MOST_LOAD, Ledger, slots_for
+from tf_labelguard.privacy._ledger import MOST_LOAD, ReportLedger, slots_for
 
 _LEAST_ROOM = 10_000_000
 _JOURNAL = 2**18
@@ -21,7 +21,7 @@ _in_use: list["CompiledLedger"] = []  # Keeps each one until its reports are rec
 class CompiledLedger:
     """New entries also go to a short journal, from which the host takes them."""
 
-    def __init__(self, ledger: Ledger, room: int, owner: object, account: object) -> None:
+    def __init__(self, ledger: ReportLedger, room: int, owner: object, account: object) -> None:
         _release_unused()
         self._ledger, self._owner = ledger, weakref.ref(owner)
         self._account = account  # A later guard with this key must find the same account, and so this table.
@@ -67,7 +67,7 @@ class CompiledLedger:
                 self.first_reports(tf.constant(entries), tf.constant(True))
 
     def first_reports(self, entries: tf.Tensor, valid: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """As `Ledger.first_reports`, and whether they could be recorded."""
+        """As `ReportLedger.first_reports`, and whether they could be recorded."""
         slots, count, shift = self._slots.read(), self._count.read(), self._ledger.report_bits
         has_room = tf.cast(count + tf.size(entries, tf.int64), tf.float64) < 0.9 * tf.cast(slots, tf.float64)
         require(has_room, _FULL)

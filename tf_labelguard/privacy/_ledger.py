@@ -36,7 +36,7 @@ class Mirror(Protocol):
     def add(self, entries: np.ndarray) -> None: ...
 
 
-class Ledger:
+class ReportLedger:
     """Threads and processes may share one. Without a path it is in memory only."""
 
     def __init__(self, path: Path | None, report_bits: int) -> None:

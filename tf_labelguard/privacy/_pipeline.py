@@ -21,7 +21,7 @@ from tf_labelguard.privacy._accountant import Accountant
 from tf_labelguard.privacy._keyring import Keyring
 from tf_labelguard.privacy._randomized_response import RandomizedResponse
 from tf_labelguard.privacy._randomizer import Mechanism
-from tf_labelguard.privacy._tasks import Task
+from tf_labelguard.privacy._tasks import LabelTask
 
 Ids = str | int | Callable[[Any], Any]
 
@@ -68,7 +68,7 @@ def randomize_labels(
     Example:
         dataset = dataset.map(lg.randomize_labels(epsilon=1, ids="id", key_file="labels.key"))
     """
-    kind = Task(1, _checks.count("classes", classes, least=2), classes > 2)
+    kind = LabelTask(1, _checks.count("classes", classes, least=2), classes > 2)
     revision = _checks.count("revision", revision, least=0)
     mechanism = Mechanism(epsilon_from(epsilon, sum_kl), (kind,), task, revision)
     warn_if_weak(mechanism.epsilon, classes)
@@ -139,7 +139,7 @@ class DebiasedCrossentropy(keras.losses.Loss):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
-        task = Task.of(y_pred.shape, multi_label=False)
+        task = LabelTask.of(y_pred.shape, multi_label=False)
         probabilities = task.probabilities(y_pred, self.from_logits)
         y, valid = task.class_numbers(y_true, y_pred)
         each = response_loss(

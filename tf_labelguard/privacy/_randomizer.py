@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard.ops.internal import Cell, keyed_draws, respond
-from tf_labelguard.privacy._tasks import Task
+from tf_labelguard.privacy._tasks import LabelTask
 
 _LEDGER_TAG = -1
 
@@ -25,7 +25,7 @@ class Mechanism:
     """Everything that a draw depends on, apart from the key, the ID and the label."""
 
     epsilon: float  # For all tasks together.
-    tasks: tuple[Task, ...]
+    tasks: tuple[LabelTask, ...]
     name: str
     revision: int
 

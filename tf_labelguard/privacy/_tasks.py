@@ -12,7 +12,7 @@ _BAD_LABELS = (
 )
 
 
-class Task(NamedTuple):
+class LabelTask(NamedTuple):
     """One output: `columns` binary labels, or one label of `classes` classes."""
 
     columns: int
@@ -20,7 +20,7 @@ class Task(NamedTuple):
     softmax: bool
 
     @classmethod
-    def of(cls, shape: tf.TensorShape, multi_label: bool) -> "Task":
+    def of(cls, shape: tf.TensorShape, multi_label: bool) -> "LabelTask":
         if shape.rank not in (1, 2) or (shape.rank == 2 and shape[1] is None):
             raise ValueError(f"Each output must have shape (n,) or (n, k), but one has {shape}. Flatten it.")
         width = 1 if shape.rank == 1 else shape[1]

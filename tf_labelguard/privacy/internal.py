@@ -15,7 +15,7 @@ from tf_labelguard.privacy._pooled import open_pool
 from tf_labelguard.privacy._randomized_response import RandomizedResponse
 from tf_labelguard.privacy._randomizer import Mechanism, fingerprint
 from tf_labelguard.privacy._statement import PrivacyStatement
-from tf_labelguard.privacy._tasks import Task, widened
+from tf_labelguard.privacy._tasks import LabelTask, widened
 
 __all__ = [
     "Account",
@@ -24,10 +24,10 @@ __all__ = [
     "DebiasedCrossentropy",
     "Ids",
     "Keyring",
+    "LabelTask",
     "Mechanism",
     "PrivacyStatement",
     "RandomizedResponse",
-    "Task",
     "check_negative_rate",
     "downsample",
     "fingerprint",

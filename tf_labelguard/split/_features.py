@@ -29,7 +29,7 @@ def as_keras_takes(x: Any) -> Any:
 
 
 @dataclass
-class Features:
+class FeatureOwners:
     """Says which feature is whose.
 
     Attributes:

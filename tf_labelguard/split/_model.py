@@ -12,7 +12,7 @@ from tf_labelguard import _checks, _compat, guards
 from tf_labelguard._saving import read_format, register, require_tensorflow, with_format
 from tf_labelguard.layers.internal import Guard, is_float
 from tf_labelguard.privacy.internal import PrivacyStatement
-from tf_labelguard.split._features import Features
+from tf_labelguard.split._features import FeatureOwners
 from tf_labelguard.split._graph import input_like, listed, names_of
 from tf_labelguard.split._label_side import LabelSide
 from tf_labelguard.split._sharing import require_no_shared_layer
@@ -115,7 +115,7 @@ class SplitModel(SplitTrainer):
         )
         row_names = {"ids": ids, "looks": looks, "groups": named["groups"]}
         graph = _compat.graph_of(partner)
-        features = Features(
+        features = FeatureOwners(
             row_names={role: name for role, name in row_names.items() if name is not None},
             partner=_partner_names(graph, named["partner_inputs"]),
             partner_structure=None if graph is None else graph.input,

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_labelguard import _compat
 from tf_labelguard.layers.internal import Guard, Target, backup_dir_of, may_repeat
 from tf_labelguard.split._callbacks import private_callbacks, wants_private_validation
-from tf_labelguard.split._features import Features, as_keras_takes
+from tf_labelguard.split._features import FeatureOwners, as_keras_takes
 from tf_labelguard.split._fitting import Fitting, PrivateLosses, one_pass
 from tf_labelguard.split._label_side import LabelSide
 from tf_labelguard.split._optimizer import SplitOptimizer
@@ -25,7 +25,7 @@ class Unsaved:
     """State that Keras must neither track nor save."""
 
     side: LabelSide
-    features: Features
+    features: FeatureOwners
     settings: dict[str, Any]
     given_shadow: keras.layers.Layer | None
     inputs: dict[str, Any] = field(default_factory=dict)  # Symbolic, by name.
