@@ -21,8 +21,8 @@ from tf_labelguard.parties._halves import Blueprint, Half
 from tf_labelguard.parties._ids import CHUNK_IDS, IdSet, is_test
 from tf_labelguard.parties._learner import Learner, Scores, Terms
 from tf_labelguard.parties._matching import load_examples, save_examples
-from tf_labelguard.parties._migration import released_active_runs, released_labels_differ
 from tf_labelguard.parties._record import Record, has_answers
+from tf_labelguard.parties._released import released_active_runs, released_labels_differ
 from tf_labelguard.parties._result import result_document
 from tf_labelguard.parties._runs import ENCODER, KEY, RESULT, RUN, Runs, sequence_of
 from tf_labelguard.parties._schedule import BlockSchedule, Schedule, TextOrder, TextOrderSchedule

@@ -12,7 +12,6 @@ from tf_labelguard._errors import InputError
 from tf_labelguard._tls import Tls
 from tf_labelguard.parties import _protocol, _setup
 from tf_labelguard.parties._active_runs import ActiveRun, ActiveRuns
-from tf_labelguard.parties._conversion import convert_active
 from tf_labelguard.parties._data import Columns, Files, as_source, spooled
 from tf_labelguard.parties._halves import TableModel
 from tf_labelguard.parties._host import Host
@@ -20,6 +19,7 @@ from tf_labelguard.parties._label_checks import check_labels, warn_of_giveaways
 from tf_labelguard.parties._learner import Terms
 from tf_labelguard.parties._listener import Listener
 from tf_labelguard.parties._matching import MOST_MESSAGE_BYTES
+from tf_labelguard.parties._migration import migrate_active
 from tf_labelguard.parties._peer import Peer
 from tf_labelguard.parties._result import FORMAT
 from tf_labelguard.parties._runs import open_runs
@@ -122,7 +122,7 @@ def serve(
         runs = ActiveRuns(stored, spool, blueprint, terms, notify)
         warn_of_giveaways(spool, runs.feature_names, notify)
         if isinstance(source, Files) and isinstance(blueprint, TableModel):
-            convert_active(runs, blueprint, source, ids)
+            migrate_active(runs, blueprint, source, ids)
         host, known_peer = Host(runs), Peer(peer, stored.folder, notify) if tls else None
         most_bytes = max(blueprint.cut.most_bytes(batch_size), 2 * MOST_MESSAGE_BYTES)
         with contextlib.closing(Listener(address, tls, known_peer, most_bytes)) as listener:
