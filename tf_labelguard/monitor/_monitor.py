@@ -192,7 +192,7 @@ class LeakageMonitor(keras.callbacks.Callback):
         has_enough_rows = all(cut.has_enough_for_a_report for cut in self._cuts.values())
         return self._publish() if self._schedule.wants_report(steps, has_enough_rows) else None
 
-    def _sample(self) -> bool:
+    def _sample(self) -> None:
         if not self._cuts:
             raise RuntimeError(
                 "LeakageMonitor has seen no gradient cross the cut. Call attach() before the training step "
