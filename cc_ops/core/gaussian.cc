@@ -14,16 +14,17 @@ NoiseKey FreshKey() {
         "The operating system gave no random key, so no gradient is sent. Allow the getrandom "
         "system call.");
   }
+  key.allows_aes = true;
   return key;
 }
 
 std::vector<float> Normals(const NoiseKey& key, Stream stream, int64_t count, Isa isa) {
   const int64_t groups = (count + kGroup - 1) / kGroup;
   std::vector<float> normals(groups * kGroup);
-  const GroupStart start(key, stream);
+  const NormalSource source(key, stream, isa);
   RunOn(isa, [&](auto lanes) {
     for (int64_t group = 0; group < groups; ++group) {
-      NormalGroup(lanes, start, group, &normals[group * kGroup]);
+      source.Draw(lanes, group, &normals[group * kGroup]);
     }
   });
   normals.resize(count);

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "cc_ops/core/rows.h"
+
 namespace labelguard {
 namespace {
 
@@ -41,28 +43,14 @@ inline void AddRows(const T* const* rows, int64_t width, double* sums) {
   }
 }
 
-template <class T>
-inline void AddScaledRow(const T* row, double factor, int64_t width, double* sums) {
-#pragma omp simd
-  for (int64_t j = 0; j < width; ++j) {
-    const double x = factor * static_cast<Wide<T>>(row[j]);
-    sums[j] += x;
-    sums[width + j] += x * x;
-  }
-}
-
 // `sums` has a part of `stride` values for each class. Rows wait until four of a class can go in.
 template <class T>
-inline void AddByClass(const T* data, const float* labels, const double* factors, int64_t rows,
-                       int64_t width, int64_t stride, double* sums) {
+inline void AddByClass(const T* data, const float* labels, int64_t rows, int64_t width,
+                       int64_t stride, double* sums) {
   const T* waiting[2][4];
   int count[2] = {};
   for (int64_t i = 0; i < rows; ++i) {
     const int k = labels[i] != 0;
-    if (factors && factors[i] != 1) {
-      AddScaledRow(data + i * width, factors[i], width, sums + k * stride);
-      continue;
-    }
     waiting[k][count[k]] = data + i * width;
     if (++count[k] == 4) {
       const T* const four[4] = {waiting[k][0], waiting[k][1], waiting[k][2], waiting[k][3]};
@@ -83,6 +71,35 @@ bool OutOfRange(const Matrix& gradients, double total) {
   return std::any_of(data, data + gradients.size(), [](double x) { return x != 0; });
 }
 
+// Each class's sum of `factor(row number, row) * row`. Shards are summed in double precision.
+template <class Factor>
+std::vector<double> SumByClass(const Matrix& gradients, const float* labels, Execution execution,
+                               Factor factor) {
+  const int64_t width = gradients.width;
+  const int64_t stride = (width + 15) / 16 * 16;  // Whole cache lines, which threads do not share.
+  const int shards = std::min<int64_t>(ShardCount(gradients.size()), gradients.rows / 128 + 1);
+  std::vector<double> sums(2 * width);
+  gradients.Visit([&](auto* data) {
+    using Real = Wide<Element<decltype(data)>>;
+    AlignedArray<Real> storage(2 * shards * stride);
+    Real* parts = storage.data();
+    ForShards(execution, shards, gradients.rows, [&](auto, int shard, int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const auto* row = data + i * width;
+        AddScaled(row, static_cast<Real>(factor(i, row)), width,
+                  &parts[(2 * shard + (labels[i] != 0)) * stride]);
+      }
+    });
+    for (int part = 0; part < 2 * shards; ++part) {
+      AddScaled(&parts[part * stride], 1.0, width, &sums[part % 2 * width]);
+    }
+  });
+  return sums;
+}
+
+// Taking most of a longer row out of a sum would leave its rounding behind.
+constexpr double kLeastFactorToTakeOut = 1.0 / 64;
+
 }  // namespace
 
 double ClassMoments::Energy() const {
@@ -99,16 +116,15 @@ void CheckLabels(const float* labels, int64_t count) {
   }
 }
 
-Moments ClassStatistics(const Matrix& gradients, const float* labels, Execution execution,
-                        const double* factors) {
+Moments ClassStatistics(const Matrix& gradients, const float* labels, Execution execution) {
   const int64_t width = gradients.width;
   const int shards = std::min<int64_t>(ShardCount(gradients.size()), gradients.rows / 256 + 1);
   const int64_t stride = 2 * width + 8;  // Padded, so that threads share no cache line.
   std::vector<double> sums(2 * shards * stride);
   gradients.Visit([&](auto* data) {
     ForShards(execution, shards, gradients.rows, [&](auto, int shard, int64_t begin, int64_t end) {
-      AddByClass(data + begin * width, labels + begin, factors ? factors + begin : nullptr,
-                 end - begin, width, stride, &sums[2 * shard * stride]);
+      AddByClass(data + begin * width, labels + begin, end - begin, width, stride,
+                 &sums[2 * shard * stride]);
     });
   });
 
@@ -149,6 +165,56 @@ std::vector<double> SquaredNorms(const Matrix& gradients, Execution execution) {
     std::fill(norms.begin(), norms.end(), NAN);
   }
   return norms;
+}
+
+RowSums::RowSums(const Matrix& gradients, const float* labels, Execution execution)
+    : gradients_(gradients), labels_(labels), execution_(execution), lengths_(gradients.rows) {
+  const int64_t width = gradients.width;
+  sums_ = SumByClass(gradients, labels, execution, [&](int64_t i, const auto* row) {
+    const double square = Dot(row, row, width);
+    const bool fits_float = square > 1e-25 && square < 1e35;
+    lengths_[i] = fits_float ? square : SquaredLength(row, width);
+    return 1;
+  });
+  const bool spoilt = OutOfRange(gradients, std::reduce(lengths_.begin(), lengths_.end()));
+  RunOn(execution.isa, [&](auto) {
+    for (double& length : lengths_) length = std::sqrt(length);
+  });
+  if (spoilt) std::fill(lengths_.begin(), lengths_.end(), NAN);
+}
+
+Moments RowSums::Shortened(const std::vector<double>& factors) const {
+  const int64_t rows = gradients_.rows, width = gradients_.width;
+  double squares[2] = {}, positives = 0, least_factor = 1;
+  for (int64_t i = 0; i < rows; ++i) {
+    const double length = factors[i] * lengths_[i];
+    squares[0] += (1 - labels_[i]) * (length * length);
+    squares[1] += labels_[i] * (length * length);
+    positives += labels_[i];
+    least_factor = std::min(least_factor, factors[i]);
+  }
+  std::vector<double> sums = sums_;
+  if (least_factor < kLeastFactorToTakeOut) {
+    sums = SumByClass(gradients_, labels_, execution_,
+                      [&](int64_t i, const auto*) { return factors[i]; });
+  } else if (least_factor < 1) {
+    gradients_.Visit([&](auto* data) {
+      for (int64_t i = 0; i < rows; ++i) {
+        double* sum = &sums[(labels_[i] != 0) * width];
+        if (factors[i] < 1) AddScaled(data + i * width, factors[i] - 1, width, sum);
+      }
+    });
+  }
+  Moments moments;
+  for (int k = 0; k < 2; ++k) {
+    ClassMoments& m = moments[k];
+    m.count = k ? positives : rows - positives;
+    m.mean.assign(width, 0);
+    if (m.count == 0) continue;
+    AddScaled(&sums[k * width], 1 / m.count, width, m.mean.data());
+    m.variance = std::max(squares[k] / m.count - m.Energy(), 0.0) / width;
+  }
+  return moments;
 }
 
 }  // namespace labelguard

@@ -5,6 +5,7 @@
 
 #include "cc_ops/core/class_memory.h"
 #include "cc_ops/core/clipping.h"
+#include "cc_ops/core/rows.h"
 #include "cc_ops/core/solver.h"
 
 namespace labelguard {
@@ -24,7 +25,8 @@ struct NoiseShape {
   std::vector<double> direction;  // The unit gap.
   double spread[2];               // Standard deviation in every direction.
   double stretch[2];              // Further standard deviation along the gap.
-  std::vector<Clip> clips;        // One for each row, or none.
+  const Clipper* clipper = nullptr;
+  Bounds bounds = {};
 };
 
 template <class T>
@@ -32,42 +34,57 @@ void AddNoise(const T* in, T* out, const Matrix& shape, const float* labels,
               const NoiseShape& noise, const float* row_normals, const NoiseKey& key,
               Execution execution) {
   using Real = Wide<T>;
-  constexpr int kTile = 4;  // Groups drawn at a time. They stay in the first-level cache.
-  const std::vector<Real> direction(noise.direction.begin(), noise.direction.end());
-  const int64_t size = shape.size(), width = shape.width;
-  const GroupStart start(key, Stream::kElements);
-  auto guard_groups = [&](auto lanes, int, int64_t begin, int64_t end) {
-    alignas(64) float normals[kTile * kGroup];
-    for (int64_t group = begin; group < end; group += kTile) {
-      const int64_t groups = std::min<int64_t>(kTile, end - group);
-      for (int g = 0; g < groups; ++g) {
-        // The batch arrives from memory while the normals are being drawn.
-        for (int64_t at = (group + g) * kGroup; at < std::min(size, (group + g + 1) * kGroup);
-             at += 64 / sizeof(T)) {
-          __builtin_prefetch(in + at);
-          __builtin_prefetch(out + at, 1);
+  constexpr int kRowsAtOnce = 8;  // Their clips are worked out together, so that none waits.
+  const int64_t width = shape.width;
+  AlignedArray<Real> storage(width);
+  Real* direction = storage.data();
+  std::copy_n(noise.direction.begin(), width, direction);
+  const NormalSource source(key, Stream::kElements, execution.isa);
+  auto guard_rows = [&](auto lanes, int, int64_t begin, int64_t end) {
+    alignas(64) float normals[kGroup];
+    int64_t drawn = -1;  // The group that `normals` holds.
+    for (int64_t first = begin; first < end; first += kRowsAtOnce) {
+      const int rows = std::min<int64_t>(kRowsAtOnce, end - first);
+      Clip clips[kRowsAtOnce];
+      if (noise.clipper) {
+        double projections[kRowsAtOnce];
+        for (int r = 0; r < rows; ++r) {
+          projections[r] = Dot(in + (first + r) * width, direction, width);
         }
-        NormalGroup(lanes, start, group + g, normals + g * kGroup);
+        for (int r = 0; r < rows; ++r) {
+          clips[r] = noise.clipper->Within(noise.bounds, first + r, projections[r]);
+        }
       }
-      const int64_t first = group * kGroup, last = std::min(size, first + groups * kGroup);
-      for (int64_t at = first, row = first / width; at < last; ++row) {
-        const int64_t count = std::min(last, (row + 1) * width) - at;
+      for (int64_t row = first; row < first + rows; ++row) {
         const int k = labels[row] != 0;
-        const Clip clip = noise.clips.empty() ? Clip{} : noise.clips[row];
-        const Real factor = clip.factor, spread = noise.spread[k];
-        const Real step = noise.stretch[k] * row_normals[row] + clip.shift;
-        const Real* towards = &direction[at - row * width];
-        const float* z = normals + (at - first);
-#pragma omp simd
-        for (int64_t j = 0; j < count; ++j) {
-          const Real kept = factor * static_cast<Real>(in[at + j]);
-          Store(kept + (spread * z[j] + step * towards[j]), out[at + j]);
+        const Real factor = clips[row - first].factor, spread = noise.spread[k];
+        const Real step = noise.stretch[k] * row_normals[row] + clips[row - first].shift;
+        for (int64_t at = row * width, count; at < (row + 1) * width; at += count) {
+          if (at / kGroup != drawn) {
+            // The next rows arrive from memory while the normals are being drawn.
+            if (const int64_t ahead = at + kRowsAtOnce * width; ahead + kGroup <= end * width) {
+#pragma GCC unroll 32
+              for (int j = 0; j < kGroup; j += 64 / sizeof(T)) {
+                __builtin_prefetch(in + ahead + j);
+                __builtin_prefetch(out + ahead + j, 1);
+              }
+            }
+            source.Draw(lanes, drawn = at / kGroup, normals);
+          }
+          count = std::min((row + 1) * width, (drawn + 1) * kGroup) - at;
+          const Real* towards = &direction[at - row * width];
+          const float* z = normals + (at - drawn * kGroup);
+#pragma GCC ivdep
+#pragma GCC unroll 4
+          for (int64_t j = 0; j < count; ++j) {
+            const Real kept = factor * static_cast<Real>(in[at + j]);
+            Store(kept + (spread * z[j] + step * towards[j]), out[at + j]);
+          }
         }
-        at += count;
       }
     }
   };
-  ForShards(execution, ShardCount(size), (size + kGroup - 1) / kGroup, guard_groups);
+  ForShards(execution, ShardCount(shape.size()), shape.rows, guard_rows);
 }
 
 // Where hardened rows must lie, given the least variance of the noise along the gap and across it.
@@ -88,11 +105,12 @@ Report SumKlNoise(const Matrix& gradients, const float* labels, const SumKlSetti
                   const NoiseKey& key, double* memory, Execution execution, void* out) {
   CheckLabels(labels, gradients.rows);
   if (gradients.size() == 0) return {};
-  if (gradients.size() >> 36) throw std::invalid_argument("The batch is too large. Split it.");
+  // The ciphers count their blocks in 32 bits.
+  if (gradients.size() >> 34) throw std::invalid_argument("The batch is too large. Split it.");
   std::optional<Clipper> clipper;
   if (settings.hardened) clipper.emplace(gradients, labels, memory, execution);
-  Moments moments = ClassStatistics(gradients, labels, execution,
-                                    clipper ? clipper->FactorsForStatistics().data() : nullptr);
+  Moments moments =
+      clipper ? clipper->RobustMoments() : ClassStatistics(gradients, labels, execution);
   const double fewest = std::min(moments[0].count, moments[1].count);
   if (fewest == 0 && !memory) {
     throw std::invalid_argument(
@@ -109,7 +127,7 @@ Report SumKlNoise(const Matrix& gradients, const float* labels, const SumKlSetti
   if (rate == 0 || rate == 1) rate = 0.5;  // One class, all zeros: any rate gives no noise.
 
   const int64_t width = gradients.width;
-  NoiseShape noise{std::vector<double>(width), {}, {}, {}};
+  NoiseShape noise{std::vector<double>(width), {}, {}};
   double gap_sq = 0;
   for (int64_t j = 0; j < width; ++j) {
     noise.direction[j] = moments[1].mean[j] - moments[0].mean[j];
@@ -130,8 +148,8 @@ Report SumKlNoise(const Matrix& gradients, const float* labels, const SumKlSetti
                                 : SolveForPower(problem, settings.power_scale * gap_sq);
   if (clipper) {
     const double least_along = floor + std::min(solution.along[0], solution.along[1]);
-    const Bounds bounds = RowBounds(moments, noise.direction, target, least_along, floor);
-    noise.clips = clipper->ClipsWithin(bounds, noise.direction);
+    noise.bounds = RowBounds(moments, noise.direction, target, least_along, floor);
+    noise.clipper = &*clipper;
   }
 
   const std::vector<float> normals = Normals(key, Stream::kRows, gradients.rows + 1, execution.isa);

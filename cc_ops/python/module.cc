@@ -38,7 +38,12 @@ const float* PerRow(const std::optional<Array<float>>& values, int64_t rows) {
   return values ? values->data() : nullptr;
 }
 
-NoiseKey AsKey(const Key& key) { return key ? BitCast<NoiseKey>(*key) : FreshKey(); }
+NoiseKey AsKey(const Key& words, bool allows_aes = false) {
+  if (!words) return FreshKey();
+  NoiseKey key{{}, {(*words)[8], (*words)[9]}, allows_aes};
+  std::copy_n(words->begin(), 8, key.words.begin());
+  return key;
+}
 
 // Returns the guarded batch, the new memory and the report.
 template <class Guard>
@@ -63,6 +68,7 @@ py::tuple RunGuard(const py::array& gradients, std::optional<std::vector<double>
 
 PYBIND11_MODULE(_core, m) {
   m.def("supported_isas", SupportedIsas);
+  m.def("supports_aes", AesCounter::IsSupported);
 
   m.def(
       "solve",
@@ -85,11 +91,11 @@ PYBIND11_MODULE(_core, m) {
 
   m.def(
       "normals",
-      [](uint32_t count, const Key& key, const std::string& isa) {
-        return Array<float>(count,
-                            Normals(AsKey(key), Stream::kElements, count, ChooseIsa(isa)).data());
+      [](uint32_t count, const Key& key, const std::string& isa, bool aes) {
+        return Array<float>(
+            count, Normals(AsKey(key, aes), Stream::kElements, count, ChooseIsa(isa)).data());
       },
-      "count"_a, py::kw_only(), "key"_a = py::none(), "isa"_a = "");
+      "count"_a, py::kw_only(), "key"_a = py::none(), "isa"_a = "", "aes"_a = false);
 
   m.def(
       "class_statistics",

@@ -52,7 +52,7 @@ void Round(Random& random, DType dtype, int round, bool overrun) {
     const bool bad_label = rows && random.Uniform() < 0.05;
     if (bad_label) labels[random.engine() % rows] = random.OneOf({NAN, -1.f, 0.5f});
 
-    const NoiseKey key = {{static_cast<uint32_t>(random.engine())}, {}};
+    const NoiseKey key = {{static_cast<uint32_t>(random.engine())}, {}, random.engine() % 2 == 0};
     const SumKlSettings settings = {random.OneOf({0.0, 1e-9, 0.16, 1e9}), 3,
                                     random.OneOf({0., 64.}), random.Uniform() < 0.5};
     const float* known = random.Uniform() < 0.5 ? predictions.data() : nullptr;

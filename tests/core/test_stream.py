@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
 from tf_labelguard import _core
 
 KEY = list(range(10))
+AES = {"isa": "avx2", "aes": True}
+needs_aes = pytest.mark.skipif(not _core.supports_aes(), reason="needs a processor with VAES")
 
 
 def block(key, counter_and_nonce, rounds):
@@ -37,12 +39,24 @@ def test_chacha20_equals_openssl():
         )
 
 
-def test_normals_are_box_muller_on_chacha8():
-    words = np.array([_core.chacha_block(KEY[:8], [j, 0, *KEY[8:]], 8) for j in range(16)], np.uint32).T
+def box_muller(words):
     radius = np.sqrt(-2 * np.log(((words[0::2] >> 1) + 0.5) / 2**31))
     angle = words[1::2] * (2 * np.pi / 2**32)
-    expected = np.stack([radius * np.cos(angle), radius * np.sin(angle)], 1).ravel()
-    np.testing.assert_allclose(_core.normals(256, key=KEY), expected, atol=1e-5)
+    return np.stack([radius * np.cos(angle), radius * np.sin(angle)], 1).ravel()
+
+
+def test_normals_are_box_muller_on_chacha8():
+    words = np.array([_core.chacha_block(KEY[:8], [j, 0, *KEY[8:]], 8) for j in range(16)], np.uint32).T
+    np.testing.assert_allclose(_core.normals(256, key=KEY), box_muller(words), atol=1e-5)
+
+
+@needs_aes
+def test_with_avx2_they_are_box_muller_on_openssls_aes():
+    key = np.random.default_rng(0).integers(2**32, size=10, dtype=np.uint32)
+    counters = np.array([[n, 0, *key[8:]] for n in range(5 * 64)], "<u4")
+    encrypted = Cipher(algorithms.AES(key[:4].tobytes()), modes.ECB()).encryptor().update(counters.tobytes())
+    expected = box_muller(np.frombuffer(encrypted, "<u4").reshape(-1, 16))
+    np.testing.assert_allclose(_core.normals(5 * 256, key=key.tolist(), **AES), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("isa", _core.supported_isas())
@@ -51,8 +65,9 @@ def test_each_instruction_set_equals_the_scalar_twin(isa):
     np.testing.assert_allclose(_core.normals(1_000_003, key=KEY, isa=isa), scalar, atol=5e-6)
 
 
-def test_gaussian_into_the_tails():
-    z = _core.normals(50_000_000, key=KEY)
+@pytest.mark.parametrize("cipher", [{}, pytest.param(AES, marks=needs_aes)], ids=["chacha", "aes"])
+def test_gaussian_into_the_tails(cipher):
+    z = _core.normals(50_000_000, key=KEY, **cipher)
     assert stats.kstest(z[:1_000_000], "norm").pvalue > 1e-3
     for sigmas in (2, 3, 4, 5):
         expected = len(z) * stats.norm.sf(sigmas)
