@@ -1,8 +1,11 @@
 """ChaCha and the Gaussian stream in stock ops, in the order of cc_ops/core/gaussian.h."""
 
 import math
+from collections.abc import Mapping
 
 import tensorflow as tf
+
+from tf_labelguard._compat import under_xla
 
 ELEMENTS, ROWS = 0, 1  # The two streams of one key.
 _CONSTANTS = (0x61707865, 0x3320646E, 0x79622D32, 0x6B206574)
@@ -48,14 +51,43 @@ def blocks(key: tf.Tensor, inputs: tf.Tensor, rounds: int) -> tf.Tensor:
     return tf.concat([x + y for x, y in zip(mixed, start, strict=True)], 0)
 
 
+def _blocks_by_word(start: list[tf.Tensor], rounds: int) -> list[tf.Tensor]:
+    """`blocks` on 16 separate vectors. It takes four times the ops, which XLA fuses into faster code."""
+
+    def double_round(done: tf.Tensor, *state: tf.Tensor) -> list[tf.Tensor]:
+        words = list(state)
+        for slant in (0, 1):
+            for column in range(4):
+                places = [4 * row + (column + slant * row) % 4 for row in range(4)]
+                for place, word in zip(places, _quarter_rounds(*(words[i] for i in places)), strict=True):
+                    words[place] = word
+        return [done + 2, *words]
+
+    mixed = tf.while_loop(lambda done, *_: done < rounds, double_round, [0, *start])[1:]
+    return [x + y for x, y in zip(mixed, start, strict=True)]
+
+
 def normals(key: tf.Tensor, stream: int, count: tf.Tensor | int) -> tf.Tensor:
     """`count` float32 draws from N(0, 1)."""
-    groups = (count + 255) // 256
-    counter = tf.cast(tf.range(16 * groups), tf.uint32)
+    return normals_of_streams(key, {stream: count})[0]
+
+
+def normals_of_streams(key: tf.Tensor, counts: Mapping[int, tf.Tensor | int]) -> list[tf.Tensor]:
+    """As many of each stream as `counts` says, from one run of the cipher."""
+    groups = [(count + 255) // 256 for count in counts.values()]
+    counter = tf.cast(tf.concat([tf.range(16 * n) for n in groups], 0), tf.uint32)
+    streams = tf.concat([tf.fill([16 * n], stream) for stream, n in zip(counts, groups, strict=True)], 0)
     zeros = tf.zeros_like(counter)
-    inputs = tf.stack([counter, zeros + stream, zeros + key[8], zeros + key[9]])
-    words = tf.reshape(blocks(key, inputs, _NOISE_ROUNDS), [8, 2, groups, 16])
-    return tf.reshape(tf.transpose(_box_muller(words), [2, 0, 1, 3]), [-1])[:count]
+    inputs = [counter, tf.cast(streams, tf.uint32), zeros + key[8], zeros + key[9]]
+    if under_xla():
+        fixed = [*tf.unstack(tf.constant(_CONSTANTS, tf.uint32)), *tf.unstack(key[:8], 8)]
+        words = tf.stack(_blocks_by_word([*(zeros + word for word in fixed), *inputs], _NOISE_ROUNDS))
+    else:
+        words = blocks(key, tf.stack(inputs), _NOISE_ROUNDS)
+    radius, angle = _polar(tf.reshape(words, [8, 2, sum(groups), 16]))
+    pairs = tf.stack([radius * _sine(math.pi / 2 - tf.abs(angle)), radius * _sine(angle)], 1)
+    drawn = tf.split(tf.transpose(pairs, [2, 0, 1, 3]), groups)
+    return [tf.reshape(part, [-1])[:count] for part, count in zip(drawn, counts.values(), strict=True)]
 
 
 def normals_by_row(seeds: tf.Tensor, width: int) -> tf.Tensor:
@@ -65,16 +97,22 @@ def normals_by_row(seeds: tf.Tensor, width: int) -> tf.Tensor:
     key = tf.bitcast(key, tf.uint32)  # Tile has no GPU kernel for uint32.
     counter = tf.cast(tf.reshape(tf.tile(tf.range(count)[:, None], [1, rows]), [1, -1]), tf.uint32)
     words = blocks(key, counter * tf.constant([[1], [0], [0], [0]], tf.uint32), 20)
-    pairs = _box_muller(tf.reshape(words, [8, 2, count, rows]))
+    radius, angle = _polar(tf.reshape(words, [8, 2, count, rows]))
+    pairs = tf.stack([radius * tf.cos(angle), radius * tf.sin(angle)], 1)
     return tf.reshape(tf.transpose(pairs, [3, 2, 0, 1]), [rows, 16 * count])[:, :width]
 
 
-def _box_muller(words: tf.Tensor) -> tf.Tensor:
-    """Turns each pair of words along the second axis into a pair of normals."""
+def _polar(words: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Box-Muller's radius and angle, from each pair of words along the second axis."""
     top = tf.cast(tf.bitcast(tf.bitwise.right_shift(words[:, 0], 1), tf.int32), tf.float32)
     radius = tf.sqrt(tf.abs(2 * tf.math.log((top + 0.5) * 2**-31)))
-    angle = tf.cast(tf.bitcast(words[:, 1], tf.int32), tf.float32) * (math.pi * 2**-31)
-    return tf.stack([radius * tf.cos(angle), radius * tf.sin(angle)], 1)
+    return radius, tf.cast(tf.bitcast(words[:, 1], tf.int32), tf.float32) * (math.pi * 2**-31)
+
+
+def _sine(angle: tf.Tensor) -> tf.Tensor:
+    """From -pi to pi, by the C++ op's fit. On a CPU, XLA's own sine is not vectorised."""
+    x = tf.maximum(tf.minimum(angle, math.pi - angle), -math.pi - angle)
+    return x * tf.math.polyval([-0.000183627486, 0.00830628614, -0.166648236, 0.999996601], x * x)
 
 
 def to_uniform(normal: tf.Tensor) -> tf.Tensor:

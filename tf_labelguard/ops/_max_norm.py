@@ -30,7 +30,8 @@ def guard(
 def _recall(
     target: tf.Tensor, typical: tf.Tensor, rows: tf.Tensor, normal: tf.Tensor, memory: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    usual = memory[2] * unit_change(typical / memory[1], rows, memory[0])
+    last_rows, last_typical, last_usual = tf.unstack(memory, MEMORY_SIZE)
+    usual = last_usual * unit_change(typical / last_typical, rows, last_rows)
     odd = target * UNIT_JUMP < usual
     moved = usual * (target / usual) ** tf.where(odd, double(0.001), double(0.3))
     raised = tf.where(odd, usual * (0.75 + 0.5 * _chacha.to_uniform(normal)), target)

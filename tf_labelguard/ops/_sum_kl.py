@@ -152,7 +152,8 @@ def _portable(
     else:
         solution = problem.for_power(settings.power_scale * gap_sq)
 
-    row_normals = _chacha.normals(key, _chacha.ROWS, size + 1)
+    counts = {_chacha.ELEMENTS: size * width, _chacha.ROWS: size + 1}
+    normals, row_normals = _chacha.normals_of_streams(key, counts)
     jitter = double(fallback) * _JITTER * _chacha.to_uniform(row_normals[size])
     more_spread = floor + jitter * (tf.reduce_max(moments.variance) + floor)
     more_stretch = jitter * tf.reduce_max(solution.along)
@@ -166,7 +167,7 @@ def _portable(
         by_class = tf.cast(nan_unless(sendable, tf.sqrt(variance)), dtype)
         return tf.where(positive, by_class[1], by_class[0])[:, None]
 
-    normals = tf.reshape(_chacha.normals(key, _chacha.ELEMENTS, size * width), [size, width])
+    normals = tf.reshape(normals, [size, width])
     spread = deviations(solution.across + more_spread)
     stretch = deviations(tf.maximum(solution.along - solution.across, 0) + more_stretch)
     step = stretch * tf.cast(row_normals[:size, None], dtype)
