@@ -23,6 +23,32 @@ def test_it_equals_the_definition_at_any_scale(scale):
     assert float(value) == pytest.approx(by_definition(X, Y), rel=0.01)
 
 
+@pytest.mark.parametrize(("rows", "blocks"), [(300, 1), (5000, 5)])
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_large_batch_is_taken_in_blocks(rows, blocks, jit):
+    x = np.random.default_rng(0).normal(size=(rows, 4)).astype("float32")
+    y = np.eye(2, dtype="float32")[(x[:, 0] > 0.5).astype(int)]
+
+    def value_and_gradient(function, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            value = function(x, y)
+        return value, tape.gradient(value, x)
+
+    def block_by_block(x, y):
+        return sum(_distance_correlation.squared(x[i::blocks], y[i::blocks]) for i in range(blocks)) / blocks
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 4])], jit_compile=jit, autograph=False)
+    def of_any_size(x):
+        return value_and_gradient(_distance_correlation.squared, x)
+
+    value, gradient = of_any_size(x)
+    expected = np.mean([by_definition(x[i::blocks], y[i::blocks]) for i in range(blocks)])
+    assert float(value) == pytest.approx(expected, rel=0.01)
+    expected = value_and_gradient(block_by_block, tf.constant(x))[1].numpy()
+    np.testing.assert_allclose(gradient, expected, atol=0.01 * np.abs(expected).max())
+
+
 def test_one_class_and_equal_rows_give_a_finite_gradient():
     for x, y in ((tf.constant(X), 0 * Y), (tf.ones_like(X), Y)):
         with tf.GradientTape() as tape:
