@@ -17,8 +17,10 @@ import keras
 import numpy as np
 import public_data
 import tensorflow as tf
+from markdown_table import print_header, print_row
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from tf_labelguard import tiprdc
 from tf_labelguard.tabular import class_labels, raw_columns
@@ -76,6 +78,16 @@ def trees(release: Release, labels: np.ndarray, draws: int) -> np.ndarray:
     return np.asarray(model.predict_proba(release(TEST)))
 
 
+def trees_on_new_rows(release: Release, labels: np.ndarray) -> np.ndarray:
+    """Learns from three quarters of adult.test, which no extractor saw, and scores the rest, four times."""
+    x, folds = np.vstack([release(TEST) for _ in range(4)]), np.tile(np.arange(len(labels)) % 4, 4)
+    model = HistGradientBoostingClassifier(max_iter=100, learning_rate=0.08, early_stopping=False)
+    scores = cross_val_predict(
+        model, x, np.tile(labels, 4), cv=PredefinedSplit(folds), method="predict_proba"
+    )
+    return np.asarray(scores[: len(labels)])
+
+
 def twice(
     first: Callable[..., np.ndarray], second: Callable[..., np.ndarray], *, edit: bool, same: bool
 ) -> Release:
@@ -101,13 +113,10 @@ def main(recipe: str, seeds: list[int], race: bool, two_releases: bool, folder: 
         plan = Plan(recipe, [budget], budget, max_leak=None, features=16, steps=3000, seed=seed)
         stated = Job(TABLE, inputs, classes, task_classes, plan).publish_one(folder)
         releases.append(release := load(stated["export"]))
-        read_by = [auc(test_u, network(release, u, 40)), auc(test_u, trees(release, u, 4))]
+        attackers = network(release, u, 40), trees(release, u, 4), trees_on_new_rows(release, test_u)
         task_auc = max(auc(test_y, network(release, y, 3)), auc(test_y, trees(release, y, 1)))
-        print(
-            f"{recipe} seed {seed}: stated {stated['attacker_auc']:.3f}, network {read_by[0]:.3f}, "
-            f"trees {read_by[1]:.3f}; task stated {stated['task_auc']:.3f}, measured {task_auc:.3f}",
-            flush=True,
-        )
+        figures = stated["attacker_auc"], *(auc(test_u, scores) for scores in attackers), task_auc
+        print_row(f"`{recipe}`", seed, *(f"{figure:.3f}" for figure in figures))
     for edit in (True, False) if two_releases else ():
         pairs = (twice(releases[0], releases[not edit], edit=edit, same=same) for same in (True, False))
         same, apart = (auc(test_u, network(pair, u, 8)) for pair in pairs)
@@ -124,5 +133,6 @@ if __name__ == "__main__":
     parser.add_argument("--race", action="store_true")
     parser.add_argument("--twice", action="store_true")
     arguments = parser.parse_args()
+    print_header("Recipe", "Seed", "Stated", "Network", "Trees", "Trees on new rows", "Task")
     with tempfile.TemporaryDirectory() as scratch:
         main(arguments.recipe, arguments.seeds, arguments.race, arguments.twice, Path(scratch))

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from tf_labelguard import tiprdc
-from tf_labelguard.tiprdc._attackers import attack
+from tf_labelguard.tiprdc._attackers import attack, attack_from_new_rows
 from tf_labelguard.tiprdc._receiver import Receiver
 
 RNG = np.random.default_rng(0)
@@ -60,6 +60,17 @@ def test_an_edit_is_sent_with_its_records_seed_so_noise_that_can_be_subtracted_s
         lambda rows: receiver.edited(rows, "other", 2), U, PUBLIC, TEST, seed=0, network_only=True
     )
     assert edited.best().auc > 0.97
+
+
+def test_an_error_that_shows_only_on_new_rows_is_found():
+    """As with laws that were fitted to the first half of the rows."""
+    rng, (fitted, new) = np.random.default_rng(0), np.split(np.arange(len(U)), 2)
+
+    def draw(rows):
+        return (rng.normal(size=len(rows)) + np.where(rows < len(fitted), 0, U[rows]))[:, None]
+
+    found = attack_from_new_rows(draw, U, fitted[:0], new, seed=0).best()
+    assert found.auc == pytest.approx(stats.norm.cdf(0.5**0.5), abs=0.02)
 
 
 def test_features_that_tell_nothing_read_as_chance():

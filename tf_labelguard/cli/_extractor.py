@@ -129,6 +129,11 @@ def _show(result: dict[str, Any]) -> None:
         task = f"{point['task_auc']:.3f}" if "task_auc" in point else ""
         print(f"{title:30}{point['attacker_auc']:18.3f}{task:>10}{point['tpr_at_1pct_fpr']:19.1%}")
     print(f"The export's attacker AUC has a standard error of {result['standard_error']:.3f}.")
+    if not has_lambda:
+        print(
+            f"The judge had {result['rows_not_trained_on']:,} rows that the transport never saw. "
+            "A receiver who knows the attribute of more such rows can read more."
+        )
     print(f"The rival leaves out {listing(result['rival']['left_out']) or 'no column'}.")
 
 

@@ -23,6 +23,7 @@ _PATIENCE = 15, 25  # Rounds with no gain. A large table can show a leak after a
 _LEAST_GAIN, _MOST_ROUNDS = 1e-3, 300
 _AVERAGING = 0.75  # What the network's averaged weights keep of themselves in each round.
 _MOST_DRAWS, _SCORED_RELEASES, _STATIC_RELEASES = 4, 20_000, 60_000
+_FOLDS = 4
 _LEAST_CLASS_ROWS = 30  # For a true-positive rate.
 
 
@@ -96,6 +97,10 @@ class Attack:
         return Reading.of(total - np.logaddexp.reduce(total, 1, keepdims=True), self.labels, self.rows)
 
 
+def stronger(first: Attack, second: Attack) -> Attack:
+    return max(first, second, key=lambda each: each.best().auc)
+
+
 def _repeated(rows: np.ndarray, releases: int) -> np.ndarray:
     return np.tile(rows, int(np.clip(releases // len(rows), 1, _MOST_DRAWS)))
 
@@ -135,6 +140,27 @@ def attack(
     if not network_only:
         probabilities["blend"] = (probabilities["neural"] + probabilities["trees"]) / 2
     return Attack(probabilities, numbers[rows], rows)
+
+
+def attack_from_new_rows(
+    draw: Draw, labels: np.ndarray, known: np.ndarray, scored: np.ndarray, *, seed: int
+) -> Attack:
+    """Learns from `known` and from the scored rows too, each fold of which is scored without its own.
+
+    Laws that were fitted to some rows show no error on them. Only other rows teach that error.
+    """
+    folds = np.array_split(scored, _FOLDS)
+    known_by_fold = [np.setdiff1d(np.append(known, scored), fold) for fold in folds]
+    classes = functools.reduce(np.intersect1d, (labels[rows] for rows in known_by_fold))
+    parts = [
+        attack(draw, labels, rows[np.isin(labels[rows], classes)], fold, seed=seed)
+        for rows, fold in zip(known_by_fold, folds, strict=True)
+    ]
+    return Attack(
+        {name: np.vstack([part.probabilities[name] for part in parts]) for name in parts[0].probabilities},
+        np.concatenate([part.labels for part in parts]),
+        np.concatenate([part.rows for part in parts]),
+    )
 
 
 def _flat(features: np.ndarray) -> np.ndarray:

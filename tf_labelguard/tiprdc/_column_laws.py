@@ -12,7 +12,9 @@ from tf_labelguard.tiprdc._codes import Coding
 
 _WIDTH = 48
 _BATCH_SIZE = 256
-_LEARNING_RATE, _WEIGHT_DECAY = 2e-2, 0.2
+_LEARNING_RATE = 2e-2
+_WEIGHT_DECAYS = (2.0, 0.6, 0.2)
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 4096
 _MOST_EPOCHS, _LEAST_STEPS = 20, 200
 _IMPOSSIBLE = -1e4  # A logit whose probability is 0, also in float64.
 
@@ -88,31 +90,66 @@ class ColumnLaws(keras.Model):
         return tf.nn.softmax(logits + tf.cast(self.base_logits.value[column, :size], tf.float64))
 
     def learn(self, codes: np.ndarray, classes: np.ndarray, steps: int, seed: int) -> None:
+        """Lowers the weight decay for as long as held-out rows gain. What is overfitted leaks on new rows."""
+        rng = np.random.default_rng(seed)
+        count = min(int(_HELD_OUT_SHARE * len(codes)), _MOST_HELD_OUT)
+        held_out, train = np.split(rng.permutation(len(codes)), [count])
         self._count(codes, classes)
+        start, best, least_loss = self.get_weights(), self.get_weights(), math.inf
+        for weight_decay in _WEIGHT_DECAYS:
+            self.set_weights(start)
+            self._train(codes[train], classes[train], steps, weight_decay, rng)
+            loss = float(
+                self._mean_loss(
+                    tf.constant(codes[held_out], tf.int32), tf.constant(classes[held_out], tf.float32)
+                )
+            )
+            if loss > least_loss:
+                break
+            best, least_loss = self.get_weights(), loss
+        self.set_weights(best)
+
+    def _mean_loss(self, codes: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(codes, self([codes, classes])))
+
+    def _train(
+        self,
+        codes: np.ndarray,
+        classes: np.ndarray,
+        steps: int,
+        weight_decay: float,
+        rng: np.random.Generator,
+    ) -> None:
         steps = min(steps, max(_LEAST_STEPS, 50 * math.ceil(_MOST_EPOCHS * len(codes) / _BATCH_SIZE / 50)))
         rate = keras.optimizers.schedules.CosineDecay(_LEARNING_RATE, steps)
-        optimizer = keras.optimizers.AdamW(rate, weight_decay=_WEIGHT_DECAY)
+        optimizer = keras.optimizers.AdamW(rate, weight_decay=weight_decay)
         optimizer.build(self.trainable_variables)
         all_codes, all_classes = tf.constant(codes, tf.int32), tf.constant(classes, tf.float32)
 
         @tf.function(autograph=False)
         def step(rows: tf.Tensor) -> None:
-            batch = tf.gather(all_codes, rows)
             with tf.GradientTape() as tape:
-                logits = self([batch, tf.gather(all_classes, rows)])
-                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(batch, logits))
+                loss = self._mean_loss(tf.gather(all_codes, rows), tf.gather(all_classes, rows))
             optimizer.apply(tape.gradient(loss, self.trainable_variables), self.trainable_variables)
 
-        rng = np.random.default_rng(seed)
         epochs = [rng.permutation(len(codes)) for _ in range(math.ceil(steps * _BATCH_SIZE / len(codes)))]
         for rows in np.concatenate(epochs)[: steps * _BATCH_SIZE].reshape(steps, _BATCH_SIZE):
             step(rows)
 
     def _count(self, codes: np.ndarray, classes: np.ndarray) -> None:
-        """A code that no row has is impossible. A class's counts are smoothed with one row a code."""
+        """A code that no row has is impossible. A class's counts are smoothed with one row a code.
+
+        They are also shrunk towards the common law, as far as chance explains their gap from it. A gap that
+        is only chance would move records that need no moving, which shows their class.
+        """
         width = max(self.sizes)
         counts = np.array([[np.bincount(x, member, width) for x in codes.T] for member in classes.T])
         shares = counts.sum(0) / counts.sum((0, 2))[:, None]
+        expected = counts.sum(2, keepdims=True) * shares
+        chi_square = (np.square(counts - expected) / np.where(expected > 0, expected, 1)).sum((0, 2))
+        by_chance = (len(counts) - 1) * (np.count_nonzero(shares, 1) - 1)
+        trusted = np.maximum(1 - by_chance / np.maximum(chi_square, 1e-9), 0)
+        counts = expected + trusted[:, None] * (counts - expected)
         smoothed = counts + shares * np.array(self.sizes)[:, None]
         seen = np.where(shares > 0, shares, 1)
         self.base_logits.assign(np.where(shares > 0, np.log(seen), _IMPOSSIBLE))

@@ -12,8 +12,9 @@ from sklearn.preprocessing import StandardScaler
 
 from tf_labelguard._fitting import quietly
 from tf_labelguard.serving.internal import SEED_INPUT
-from tf_labelguard.tiprdc._attackers import attack
+from tf_labelguard.tiprdc._attackers import attack, attack_from_new_rows, stronger
 from tf_labelguard.tiprdc._receiver import Extractor, Receiver
+from tf_labelguard.tiprdc._transport import Transport
 
 _MOST_ROWS = 100_000
 _ROWS_TO_STOP_EARLY = 2000
@@ -27,6 +28,9 @@ def judge_release(
     It draws fresh noise for as long as it improves. The result has `attacker_auc`, its `standard_error`,
     `tpr_at_1pct_fpr`, and each learner's AUC under `attackers`.
 
+    A transport shows no leak on the rows that it learnt from. So a `Transport` is also attacked from folds of
+    the test rows, and for the export of one, `public` must be rows that it never saw.
+
     Args:
         release: `TIPRDC.release()`, a `Transport`, or the `predict` of an export or a client.
         public, test: The release's inputs by name, or the array `x`. The judge adds its own seeds, unless
@@ -39,7 +43,12 @@ def judge_release(
     if any(len(known[name]) != count or len(x) != len(labels) for name, x in inputs.items()):
         raise ValueError("Give one label for each row. Judge several attributes one at a time.")
     receiver = Receiver(release, inputs, takes_seeds=bool(getattr(release, "noise", True)), seed=seed)
-    found = attack(receiver.once, labels, np.arange(count), np.arange(count, len(labels)), seed=seed)
+    public_rows, test_rows = np.split(np.arange(len(labels)), [count])
+    found = attack(receiver.once, labels, public_rows, test_rows, seed=seed)
+    if isinstance(release, Transport):
+        found = stronger(
+            found, attack_from_new_rows(receiver.once, labels, public_rows[:0], test_rows, seed=seed)
+        )
     return {**found.best().to_dict(), "attackers": found.aucs()}
 
 

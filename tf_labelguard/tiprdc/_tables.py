@@ -13,7 +13,15 @@ from tf_labelguard import serving
 from tf_labelguard._errors import InputError, LimitExceeded
 from tf_labelguard.serving.internal import SEED_INPUT
 from tf_labelguard.tabular import Table, split_rows
-from tf_labelguard.tiprdc._attackers import Attack, Draw, Reading, attack, strongest
+from tf_labelguard.tiprdc._attackers import (
+    Attack,
+    Draw,
+    Reading,
+    attack,
+    attack_from_new_rows,
+    stronger,
+    strongest,
+)
 from tf_labelguard.tiprdc._judge import judge
 from tf_labelguard.tiprdc._receiver import Extractor, Receiver
 from tf_labelguard.tiprdc._rival import least_telling_first, rival_columns
@@ -79,6 +87,7 @@ class Job:
             "recipe": self._recipe.settings,
             "max_leak": plan.max_leak,
             "test_rows": len(self._test),
+            "rows_not_trained_on": len(self._validation) + len(self._test),
             "raw": self._figures(self._sample.dense.__getitem__, final=True),
             "rival": self._rival(order, chosen["attacker_auc"]),
             "sweep": sweep,
@@ -87,7 +96,7 @@ class Job:
         def card(predict: Extractor) -> dict[str, Any]:
             on_progress("Judging the export")
             receiver = self._receiver(predict)
-            attacks = self._attacks(receiver.once, final=True)
+            attacks = self._attacks_on_export(receiver.once)
             result.update(self._figures(receiver.once, final=True, attacks=attacks))
             if plan.max_leak is not None and result["attacker_auc"] > plan.max_leak:
                 raise LimitExceeded
@@ -108,7 +117,8 @@ class Job:
         release, figures = self._recipe.release(self._plan.budget, self._plan.seed), {}
 
         def card(predict: Extractor) -> dict[str, Any]:
-            figures.update(self._figures(self._receiver(predict).once, final=True))
+            draw = self._receiver(predict).once
+            figures.update(self._figures(draw, final=True, attacks=self._attacks_on_export(draw)))
             return figures
 
         published = serving.export(release, folder, self._examples(release), card=card)
@@ -137,6 +147,16 @@ class Job:
             name: attack(draw, classes, *self._rows(final), seed=self._plan.seed, network_only=network_only)
             for name, classes in self._sample.private.items()
         }
+
+    def _attacks_on_export(self, draw: Draw) -> dict[str, Attack]:
+        attacks = self._attacks(draw, final=True)
+        if self._plan.recipe == "transport":
+            for name, classes in self._sample.private.items():
+                other = attack_from_new_rows(
+                    draw, classes, self._validation, self._test, seed=self._plan.seed
+                )
+                attacks[name] = stronger(attacks[name], other)
+        return attacks
 
     def _figures(
         self, draw: Draw, *, final: bool, attacks: Mapping[str, Attack] | None = None
