@@ -1,9 +1,23 @@
 """Checks of settings, with errors that name the argument and its rule."""
 
+import inspect
 import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
+
+from tf_labelguard._errors import InputError
+
+_KERAS_2 = ("tf_keras.", "tensorflow.python.keras.")
+_KERAS_3 = ("keras.",)
+_USE_KERAS_3 = (
+    "Build it with `import keras`, and not with tf_keras. To stay on Keras 2, take the guards, losses and "
+    "monitor from lg.keras2, which has randomize_labels for label DP"
+)
+_USE_KERAS_2 = (
+    "Build it with tf_keras, or set TF_USE_LEGACY_KERAS=1 before TensorFlow is imported, so that tf.keras is "
+    "Keras 2. On Keras 3, use the names in lg, and none from lg.keras2"
+)
 
 
 def number(name: str, value: Any, *, zero: bool = False, below: float = math.inf) -> float:
@@ -34,10 +48,42 @@ def at_most_one(**settings: Any) -> None:
         raise ValueError(f"{' and '.join(given)} set the same thing. Give only one of them.")
 
 
+def _comes_from(value: Any, packages: tuple[str, ...]) -> bool:
+    """Whether these packages define the function, or one of the classes of the object."""
+    owners = [value] if inspect.isfunction(value) else type(value).__mro__
+    return any(str(owner.__module__).startswith(packages) for owner in owners)
+
+
+def _name_of(value: Any) -> str:
+    return f"function {value.__name__}" if inspect.isfunction(value) else type(value).__name__
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return _parts(list(value.values()))
+    return [part for each in value for part in _parts(each)] if isinstance(value, list | tuple) else [value]
+
+
 def kind_of(value: Any) -> str:
     """Names a type for an error. Keras 2's classes have the same names as Keras 3's."""
-    if any(
-        cls.__module__.startswith(("tf_keras.", "tensorflow.python.keras.")) for cls in type(value).__mro__
-    ):
-        return f"Keras 2 {type(value).__name__}. Build it with `import keras`, and not with tf_keras"
+    if _comes_from(value, _KERAS_2):
+        return f"Keras 2 {_name_of(value)}. {_USE_KERAS_3}"
     return type(value).__name__
+
+
+def not_keras_2(**arguments: Any) -> None:
+    """Refuses an argument that is a Keras 2 object, or a list or dict with one in it."""
+    for name, value in arguments.items():
+        for part in _parts(value):
+            if _comes_from(part, _KERAS_2):
+                raise InputError(f"{name} must come from Keras 3, but is a {kind_of(part)}.")
+
+
+def not_keras_3(**arguments: Any) -> None:
+    """The same for the arguments of `lg.keras2`."""
+    for name, value in arguments.items():
+        for part in _parts(value):
+            if _comes_from(part, _KERAS_3):
+                raise InputError(
+                    f"{name} must come from Keras 2, but is a Keras 3 {_name_of(part)}. {_USE_KERAS_2}."
+                )

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras.src.backend.common import masking
 from tensorflow.python.eager import record
 from tensorflow.python.framework import kernels
+from tensorflow.python.saved_model import save_context
 
 
 def under_xla() -> bool:
@@ -22,6 +23,15 @@ def tape_is_recording() -> bool:
 def tape_watches(tensor: tf.Tensor) -> bool:
     """Whether a tape that is recording could be asked for a gradient through `tensor`."""
     return bool(record.should_record_backprop([tensor]))
+
+
+def writing_saved_model() -> bool:
+    return bool(save_context.in_save_context())
+
+
+def is_backward(op: tf.Operation) -> bool:
+    """Whether a tape made the op, as part of a stock op's gradient."""
+    return bool(op.name.startswith("gradient_tape/"))
 
 
 def replica_id() -> int:
@@ -118,7 +128,47 @@ def copy_decay_exclusions(source: Any, target: Any) -> None:
             target._exclude_from_weight_decay_cache = {}
 
 
-def running(owner: type, methods: Sequence[str]) -> dict[str, Any] | None:
+def model_classes() -> tuple[type, ...]:
+    """Keras 3's `Model`, and Keras 2's if the program has imported it."""
+    keras_2 = sys.modules.get("tf_keras")
+    return (keras.Model,) if keras_2 is None else (keras.Model, keras_2.Model)
+
+
+def keras_2_caller() -> Any:
+    """The nearest Keras 2 layer or loss that is being called, or None."""
+    keras_2 = sys.modules.get("tf_keras")
+    call = keras_2 and running((keras_2.layers.Layer, keras_2.losses.Loss), ("__call__",))
+    return call["self"] if call else None
+
+
+def keras_3_caller() -> Any:
+    """The nearest Keras 3 layer or loss that is being called, or None."""
+    call = running((keras.layers.Layer, keras.losses.Loss), ("__call__",))
+    return call["self"] if call else None
+
+
+def keras_2_nodes(model: Any) -> list[Any] | None:
+    """As `nodes_in_order`, with the inputs' nodes. None if the Keras 2 model has no graph.
+
+    A node has `layer`, `is_input`, `call_args`, `call_kwargs` and `outputs`.
+    """
+    if not model._is_graph_network:
+        return None
+    by_depth = model._nodes_by_depth
+    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+
+
+def keras_2_loss_functions(model: Any) -> list[Callable[[], Any]]:
+    """The functions that were given to this model's own `add_loss`."""
+    return list(model._callable_losses)
+
+
+def copy_keras_2_reduction_rule(source: Any, target: Any) -> None:
+    """`compile` allows only the loss that it is given to average over a replica's batch."""
+    target._allow_sum_over_batch_size = source._allow_sum_over_batch_size
+
+
+def running(owner: type | tuple[type, ...], methods: Sequence[str]) -> dict[str, Any] | None:
     """The locals of the nearest of these methods of an `owner` on the stack, with its name as "method".
 
     Keras tells a bare layer nothing of the optimizer or the callbacks, so they are read from there.
@@ -128,7 +178,8 @@ def running(owner: type, methods: Sequence[str]) -> dict[str, Any] | None:
         name = frame.f_code.co_name.removeprefix("tf__")  # AutoGraph's prefix.
         if name in methods and isinstance(frame.f_locals.get("self"), owner):
             found = {**frame.f_locals, "method": name}
-            if name != "fit" or "epoch_iterator" in found:  # Keras's own `fit`, and not an override.
+            # Keras 3's or Keras 2's own `fit`, and not an override.
+            if name != "fit" or "epoch_iterator" in found or "data_handler" in found:
                 return found
         frame = frame.f_back
     return None

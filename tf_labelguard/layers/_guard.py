@@ -107,6 +107,11 @@ class Guard(keras.layers.Layer):
         self.supports_masking = True
         self._runtime = _Runtime(check_seed(seed))
 
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_keras_2_call(self, (args, kwargs))
+        return super().__call__(*args, **kwargs)
+
     @property
     def has_proof(self) -> bool:
         """Whether a theorem bounds the leak. True labels may then steer no part of training."""
@@ -265,6 +270,13 @@ class Guard(keras.layers.Layer):
     def _key(self, path: str) -> tf.Tensor:
         seed = self._runtime.seed
         return secret_key(path) if seed is None else self._seeded_stream(seed).draw()
+
+
+@tf.autograph.experimental.do_not_convert
+def refuse_keras_2_call(layer: keras.layers.Layer, inputs: Any) -> None:
+    """Raises if the Keras 3 layer is called on Keras 2's symbolic tensors, or by a Keras 2 layer."""
+    name, caller = type(layer).__name__, _compat.keras_2_caller()
+    _checks.not_keras_2(**{f"The input of lg.{name}": inputs, f"The model around lg.{name}": caller})
 
 
 def _shape_text(spec: tf.TensorSpec) -> str:

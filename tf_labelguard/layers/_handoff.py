@@ -17,8 +17,8 @@ from tf_labelguard._compat import tape_is_recording
 
 _NO_LABELS = (
     "{name} needs this batch's labels, and none reached it. Compile with loss=lg.with_labels(loss), or "
-    "call the layer with labels=. The forward pass and the loss must run in the same tf.function, or both "
-    "outside one."
+    "call the layer with labels=. On Keras 2 the wrapper is lg.keras2.with_labels. The forward pass and the "
+    "loss must run in the same tf.function, or both outside one."
 )
 _AMBIGUOUS = (
     "{name} cannot tell which labels belong to its forward pass. Wrap only the loss of the one label to "

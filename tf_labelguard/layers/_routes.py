@@ -1,5 +1,6 @@
 """Finds the routes around a bare layer that a traced step shows. `lg.protect` leaves none to find."""
 
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,8 @@ from tf_labelguard._optimizers import inner_optimizers
 from tf_labelguard.layers._handoff import current_graph
 
 _PASS_NO_GRADIENT = ("StopGradient", "ZerosLike", "OnesLike")
+_NEXT_BATCH = "IteratorGetNext"  # Its input is a resource, like a weight's.
+_READ_ONLY_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _gates: "weakref.WeakKeyDictionary[tf.Graph, set[str]]" = weakref.WeakKeyDictionary()
 
 
@@ -25,7 +28,7 @@ def check_optimizer(optimizer: Any, variables: Sequence[keras.Variable] = ()) ->
 
 
 def _compiled_losses() -> int:
-    step = _compat.running(keras.Model, ("train_step",))
+    step = _compat.running(_compat.model_classes(), ("train_step",))
     losses = getattr(step["self"], "loss", None) if step else None
     return sum(loss is not None for loss in tf.nest.flatten(losses))
 
@@ -69,7 +72,7 @@ def _differentiable(tensor: tf.Tensor) -> bool:
 
 def _sources(tensor: tf.Tensor) -> list[tf.Tensor]:
     """The tensors that a gradient flows to from this one, unless a guard is in the way."""
-    stops = tensor.op.type in _PASS_NO_GRADIENT or tensor.op.name in _gates.get(tensor.graph, ())
+    stops = tensor.op.type in _PASS_NO_GRADIENT or tensor.op.type == _NEXT_BATCH or is_gate(tensor)
     return [] if stops or not _differentiable(tensor) else [*filter(_differentiable, tensor.op.inputs)]
 
 
@@ -174,7 +177,61 @@ def warn_of_noise_routes(
         if {*map(id, reached)} & {*map(id, below)}:
             warnings.warn(
                 f"The cut, or a layer below {name}, also reaches the loss around the guard, and that "
-                "gradient gives the labels away. Use lg.protect, or send it through the guard too.",
+                "gradient gives the labels away. Use lg.protect (on Keras 2, lg.keras2.insert_guard), or "
+                "send it through the guard too.",
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+
+def is_gate(tensor: tf.Tensor) -> bool:
+    return bool(tf.is_symbolic_tensor(tensor) and tensor.op.name in _gates.get(tensor.graph, ()))
+
+
+def _brings_the_batch(op: tf.Operation, captured: set[int]) -> bool:
+    if op.type == "Placeholder":
+        return id(op.outputs[0]) not in captured and op.outputs[0].dtype not in (tf.resource, tf.variant)
+    # Under tf.distribute a batch comes out of a test for the data set's end.
+    unpacks = op.type in ("If", "StatelessIf") and any(x.dtype == tf.variant for x in op.inputs)
+    return unpacks or op.type in (_NEXT_BATCH, "OptionalGetValue")
+
+
+def weights_beside(gate: tf.Tensor) -> list[str]:
+    """Finds the weights that learn around every guard, in a branch on an input that this guard's cut reads.
+
+    It needs no labels. Call it going backward, when the graph holds the loss. Returns the names of the ops
+    that read those weights.
+    """
+    graph, ops = gate.graph, gate.graph.get_operations()
+    start = ops.index(gate.op)
+    forward = {*ops[:start], *itertools.takewhile(lambda op: not _compat.is_backward(op), ops[start:])}
+    captured = {id(held) for _, held in graph.captures}
+    batch = {id(x): x for op in forward if _brings_the_batch(op, captured) for x in op.outputs}
+
+    def earlier(tensor: tf.Tensor) -> list[tf.Tensor]:
+        return [] if id(tensor) in batch or tensor.op.type in _READ_ONLY_SHAPES else list(tensor.op.inputs)
+
+    def later(tensor: tf.Tensor) -> list[tf.Tensor]:
+        readers = [op for op in tensor.consumers() if op in forward and op.type not in _READ_ONLY_SHAPES]
+        return [out for op in readers for out in op.outputs]
+
+    def later_around_guards(tensor: tf.Tensor) -> list[tf.Tensor]:
+        return [out for out in later(tensor) if not is_gate(out)]
+
+    gates = [x for op in forward for x in op.outputs if is_gate(x)]
+    behind_guards = {*map(id, _reach(gates, earlier))}
+    ours = [x for x in batch.values() if id(x) not in behind_guards]  # The labels are among these.
+    partners = [x for x in _reach([gate], earlier) if id(x) in batch]
+    in_head = _reach([gate, *ours], later)
+    in_head_ids = {*map(id, in_head)}
+
+    def sources_but_penalties(tensor: tf.Tensor) -> list[tf.Tensor]:
+        return [x for x in _sources(tensor) if x.shape.rank != 0 or id(x) in in_head_ids]
+
+    unguarded = {*map(id, _reach(in_head, sources_but_penalties))}
+    guarded = {*map(id, _reach(gates, later))}
+    on_partners_inputs = _reach(partners, later_around_guards)
+    branches = [x for x in on_partners_inputs if id(x) in unguarded and id(x) not in guarded]
+    variables = _variable_handles(graph)
+    readers = [x.op for x in _reach(branches, _sources) if any(id(y) in variables for y in _sources(x))]
+    return sorted({op.name for op in readers})

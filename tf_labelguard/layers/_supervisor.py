@@ -26,8 +26,9 @@ def backup_dir_of(callbacks: Any) -> str | None:
 
 def follow(guard: Guard, *, inside_step: bool = True) -> None:
     """Puts the guard's watch around each step of the model that is training now, if Keras is training one."""
-    call = _compat.running(keras.Model, ("fit", "evaluate", "train_on_batch"))
-    call = call or _compat.running(keras.Model, ("train_step",))  # A replica's thread sees no further.
+    call = _compat.running(_compat.model_classes(), ("fit", "evaluate", "train_on_batch"))
+    # A replica's thread sees no further than the step.
+    call = call or _compat.running(_compat.model_classes(), ("train_step",))
     model = call["self"] if call and call["method"] != "evaluate" else None
     if model is None or model.train_function is None:
         return
@@ -54,7 +55,7 @@ class _Supervised:
     def __call__(self, iterator: Any) -> Any:
         while self.left_open:
             self.left_open.pop().leave_step()
-        call = _compat.running(keras.Model, ("fit", "train_on_batch"))
+        call = _compat.running(_compat.model_classes(), ("fit", "train_on_batch"))
         with contextlib.ExitStack() as steps:
             for guard in self.guards:
                 if call is not None and call["method"] == "fit":

@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -21,38 +21,13 @@ from tf_labelguard.monitor._schedule import Schedule
 _LEAST_PER_CLASS = 100
 _ALWAYS = ("norm", "embedding")
 _OFFLINE = (*ACCUMULATED_ATTACKS, *INFORMED_ATTACKS)
+_Self = TypeVar("_Self", bound="Monitor")
 
 
-class LeakageMonitor(keras.callbacks.Callback):
-    """Plays the partner while a model trains, and logs `leak_auc/<attack>`.
+class Monitor:
+    """All that `LeakageMonitor` does in either Keras. A subclass also derives from its `Callback`."""
 
-    The norm attack is scored exactly at every step, inside the graph. The other attacks run on a sample.
-    Every step's embeddings are checked for signs of crafting, which give a warning.
-    The model needs a guard or a `LeakageTap` at its cut, and labels must reach that layer.
-
-    Args:
-        every: Steps between reports. The first few come sooner, to catch a bad run early.
-        attacks: Names from `lg.attacks.ATTACKS`. `norm` and `embedding` are always added.
-        custom: Further attacks by name: `fn(gradients, embeddings)` returns one score per row.
-        window: Figures pool this many recent rows, and more until each class has 100. A budget that
-            could not be shown broken in so few rows widens it.
-        budget: The highest acceptable leak AUC, or a limit for each of some fields of `Leak`, as in
-            `{"auc": 0.7, "tpr_at_1pct_fpr": 0.1}`. The first rows of a run are then all attacked.
-        budget_attacks: The attacks that the budget applies to: by default norm, direction, spectral,
-            residual, crafted and the custom ones.
-        patience: How many reports in a row must be above the budget, beyond sampling error.
-        on_breach: "warn", "stop", or a function that takes a `Breach`. A guard with a proof
-            does not allow "stop".
-        sinks: Functions that take each `Report`, such as `lg.monitor.JsonLinesSink(path)`. One that fails
-            gives a warning, and training goes on.
-
-    Attributes:
-        report: The latest `Report`, or None.
-        breach: The `Breach` in the latest report, or None.
-
-    Example:
-        model.fit(x, y, callbacks=[lg.LeakageMonitor(budget=0.7, on_breach="stop")])
-    """
+    model: Any
 
     def __init__(
         self,
@@ -115,13 +90,14 @@ class LeakageMonitor(keras.callbacks.Callback):
         """Whether true labels decide when training ends, which a guard with a proof refuses."""
         return self._on_breach == "stop"
 
-    def attach(self, layer: keras.layers.Layer) -> "LeakageMonitor":
+    def _guards_in(self, layer: Any) -> list[Guard]:
+        raise NotImplementedError
+
+    def attach(self: _Self, layer: Any) -> _Self:
         """Watches a guard, or each guard in a model. In a custom loop, call it before the first step."""
-        guards = [part for part in _compat.all_layers(layer) if isinstance(part, Guard)]
+        guards = self._guards_in(layer)
         if not guards:
-            raise ValueError(
-                "LeakageMonitor found no cut. Put a guard there, or lg.LeakageTap() to only watch."
-            )
+            raise ValueError("LeakageMonitor found no cut. Put a guard there, or LeakageTap() to only watch.")
         for guard in guards:
             guard.check_callback(self)
         for guard in guards:
@@ -244,6 +220,46 @@ class LeakageMonitor(keras.callbacks.Callback):
                     f"The sink {name} failed: {error}. Training goes on, and each report tries it again."
                 )
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class LeakageMonitor(Monitor, keras.callbacks.Callback):
+    """Plays the partner while a model trains, and logs `leak_auc/<attack>`.
+
+    The norm attack is scored exactly at every step, inside the graph. The other attacks run on a sample.
+    Every step's embeddings are checked for signs of crafting, which give a warning.
+    The model needs a guard or a `LeakageTap` at its cut, and labels must reach that layer.
+
+    Args:
+        every: Steps between reports. The first few come sooner, to catch a bad run early.
+        attacks: Names from `lg.attacks.ATTACKS`. `norm` and `embedding` are always added.
+        custom: Further attacks by name: `fn(gradients, embeddings)` returns one score per row.
+        window: Figures pool this many recent rows, and more until each class has 100. A budget that
+            could not be shown broken in so few rows widens it.
+        budget: The highest acceptable leak AUC, or a limit for each of some fields of `Leak`, as in
+            `{"auc": 0.7, "tpr_at_1pct_fpr": 0.1}`. The first rows of a run are then all attacked.
+        budget_attacks: The attacks that the budget applies to: by default norm, direction, spectral,
+            residual, crafted and the custom ones.
+        patience: How many reports in a row must be above the budget, beyond sampling error.
+        on_breach: "warn", "stop", or a function that takes a `Breach`. A guard with a proof
+            does not allow "stop".
+        sinks: Functions that take each `Report`, such as `lg.monitor.JsonLinesSink(path)`. One that fails
+            gives a warning, and training goes on.
+
+    Attributes:
+        report: The latest `Report`, or None.
+        breach: The `Breach` in the latest report, or None.
+
+    Example:
+        model.fit(x, y, callbacks=[lg.LeakageMonitor(budget=0.7, on_breach="stop")])
+    """
+
+    def set_model(self, model: keras.Model) -> None:
+        _checks.not_keras_2(**{"The model of lg.LeakageMonitor": model})
+        super().set_model(model)
+
+    def _guards_in(self, layer: keras.layers.Layer) -> list[Guard]:
+        _checks.not_keras_2(**{"The model of lg.LeakageMonitor": layer})
+        return [part for part in _compat.all_layers(layer) if isinstance(part, Guard)]
 
 
 def _crafting_warning(report: Report) -> str:

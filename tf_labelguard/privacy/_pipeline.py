@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_labelguard import _checks
+from tf_labelguard import _checks, _compat
 from tf_labelguard._saving import read_format, register, require_tensorflow, with_format
 from tf_labelguard.ops.internal import (
     active_path,
@@ -136,6 +136,18 @@ class DebiasedCrossentropy(keras.losses.Loss):
         super().__init__(name=name, **kwargs)
         self.epsilon, self.from_logits = epsilon_from(epsilon, sum_kl), from_logits
         self.negative_rate = check_negative_rate(negative_rate)
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        if _compat.keras_2_caller() is not None:
+            # Only a warning, since Keras 2 models train on it correctly as long as they use no weights.
+            warnings.warn(
+                "lg.DebiasedCrossentropy is for Keras 3, and Keras 2 applies sample and class weights to it "
+                "wrongly. Use lg.keras2.DebiasedCrossentropy.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return super().__call__(y_true, y_pred, sample_weight)
 
     @tf.autograph.experimental.do_not_convert
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
