@@ -1,0 +1,167 @@
+"""Keras 2 layers that hand their tensors to a Keras 3 guard."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+
+from tf_labelguard import _checks, _compat, layers
+from tf_labelguard._saving import read_format
+from tf_labelguard.layers.internal import is_float, is_gate, joined, split_like, weights_beside
+from tf_labelguard.privacy import PrivacyStatement
+
+register = tf_keras.saving.register_keras_serializable(package="tf_labelguard")
+
+_LAYER_OPTIONS = ("name", "trainable", "dtype", "input_shape", "batch_input_shape", "batch_size")
+_MOST_NAMES = 6
+
+
+@dataclass(eq=False)
+class _Unsaved:
+    """State that Keras 2 must neither track nor save."""
+
+    guard: layers.NoiseGuard
+    warns_if_eager: bool = True
+
+
+class GuardLayer(tf_keras.layers.Layer):
+    """Takes one tensor, or a list or dict of them, which are guarded together as one row for each example."""
+
+    _guard_class: type[layers.NoiseGuard]
+
+    def __init__(self, **settings: Any) -> None:
+        options = {name: settings.pop(name) for name in _LAYER_OPTIONS if name in settings}
+        super().__init__(autocast=False, **options)
+        self.supports_masking = True
+        self._unsaved = _Unsaved(self._guard_class(name=self.name.replace("/", "_"), **settings))
+
+    @property
+    def guard(self) -> layers.NoiseGuard:
+        """The Keras 3 guard that does the work. It holds the settings, and `last_path`."""
+        return self._unsaved.guard
+
+    def check(self) -> None:
+        """Raises the error of a step that ran under XLA, which cannot raise. `fit` calls this itself."""
+        self.guard.check()
+
+    def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
+        """What this guard guarantees, and on which assumptions."""
+        return self.guard.privacy_statement(positive_rate=positive_rate)
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name = f"lg.keras2.{type(self).__name__}"
+        _checks.not_keras_3(
+            **{f"The input of {name}": (args, kwargs), f"The model around {name}": _compat.keras_3_caller()}
+        )
+        return super().__call__(*args, **kwargs)
+
+    def build(self, input_shape: Any) -> None:
+        shapes = [tf.TensorShape(shape) for shape in tf.nest.flatten(input_shape)]
+        widths = [math.prod(size or 1 for size in shape[1:]) for shape in shapes if shape.rank]
+        self.guard.build((None, sum(widths)))
+        super().build(input_shape)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+    def call(self, inputs: Any, labels: Any = None, training: Any = None) -> Any:
+        # A decorator here would hide the signature, from which Keras 2 decides what to pass.
+        return self._guarded(inputs, labels, training)
+
+    @tf.autograph.experimental.do_not_convert
+    def _guarded(self, inputs: Any, labels: Any, training: Any) -> Any:
+        tensors = tf.nest.flatten(inputs)
+        if not tensors or not all(map(is_float, tensors)):
+            raise ValueError(f"{type(self).__name__} guards dense float tensors. Pad or cast the cut.")
+        if _compat.writing_saved_model():
+            # Keras 2 also stores a trace for training. As one for inference it holds no key or custom op,
+            # and whoever loads it without this class gets an error in place of an unguarded gradient.
+            training = False
+        cut = tensors[0] if len(tensors) == 1 else joined(tensors)
+        guarded = self.guard.call(cut, labels=labels, training=training)
+        while penalties := _compat.own_losses(self.guard):
+            self.add_loss(penalties.pop())
+        if self.guard.enabled:
+            guarded = self._looking_for_routes(guarded)
+        return tf.nest.pack_sequence_as(
+            inputs, [guarded] if len(tensors) == 1 else split_like(guarded, tensors)
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {**self.guard.get_config(), **super().get_config()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "GuardLayer":
+        return cls(**read_format(config))
+
+    def trust_routes(self) -> None:
+        """For a caller that has checked the model's graph. Eager steps then give no warning."""
+        self._unsaved.warns_if_eager = False
+
+    def _looking_for_routes(self, gate: tf.Tensor) -> tf.Tensor:
+        if tf.executing_eagerly() and self._unsaved.warns_if_eager and _compat.tape_watches(gate):
+            self._unsaved.warns_if_eager = False
+            warnings.warn(
+                f"{type(self).__name__} cannot look for routes around it in eager code. Make sure that all "
+                "of the partner's tensors pass through it, or use lg.keras2.insert_guard.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if not is_gate(gate):
+            return gate
+
+        def backward(gradient: tf.Tensor) -> tf.Tensor:
+            if readers := weights_beside(gate):
+                warnings.warn(self._route_warning(readers), RuntimeWarning, stacklevel=2)
+            return gradient
+
+        return tf.custom_gradient(lambda x: (tf.identity(x), backward))(gate)
+
+    def _route_warning(self, readers: list[str]) -> str:
+        more = f" and {len(readers) - _MOST_NAMES} more" if len(readers) > _MOST_NAMES else ""
+        return (
+            f"Weights learn from true labels around {type(self).__name__}, on an input that also feeds the "
+            f"cut: {', '.join(readers[:_MOST_NAMES])}{more}. If the partner holds them, as it does a linear "
+            "or FM part on its features, their gradient gives every label away. Call the guard on a list of "
+            "all the partner's tensors, or use lg.keras2.insert_guard."
+        )
+
+
+@register
+class SumKLNoise(GuardLayer):
+    """`lg.SumKLNoise` as a Keras 2 layer, with the same keywords.
+
+    Call it on one tensor, or on a list or dict of all the partner's tensors. Labels come from a loss
+    wrapped in `lg.keras2.with_labels`, or from the call: `layer(x, labels=y)`.
+
+    Example:
+        deep, wide = lg.keras2.SumKLNoise(sum_kl=0.16)([deep, wide])
+    """
+
+    _guard_class = layers.SumKLNoise
+
+
+@register
+class MaxNormAlignment(GuardLayer):
+    """`lg.MaxNormAlignment` as a Keras 2 layer, with the same keywords.
+
+    Example:
+        deep, wide = lg.keras2.MaxNormAlignment()([deep, wide])
+    """
+
+    _guard_class = layers.MaxNormAlignment
+
+
+@register
+class LeakageTap(GuardLayer):
+    """Marks the cut for `lg.keras2.LeakageMonitor`, and protects nothing.
+
+    Example:
+        deep, wide = lg.keras2.LeakageTap()([deep, wide])
+    """
+
+    _guard_class = layers.LeakageTap

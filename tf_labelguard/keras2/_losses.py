@@ -1,0 +1,93 @@
+"""The losses, as Keras 2 weights, reduces and saves them."""
+
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+
+from tf_labelguard import _checks, _compat, privacy
+from tf_labelguard._saving import read_format, with_format
+from tf_labelguard.keras2._layers import register
+from tf_labelguard.layers.internal import LossWrapper
+
+
+def _refuse_keras_3_caller(name: str) -> None:
+    if _compat.keras_3_caller() is not None:
+        raise ValueError(f"lg.keras2.{name} is for Keras 2. In a Keras 3 model, use lg.{name}.")
+
+
+@register
+class WithLabels(LossWrapper, tf_keras.losses.Loss):
+    _losses = tf_keras.losses
+
+    def __init__(self, loss: Any) -> None:
+        _checks.not_keras_3(loss=loss)
+        super().__init__(loss)
+
+    def _check_caller(self) -> None:
+        _refuse_keras_3_caller("with_labels")
+
+    def value(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        if isinstance(self.loss, tf_keras.losses.Loss):
+            _compat.copy_keras_2_reduction_rule(self, self.loss)
+        return super().value(y_true, y_pred, sample_weight)
+
+    def call(self, y_true: Any, y_pred: Any) -> tf.Tensor:
+        return super().call(tf.convert_to_tensor(y_true), tf.convert_to_tensor(y_pred))
+
+    def get_config(self) -> dict[str, Any]:
+        # Only Keras 2's older form can be read back from all three kinds of file.
+        return with_format({"loss": tf_keras.utils.legacy.serialize_keras_object(self.loss)})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "WithLabels":
+        return cls(tf_keras.losses.deserialize(read_format(config)["loss"], use_legacy_format=True))
+
+
+def with_labels(loss: Any) -> tf_keras.losses.Loss:
+    """`lg.with_labels` for Keras 2: the guards in the forward pass before this loss receive its labels.
+
+    Args:
+        loss: Anything that Keras 2's `compile` takes as one loss: an instance, a function or a name.
+
+    Example:
+        model.compile("adam", lg.keras2.with_labels("binary_crossentropy"))
+    """
+    return WithLabels(loss)
+
+
+@register
+class DebiasedCrossentropy(tf_keras.losses.Loss):
+    """`lg.DebiasedCrossentropy` as a Keras 2 loss, for the labels of `randomize_labels`.
+
+    Example:
+        model.compile("adam", lg.keras2.DebiasedCrossentropy(epsilon=1))
+    """
+
+    def __init__(
+        self,
+        *,
+        epsilon: float | None = None,
+        sum_kl: float | None = None,
+        from_logits: bool = False,
+        negative_rate: float = 1.0,
+        name: str = "debiased_crossentropy",
+        reduction: str = "auto",
+    ) -> None:
+        super().__init__(name=name, reduction=reduction)
+        self._loss = privacy.DebiasedCrossentropy(
+            epsilon=epsilon, sum_kl=sum_kl, from_logits=from_logits, negative_rate=negative_rate
+        )
+        self.epsilon, self.from_logits, self.negative_rate = self._loss.epsilon, from_logits, negative_rate
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, y_true: Any, y_pred: Any) -> tf.Tensor:
+        _refuse_keras_3_caller("DebiasedCrossentropy")
+        return self._loss.call(y_true, tf.convert_to_tensor(y_pred))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**self._loss.get_config(), **super().get_config()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "DebiasedCrossentropy":
+        return cls(**read_format(config))
