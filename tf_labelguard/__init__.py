@@ -78,6 +78,7 @@ _PACKAGES = (
     "audits",
     "evaluate",
     "guards",
+    "keras2",  # Not in `__all__`, since it needs tf_keras.
     "monitor",
     "ops",
     "parties",

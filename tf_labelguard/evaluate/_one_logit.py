@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tf_labelguard import _checks
 from tf_labelguard._errors import InputError
 
 
@@ -9,6 +10,7 @@ def require_one_logit(model: Any) -> Any:
     """Returns `model` if it is a Keras model whose only output is one logit for each row."""
     import keras
 
+    _checks.not_keras_2(model=model)
     if not isinstance(model, keras.Model):
         raise InputError(f"The function must return a Keras model, but returned a {type(model).__name__}.")
     if not getattr(model, "outputs", None):

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from tf_labelguard import _checks
 from tf_labelguard._errors import InputError
 from tf_labelguard.evaluate._blueprint import Blueprint
 from tf_labelguard.evaluate._one_logit import require_one_logit
@@ -29,6 +30,7 @@ class UsersModel:
         partner_inputs: Sequence[str] | None = None,
         optimizer: Any = "adam",
     ) -> None:
+        _checks.not_keras_2(build=build, optimizer=optimizer)
         if isinstance(build, keras.Layer) or not callable(build):
             raise InputError(
                 "build must be a function that returns a new model, since each guard trains its own."
@@ -71,4 +73,6 @@ class UsersModel:
     def _new_optimizer(self) -> Any:
         if isinstance(self._optimizer, keras.optimizers.Optimizer):
             return type(self._optimizer).from_config(self._optimizer.get_config())
-        return self._optimizer() if callable(self._optimizer) else keras.optimizers.get(self._optimizer)
+        made = self._optimizer() if callable(self._optimizer) else keras.optimizers.get(self._optimizer)
+        _checks.not_keras_2(optimizer=made)
+        return made

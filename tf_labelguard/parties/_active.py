@@ -57,6 +57,7 @@ class ActiveParty:
     ) -> None:
         if not isinstance(head, keras.layers.Layer):
             raise ValueError(f"head must be a Keras 3 layer or model, but is a {_checks.kind_of(head)}.")
+        _checks.not_keras_2(optimizer=optimizer, loss=loss, monitor=monitor)
         self._side = _label_side(head, guard, guard_options, shadow_inputs, public)
         self.head, self.guard, self.monitor = self._side.head, self._side.guard, monitor
         if not self.guard.enabled and unguarded is not True:

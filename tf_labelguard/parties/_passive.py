@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard import _compat
+from tf_labelguard import _checks, _compat
 from tf_labelguard.parties import _state
 from tf_labelguard.parties._checks import checked_matrix
 from tf_labelguard.parties._tracing import compiled
@@ -28,6 +28,7 @@ class PassiveParty:
     """
 
     def __init__(self, model: keras.Model, *, optimizer: Any = "adam") -> None:
+        _checks.not_keras_2(model=model, optimizer=optimizer)
         self._input_names = model.partner_inputs if isinstance(model, SplitModel) else None
         model = model.partner if isinstance(model, SplitModel) else model
         if not model.built:

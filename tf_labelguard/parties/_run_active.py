@@ -97,6 +97,7 @@ def serve(
     Example:
         lg.parties.serve(model, "conversions/", ids="id", label="bought", address="0.0.0.0:7000", tls=tls)
     """
+    _checks.not_keras_2(model=model, guard=guard, optimizer=optimizer)
     _setup.check_connection(address, tls, peer, plaintext, match, timeout)
     source, notify = as_source(data), on_notice or _setup.warn
     blueprint = _setup.head_blueprint(model, cut_tensors, shadow_inputs)

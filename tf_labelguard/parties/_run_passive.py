@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from tf_labelguard import _checks
 from tf_labelguard._errors import InputError
 from tf_labelguard._tls import Tls
 from tf_labelguard.parties import _protocol, _setup
@@ -62,6 +63,7 @@ def connect(
     Example:
         lg.parties.connect(model.partner, "clicks/", ids="id", address="advertiser.example:7000", tls=tls)
     """
+    _checks.not_keras_2(model=model, optimizer=optimizer)
     _setup.check_connection(address, tls, peer, plaintext, match, timeout)
     blueprint, source = _setup.partner_blueprint(model), as_source(data)
     with contextlib.ExitStack() as stack:

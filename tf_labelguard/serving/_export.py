@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_labelguard import _checks
 from tf_labelguard._compat import all_layers
 from tf_labelguard._errors import InputError
 from tf_labelguard._files import write_json
@@ -49,6 +50,7 @@ def export(
         decimals: Rounds the output probabilities, which blunts membership attacks.
         label_only: Serves only the predicted class: 0 or 1, or a one-hot row.
     """
+    _checks.not_keras_2(model=model)
     check_run(run)
     blunting, inputs = Blunting(decimals, label_only), model_inputs(model, examples)
     expected = _predicted(model, inputs)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_labelguard import _checks, _compat, guards
 from tf_labelguard._saving import read_format, register, require_tensorflow, with_format
-from tf_labelguard.layers.internal import Guard, is_float
+from tf_labelguard.layers.internal import Guard, is_float, refuse_keras_2_call
 from tf_labelguard.privacy.internal import PrivacyStatement
 from tf_labelguard.split._features import FeatureOwners
 from tf_labelguard.split._graph import input_like, listed, names_of
@@ -37,6 +37,7 @@ def make_guard(guard: Any, options: Mapping[str, Any], if_taken: Mapping[str, An
         }
         rest = {name: value for name, value in options.items() if name not in shared}
         return guards.make(guard, {**(if_taken or {}), **shared}, **rest)
+    _checks.not_keras_2(guard=guard)
     if not isinstance(guard, Guard):
         raise ValueError(f'guard must be a guard or a name such as "label-dp:1", but is {guard!r}.')
     if options:
@@ -95,6 +96,7 @@ class SplitModel(SplitTrainer):
                 raise ValueError(
                     f"{role} must be a Keras 3 layer or model, but is a {_checks.kind_of(half)}."
                 )
+        _checks.not_keras_2(shadow=shadow)
         require_no_shared_layer(partner, head)
         self.partner, self.head, self.guard = partner, head, make_guard(guard, options)
         if self.guard.wrapped_head not in (None, head):
@@ -216,6 +218,7 @@ class SplitModel(SplitTrainer):
         return dict(keras.tree.map_structure(_as_tensor, self._unsaved.features.for_model(x)))
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        refuse_keras_2_call(self, inputs)
         return super().__call__(self._features(inputs), *args, **kwargs)
 
     def call(self, inputs: Any, training: bool = False) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_labelguard import _compat
+from tf_labelguard import _checks, _compat
 from tf_labelguard.layers.internal import Guard, Target, backup_dir_of, may_repeat
 from tf_labelguard.split._callbacks import private_callbacks, wants_private_validation
 from tf_labelguard.split._features import FeatureOwners, as_keras_takes
@@ -55,6 +55,7 @@ class SplitTrainer(keras.Model):
 
     def compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`. The losses need no wrapping."""
+        _checks.not_keras_2(optimizer=optimizer, loss=loss, **kwargs)
         if isinstance(optimizer, SplitOptimizer):
             optimizer = optimizer.head
         super().compile(optimizer, loss, *args, **kwargs)
@@ -94,6 +95,7 @@ class SplitTrainer(keras.Model):
         Callbacks that follow `loss` or `val_loss` then follow the shadow's loss on private labels, and
         those that true labels could steer are refused.
         """
+        _checks.not_keras_2(callbacks=callbacks)
         state, x = self._unsaved, self._as_keras_takes(x)
         if isinstance(validation_data, list | tuple):
             validation_data = (self._as_keras_takes(validation_data[0]), *validation_data[1:])

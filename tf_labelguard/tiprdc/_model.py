@@ -61,6 +61,7 @@ class TIPRDC(keras.Model):
     ) -> None:
         require_tensorflow()
         super().__init__(**kwargs)
+        _checks.not_keras_2(extractor=extractor, adversary=adversary, critic=critic)
         if _checks.number("budget", budget, zero=True) > 1:
             raise ValueError(f"budget must be from 0 to 1, but is {budget!r}.")
         self.extractor, self.adversary, self.critic = extractor, adversary, critic
@@ -96,6 +97,7 @@ class TIPRDC(keras.Model):
 
     def release(self, preprocessing: keras.layers.Layer | None = None) -> Release:
         """The extractor alone, with its noise, for `serving.export`."""
+        _checks.not_keras_2(preprocessing=preprocessing)
         seed_only = bool(self.recipe.noise) and self._noise_format() == _SEED_NOISE
         if seed_only:
             warnings.warn(
