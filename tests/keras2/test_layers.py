@@ -253,8 +253,8 @@ def test_a_second_label_behind_the_guard_gives_a_warning():
 @pytest.mark.long
 def test_a_subclassed_model_stays_guarded_while_checkpoints_are_saved(tmp_path):
     class Subclassed(tf_keras.Model):
-        def __init__(self):
-            super().__init__()
+        def __init__(self, **options):
+            super().__init__(**options)
             self.partner, self.guard, self.head = Dense(WIDTH), keras2.SumKLNoise(seed=0), top()
 
         def call(self, x):
@@ -267,7 +267,9 @@ def test_a_subclassed_model_stays_guarded_while_checkpoints_are_saved(tmp_path):
         saving = tf_keras.callbacks.ModelCheckpoint(str(tmp_path))
         history = fit(model, epochs=2, validation_data=(X, Y), callbacks=[keras2.LeakageMonitor(), saving])
         assert max(history["leak_auc/norm"]) < 0.6 and min(history["clean_auc/norm"]) > 0.9
-    loaded = tf_keras.models.load_model(tmp_path)
+    with pytest.raises(Exception, match="traced for inference"):
+        fit(tf_keras.models.load_model(tmp_path))
+    loaded = tf_keras.models.load_model(tmp_path, {"Subclassed": Subclassed})
     np.testing.assert_allclose(loaded(X), model(X), atol=1e-6)
     assert fit(loaded, callbacks=[keras2.LeakageMonitor()])["leak_auc/norm"][0] < 0.6
 
