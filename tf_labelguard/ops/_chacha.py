@@ -79,7 +79,7 @@ def normals_of_streams(key: tf.Tensor, counts: Mapping[int, tf.Tensor | int]) ->
     streams = tf.concat([tf.fill([16 * n], stream) for stream, n in zip(counts, groups, strict=True)], 0)
     zeros = tf.zeros_like(counter)
     inputs = [counter, tf.cast(streams, tf.uint32), zeros + key[8], zeros + key[9]]
-    if under_xla():
+    if under_xla() and ELEMENTS in counts:  # For a draw a row, compiling would cost more than it saves.
         fixed = [*tf.unstack(tf.constant(_CONSTANTS, tf.uint32)), *tf.unstack(key[:8], 8)]
         words = tf.stack(_blocks_by_word([*(zeros + word for word in fixed), *inputs], _NOISE_ROUNDS))
     else:
