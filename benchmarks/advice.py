@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import public_data
+from markdown_table import print_header, print_row
 
 import tf_labelguard as lg
 from tf_labelguard.evaluate import internal
@@ -20,18 +21,20 @@ for seed in range(20):
     results.append(internal.run_comparison(lg.reference.WideAndDeep(), task, specs, settings, source=""))
     print(results[-1], flush=True)
 
-print(
-    "Recommended:", Counter(best.spec.text if (best := result.recommended()) else None for result in results)
-)
+recommended = Counter(best.spec.text for result in results if (best := result.recommended()))
+print_header("Guard", "Recommended", "Judged", "Strongest attack on canaries", "Calibration", "Its range")
 for guard in GUARDS:
     runs = [result.named(guard) for result in results]
     statuses = Counter(result.judgement(run).status for result, run in zip(results, runs, strict=True))
     # One attack's mean over all the logs is close to its true figure.
     pooled = lg.evaluate.Run(runs[0].spec, [run.trials[0] for run in runs])
-    attack, leak = pooled.worst(canaries=True)
+    _, leak = pooled.worst(canaries=True)
     calibrations = [run.utility("calibration").mean for run in runs]
-    print(
-        f"{guard}: {dict(statuses)}; {attack} reads {leak.text()}; calibration "
-        f"{pooled.utility('calibration').text('.2f')}, "
-        f"from {np.min(calibrations):.2f} to {np.max(calibrations):.2f}"
+    print_row(
+        f"`{guard}`",
+        recommended[guard],
+        ", ".join(f"{status} {count}" for status, count in statuses.items()),
+        leak.text(".2f"),
+        pooled.utility("calibration").text(".2f"),
+        f"{np.min(calibrations):.2f} to {np.max(calibrations):.2f}",
     )

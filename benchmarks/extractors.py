@@ -10,6 +10,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from markdown_table import print_header, print_row
 from PIL import Image
 
 from tf_labelguard import tiprdc
@@ -36,12 +37,13 @@ def compare(
         model.fit(x[train], u[train], verbose=0, **fit)
         seeds = np.random.default_rng(0).integers(2**63, size=(len(x), 2))
         shared[name] = model.release()({"x": x, "noise_seed": seeds})["features"].numpy()
+    print_header("Features", "Attacker", "Task", "Reconstruction error")
     for name, z in shared.items():
         aucs = [max(tiprdc.judge(z[train], t[train], z[test], t[test]).values()) for t in (u, y)]
         rebuilt = ""
         if x.ndim == 4 and name.startswith(("Enc", "TIP")):
             rebuilt = f"{baselines.reconstruction_error(z, x, train, test):.2f}"
-        print(f"| {name} | {aucs[0]:.3f} | {aucs[1]:.3f} | {rebuilt}")
+        print_row(name, f"{aucs[0]:.3f}", f"{aucs[1]:.3f}", rebuilt)
 
 
 def faces() -> None:

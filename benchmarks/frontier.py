@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import public_data
+from markdown_table import print_header, print_row
 
 from tf_labelguard._files import write_json, write_text
 from tf_labelguard.evaluate import _plots, internal
@@ -35,4 +36,19 @@ for folder in map(Path, sys.argv[2:]):
     write_json(folder / f"{name}.json", result.document())
     write_text(folder / f"{name}.html", result.html())
     write_text(folder / f"{name}.svg", _plots.frontier(result))
-print(result.description(), *result.tables(details=True), result.verdict(), sep="\n\n")
+print(result.description(), result.verdict(), sep="\n\n")
+
+leak_titles = "Bound", "Canaries", "Without the head", "True labels"
+print_header("Guard", "Test AUC", "Shareable", "Gain kept", "Calibration", *leak_titles)
+for run in result.runs:
+    shareable, gain, judgement = run.shareable_auc(), result.gain_kept(run), result.judgement(run)
+    worst = run.worst(canaries=True), run.worst(canaries=True, informed=False), run.worst()
+    print_row(
+        f"`{run.spec.text}`",
+        run.utility("test_auc").text(),
+        shareable.text() if shareable else "",
+        gain.text(".0%") if gain else "",
+        run.utility("calibration").text(".2f"),
+        f"{judgement.bound:.3f}{', proven' * judgement.proven}",
+        *(figure.text(".2f") for _, figure in worst),
+    )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import public_data
+from markdown_table import print_header, print_row
 
 from tf_labelguard import guards
 from tf_labelguard.evaluate import Task
@@ -40,12 +41,14 @@ def ideas() -> None:
 def penalty() -> None:
     """The attacks on the embedding in the last of 3 epochs on MovieLens."""
     task, settings = public_data.movielens(), replace(SETTINGS, epochs=3)
+    print_header("Guard", "Weight", "Test AUC", "`embedding`", "`completion`")
     for guard in ("sum-kl", "label-dp:1"):
         for weight in (0, 0.003, 0.03):
             watch = Watch(task.split(0), settings, 0, ["embedding", "completion"])
             options = {"watch": watch, "guard_options": {"distance_correlation": weight}}
             auc = run(task, guard, Recipe(), settings=settings, **options).test_auc
-            print(f"{guard} weight {weight}: test AUC {auc:.3f}", watch.by_epoch[-1])
+            leaks = (f"{watch.by_epoch[-1][name]:.2f}" for name in ("embedding", "completion"))
+            print_row(f"`{guard}`", weight, f"{auc:.3f}", *leaks)
 
 
 def shadow() -> None:
@@ -54,11 +57,10 @@ def shadow() -> None:
     task = Task.of(
         table, "income", positive=">50K", partner=["workclass", "fnlwgt", "race", "native-country"]
     )
-    for name, read in (("the cut alone", []), ("all our columns", task.own)):
+    print_header("The shadow reads", "Served head's AUC", "Shareable model's AUC")
+    for name, read in (("The cut alone, the default", []), ("All our columns too", task.own)):
         utility = run(replace(task, shadow=read), "label-dp:1", Recipe())
-        print(
-            f"The shadow reads {name}: served {utility.test_auc:.3f}, shareable {utility.shareable_auc:.3f}"
-        )
+        print_row(name, f"{utility.test_auc:.3f}", f"{utility.shareable_auc:.3f}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 import public_data
+from markdown_table import print_header, print_row
 
 import tf_labelguard as lg
 from tf_labelguard import attacks, guards
@@ -20,7 +21,7 @@ from tf_labelguard.evaluate.internal import Settings
 from tf_labelguard.evaluate.training import train
 from tf_labelguard.reference import WideAndDeep
 
-FLOORS = (258, None)
+FLOORS = {258: "Floor alone", None: "Default"}
 SETTINGS = Settings(epochs=6, batch_size=1024, seeds=(0,))
 NAMES = ["spectral", "jacobian", "informed", "accumulated", "accumulated_jacobian", "accumulated_informed"]
 
@@ -46,7 +47,8 @@ class EveryBatch:
 
 
 def honest() -> None:
-    for name, task in (("movielens", public_data.movielens()), ("adult", adult())):
+    found = {}
+    for name, task in (("MovieLens", public_data.movielens()), ("Adult", adult())):
         split = with_canaries(task.split(0), CanaryPlan(0.1), 0)
         blueprint = WideAndDeep().blueprint(task, split)
         for floor in FLOORS:
@@ -54,11 +56,17 @@ def honest() -> None:
             options = {"watch": watch, "guard_options": {"noise_floor": floor}}
             utility = train(blueprint, split, guards.parse("sum-kl"), SETTINGS, 0, **options).utility
             print(f"{name}, floor {floor}: test AUC {utility.test_auc:.3f}")
-            for attack, leak in watch.suite.results(canaries=True).items():
-                print(
-                    f"  {attack}: {leak.auc:.3f} ± {leak.standard_error:.3f}, "
-                    f"{leak.tpr_at_1pct_fpr:.1%} at 1%, epsilon over {leak.epsilon_lower:.1f}"
-                )
+            found[f"{name}, {FLOORS[floor].lower()}"] = watch.suite.results(canaries=True)
+    print_header("Attack", *found)
+    for attack in NAMES:
+        print_row(f"`{attack}`", *(f"{leaks[attack].auc:.2f}" for leaks in found.values()))
+    strongest = [leaks["accumulated_informed"] for leaks in found.values()]
+    print_row(
+        "Its share of positives at 1% false positives", *(f"{x.tpr_at_1pct_fpr:.0%}" for x in strongest)
+    )
+    print_row("Its lower bound on ε", *(f"{x.epsilon_lower:.1f}" for x in strongest))
+    errors = (max(leak.standard_error for leak in leaks.values()) for leaks in found.values())
+    print_row("Largest standard error", *(f"{error:.3f}" for error in errors))
 
 
 def cost() -> None:
@@ -102,11 +110,11 @@ def crafted() -> None:
     task = public_data.movielens()
     split = task.split(0)
     blueprint = WideAndDeep().blueprint(task, split)
+    print_header("Attack", "Guard", "First seed", "Second seed")
     for attack in attacks.CRAFTED_ATTACKS:
-        for floor in FLOORS:
+        for floor, name in FLOORS.items():
             leaks = [crafted_run(blueprint, split, attack, floor, seed) for seed in range(2)]
-            figures = ", ".join(f"{leak.auc:.3f} ± {leak.standard_error:.3f}" for leak in leaks if leak)
-            print(f"{attack}, floor {floor}: {figures}")
+            print_row(f"`{attack}`", name, *(f"{x.auc:.2f} ± {x.standard_error:.2f}" for x in leaks if x))
 
 
 def level() -> None:

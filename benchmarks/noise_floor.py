@@ -3,6 +3,7 @@
 import sys
 
 import public_data
+from markdown_table import print_header, print_row
 
 from tf_labelguard import guards
 from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
@@ -11,15 +12,17 @@ from tf_labelguard.evaluate.training import Watch, train
 from tf_labelguard.reference import Recipe, WideAndDeep
 
 SETTINGS = Settings(epochs=1, batch_size=1024, seeds=(0,))
+ATTACKS = ["residual", "probe", "informed"]
 
+print_header("Data", "Cut width", "`noise_floor`", *(f"`{name}`" for name in ATTACKS))
 for name in sys.argv[1:] or ("bank",):
     task = getattr(public_data, name)()
     split = with_canaries(task.split(0), CanaryPlan(0.2), 0)
     for width in (32, 512):
         for floor in (0, 64, None):
-            watch = Watch(split, SETTINGS, 0, ["residual", "probe", "informed"])
+            watch = Watch(split, SETTINGS, 0, ATTACKS)
             blueprint = WideAndDeep(Recipe(width=width - 1)).blueprint(task, split)  # The wide part adds one.
             options = {"watch": watch, "guard_options": {"noise_floor": floor}}
-            utility = train(blueprint, split, guards.parse("sum-kl"), SETTINGS, 0, **options).utility
-            leaks = " ".join(f"{n} {leak.auc:.2f}" for n, leak in watch.leaks(canaries=True).items())
-            print(f"{name} width {width} floor {floor}: {leaks} validation {utility.validation_auc:.3f}")
+            train(blueprint, split, guards.parse("sum-kl"), SETTINGS, 0, **options)
+            leaks = (f"{watch.leaks(canaries=True)[attack].auc:.2f}" for attack in ATTACKS)
+            print_row(name, width, "Default" if floor is None else floor, *leaks)

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from markdown_table import print_header, print_row
 
 PART_ROWS = 500_000
 MODEL = """
@@ -67,7 +68,7 @@ def run(folder: Path, rows: int, options: argparse.Namespace) -> dict[str, float
             sys.exit(f"The {side} party failed.")
         peaks[side], processor = usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime
         elapsed = time.monotonic() - started
-        print(f"{rows:,} rows, {side}: {peaks[side]:.0f} MB, {processor:.0f} processor s, {elapsed:.0f} s")
+        print_row(f"{rows:,}", side, f"{peaks[side]:,.0f}", f"{processor:.0f}", f"{elapsed:.0f}")
     return peaks
 
 
@@ -80,6 +81,7 @@ if __name__ == "__main__":
         "--reference", action="store_true", help="the reference model, in place of a small one"
     )
     arguments, found = parser.parse_args(), []
+    print_header("Rows", "Party", "Peak, MB", "Processor seconds", "Seconds")
     for count in arguments.rows:
         with tempfile.TemporaryDirectory() as name:
             found.append(run(Path(name), count, arguments))

@@ -1,33 +1,32 @@
 """The reference model under stock `fit`, on the generated click log, for timing."""
 
+import functools
+
 import keras
+import numpy as np
 import tensorflow as tf
+from fit_turns import Fit
 
 import tf_labelguard as lg
 from tf_labelguard.evaluate import Blueprint, Task
-from tf_labelguard.reference import WideAndDeep, click_log
-
-STEPS = 100
+from tf_labelguard.reference import Recipe, WideAndDeep, click_log
 
 
-class Unending(lg.LeakageMonitor):
-    """Stays attached between calls of `fit`, so that the turns time steps and not tracing."""
-
-    def on_train_begin(self, logs: object = None) -> None:
-        if self.report is None:
-            super().on_train_begin(logs)
-
-    def on_train_end(self, logs: object = None) -> None:
-        pass
-
-
-def reference_batches() -> tuple[Blueprint, tf.data.Dataset]:
+@functools.cache
+def reference_batches(rows: int = 1024, width: int = 128) -> tuple[Blueprint, tf.data.Dataset]:
+    """The batches go round without end, and every ID is new."""
     task = Task.of(click_log(150_000, 0), "click")
     split = task.split(seed=0)
-    blueprint, rows = WideAndDeep().blueprint(task, split), split.train[: STEPS * 1024]
-    ids, numbers = (array[rows] for array in blueprint.inputs)
-    features = {"partner_ids": ids, "partner_numbers": numbers, "example_id": rows}
-    return blueprint, tf.data.Dataset.from_tensor_slices((features, split.labels[rows])).batch(1024).cache()
+    blueprint = WideAndDeep(Recipe(width=width)).blueprint(task, split)
+    chosen = split.train[: len(split.train) // rows * rows].reshape(-1, rows)
+    ids, numbers = (array[chosen] for array in blueprint.inputs)
+    batches = tf.data.Dataset.from_tensor_slices((ids, numbers, split.labels[chosen])).cache().repeat()
+
+    def named(step: tf.Tensor, batch: tuple[tf.Tensor, ...]) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        examples = step * rows + np.arange(rows)
+        return {"partner_ids": batch[0], "partner_numbers": batch[1], "example_id": examples}, batch[2]
+
+    return blueprint, batches.enumerate().map(named)
 
 
 def compiled(blueprint: Blueprint, guard: str, jit: bool) -> keras.Model:
@@ -35,3 +34,13 @@ def compiled(blueprint: Blueprint, guard: str, jit: bool) -> keras.Model:
     model = blueprint.assemble(guard=guard, ids="example_id")
     model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True), jit_compile=jit)
     return model
+
+
+def endless_fit(
+    guard: str, *, monitored: bool = False, jit: bool = False, rows: int = 1024, width: int = 128
+) -> Fit:
+    blueprint, batches = reference_batches(rows, width)
+    model, monitors = compiled(blueprint, guard, jit), [lg.LeakageMonitor()] * monitored
+    return lambda last: model.fit(
+        batches, steps_per_epoch=10**9, callbacks=[*monitors, last], shuffle=False, verbose=0
+    )

@@ -1,20 +1,25 @@
-"""Every speed ratio, each from contenders that take turns: `speed.py [memory|solver|ops|growth|steps]...`."""
+"""Speed ratios, each from contenders that take turns: `speed.py [targets|ops|memory|solver|growth]...`."""
 
 import ctypes
 import functools
+import os
 import re
 import sys
 import timeit
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
-from reference_steps import STEPS, Unending, compiled, reference_batches
+from fit_turns import seconds_a_step
+from markdown_table import print_header, print_row
+from reference_steps import endless_fit
 from reports_way import reports_way
 from timing import ratio, take_turns
 
 import tf_labelguard as lg
+from tf_labelguard.ops.internal import distance_correlation_penalty
 
 Op = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 OPS: dict[str, Op] = {
@@ -47,22 +52,26 @@ def in_graph(op: Op, inputs: tuple[tf.Tensor, tf.Tensor], count: int) -> Callabl
     return functools.partial(run.get_concrete_function(*inputs), *inputs)
 
 
+def op_seconds(names: list[str], rows: int, width: int = 128, rate: float = 0.25) -> dict[str, np.ndarray]:
+    inputs, count = batch(rows, width, rate), max(2, min(40, 2**24 // (rows * width)))
+    counts = {name: 2 if name == "report's way" else count for name in names}
+    turns = take_turns({name: in_graph(OPS[name], inputs, counts[name]) for name in names}, 21)
+    return {name: seconds / counts[name] for name, seconds in turns.items()}
+
+
+def milliseconds(seconds: np.ndarray) -> str:
+    return f"{np.median(seconds) * 1e3:.3g}"
+
+
 def ops() -> None:
-    print("| Batch | Positives | sumKL, ms | Stock noise / sumKL | Report's way / sumKL | Max-norm / copy |")
+    titles = "Times faster than stock noise", "Times faster than the report's way", "Max-norm, in copies"
+    print_header("Batch", "Positives", "sumKL, ms", *titles)
+    pairs = (("stock noise", "sumKL"), ("report's way", "sumKL"), ("max-norm", "copy"))
     for rows, width in ((1024, 128), (8192, 128), (65536, 128), (8192, 16)):
         for rate in (0.25, 0.01):
-            inputs, count = batch(rows, width, rate), max(2, min(40, 2**24 // (rows * width)))
-            counts = {name: 2 if name == "report's way" else count for name in OPS}
-            turns = take_turns({name: in_graph(op, inputs, counts[name]) for name, op in OPS.items()}, 15)
-            each = {name: seconds / counts[name] for name, seconds in turns.items()}
-            pairs = (("stock noise", "sumKL"), ("report's way", "sumKL"), ("max-norm", "copy"))
-            ratios = " | ".join(f"{np.median(each[top] / each[bottom]):.1f}" for top, bottom in pairs)
-            print(f"| {rows}x{width} | {rate:.0%} | {np.median(each['sumKL']) * 1e3:.2f} | {ratios} |")
-            print(
-                *(f"{name} {np.median(x) * 1e3:.3f} ms" for name, x in each.items()),
-                sep=", ",
-                file=sys.stderr,
-            )
+            each = op_seconds([*OPS], rows, width, rate)
+            ratios = (ratio(each[top], each[bottom]) for top, bottom in pairs)
+            print_row(f"{rows:,} by {width}", f"{rate:.0%}", milliseconds(each["sumKL"]), *ratios)
 
 
 def growth() -> None:
@@ -96,25 +105,62 @@ def memory() -> None:
         print(f"peak memory grows by {(peak() - before) / size:.3f} times the output's {size >> 20} MiB")
 
 
+def compare(what: str, seconds: np.ndarray, base: np.ndarray) -> None:
+    print_row(what, milliseconds(seconds), milliseconds(base), ratio(seconds, base))
+
+
+def op_with_avx2() -> None:
+    with mock.patch.dict(os.environ, LABELGUARD_ISA="avx2"):
+        for rows in (1024, 8192):
+            each = op_seconds(["stock noise", "sumKL"], rows)
+            compare(f"Stock noise over the sumKL op with AVX2, at {rows:,} by 128", *each.values())
+
+
 def steps() -> None:
-    """The reference model under stock `fit`. A turn holds one of the monitor's periods."""
-    data, batches = reference_batches()
+    fits = {guard: endless_fit(guard) for guard in ("none", "sum-kl", "label-dp")}
+    fits["monitored"] = endless_fit("sum-kl", monitored=True)
+    seconds = seconds_a_step(fits, rounds=15, round_steps=100)
+    compare("A step with sumKL over an unguarded one", seconds["sum-kl"], seconds["none"])
+    compare("The same with the monitor too", seconds["monitored"], seconds["none"])
+    compare("A step with label DP over an unguarded one", seconds["label-dp"], seconds["none"])
 
-    def turn(guard: str, *callbacks: Unending, jit: bool = False) -> Callable[[], object]:
-        fit = compiled(data, guard, jit).fit
-        return functools.partial(fit, batches, callbacks=list(callbacks), shuffle=False, verbose=0)
 
-    turns = {name: turn(name) for name in ("none", "sum-kl", "label-dp")}
-    turns["sum-kl, monitored"] = turn("sum-kl", Unending())
-    turns |= {f"{name}, XLA": turn(name, jit=True) for name in ("none", "sum-kl", "max-norm")}
-    seconds = take_turns(turns, 40)
-    for name, values in seconds.items():
-        base = seconds["none, XLA" if "XLA" in name else "none"]
-        print(f"{name}: {np.median(values) / STEPS * 1e3:.1f} ms a step, {ratio(values, base)}")
-    print(f"the monitor alone: {ratio(seconds['sum-kl, monitored'], seconds['sum-kl'])}")
+def xla_steps() -> None:
+    fits = {guard: endless_fit(guard, jit=True) for guard in ("none", "sum-kl", "max-norm")}
+    seconds = seconds_a_step(fits, rounds=15, round_steps=50)
+    compare("Under XLA, a step with sumKL over an unguarded one", seconds["sum-kl"], seconds["none"])
+    compare("The same with max-norm", seconds["max-norm"], seconds["none"])
+
+
+def monitor_steps() -> None:
+    cases = {"under XLA at batch 16,384": {"jit": True, "rows": 16384}, "at width 2,048": {"width": 2048}}
+    for name, options in cases.items():
+        fits = {str(on): endless_fit("sum-kl", monitored=on, **options) for on in (True, False)}
+        seconds = seconds_a_step(fits, rounds=6, round_steps=100)
+        compare(f"A sumKL step with the monitor over one without, {name}", *seconds.values())
+
+
+def distance_correlation() -> None:
+    @tf.function(autograph=False)
+    def gradient(rows: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        return tf.gradients(distance_correlation_penalty(rows, tf.stack([1 - labels, labels], 1)), rows)
+
+    turns = {str(rows): functools.partial(gradient, *batch(rows)) for rows in (65536, 6554)}
+    compare(
+        "Distance correlation with its gradient, at batch 65,536 over 6,554", *take_turns(turns, 9).values()
+    )
+
+
+PARTS = (op_with_avx2, steps, xla_steps, monitor_steps, distance_correlation)
+
+
+def targets() -> None:
+    print_header("What", "ms", "Over, ms", "Ratio")
+    for part in PARTS:
+        part()
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (memory, solver, ops, growth, steps)}
-    for chosen in sys.argv[1:] or parts:
-        parts[chosen]()
+    by_name = {part.__name__: part for part in (targets, ops, memory, solver, growth, *PARTS)}
+    for chosen in sys.argv[1:] or ("targets", "ops", "memory", "solver", "growth"):
+        by_name[chosen]()

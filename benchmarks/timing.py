@@ -1,9 +1,10 @@
-"""Timing on a noisy machine: the contenders take turns, and ratios are taken within a turn."""
+"""Timing on a noisy machine: the contenders take short turns, and ratios are taken within a round."""
 
 import time
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from scipy import stats
 
 
 def take_turns(contenders: Mapping[str, Callable[[], object]], turns: int) -> dict[str, np.ndarray]:
@@ -18,5 +19,11 @@ def take_turns(contenders: Mapping[str, Callable[[], object]], turns: int) -> di
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> str:
-    low, middle, high = np.quantile(top / bottom, [0.25, 0.5, 0.75])
-    return f"{middle:.3f}x (quartiles {low:.3f} to {high:.3f})"
+    """The median over rounds, with its 95% interval."""
+    ratios = np.sort(top / bottom)
+    outside = max(int(stats.binom.ppf(0.025, len(ratios), 0.5)) - 1, 0)
+    digits = 1 if ratios[len(ratios) // 2] > 5 else 2
+    low, middle, high = (
+        f"{x:.{digits}f}" for x in (ratios[outside], np.median(ratios), ratios[-1 - outside])
+    )
+    return f"{middle} ({low} to {high})"
