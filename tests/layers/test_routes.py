@@ -62,6 +62,18 @@ def test_a_skip_connection_or_a_second_label_around_a_noise_guard_gives_a_warnin
         fit(split_model(lg.SumKLNoise()), X, Y)
 
 
+def test_max_norm_finds_a_skip_connection_without_any_labels():
+    x = keras.Input([8])
+    cut = keras.layers.Dense(8)(x)
+    model = keras.Model(x, head()(lg.MaxNormAlignment()(cut)) + cut[:, :1])
+    model.compile("adam", "mse")
+    with pytest.warns(RuntimeWarning, match="around the guard"):
+        fit(model, X, Y)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        fit(split_model(lg.MaxNormAlignment(), loss="mse"), X, Y)
+
+
 def test_a_model_that_hides_its_metrics_cannot_stop_on_true_labels_even_in_a_later_fit():
     class Model(keras.Model):
         metrics = ()

@@ -169,8 +169,8 @@ class NoiseGuard(Guard):
             gradient = dense(gradient, inputs)
             with self.collecting_errors() as checks:
                 sent = self._backward(as_rows(gradient), inputs, ticket, answers)
-            if self.enabled and ticket.loss is not None:
-                _routes.warn_of_noise_routes(self, below, outputs, ticket.loss.labels)
+            if self.enabled:
+                _routes.warn_of_noise_routes(self, below, outputs, ticket.loss and ticket.loss.labels)
             with tf.control_dependencies(checks):
                 return tf.identity(shaped_like(sent, gradient))
 

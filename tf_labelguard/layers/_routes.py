@@ -164,6 +164,7 @@ def _is_a_branch(tensor: tf.Tensor, variables: set[int]) -> bool:
 def warn_of_noise_routes(
     guard: keras.layers.Layer, below: Sequence[tf.Tensor], gate: tf.Tensor, labels: Any
 ) -> None:
+    """`labels` is None for a guard that needs none."""
     name = type(guard).__name__
     if _compiled_losses() > 1:
         warnings.warn(
@@ -173,8 +174,11 @@ def warn_of_noise_routes(
             stacklevel=2,
         )
     if below and _in_graph([gate]):
-        reached, _ = _reached_by_labels([labels], gate)
-        if {*map(id, reached)} & {*map(id, below)}:
+        if labels is None:
+            has_route = bool(weights_beside(gate))
+        else:
+            has_route = bool({*map(id, _reached_by_labels([labels], gate)[0])} & {*map(id, below)})
+        if has_route:
             warnings.warn(
                 f"The cut, or a layer below {name}, also reaches the loss around the guard, and that "
                 "gradient gives the labels away. Use lg.protect (on Keras 2, lg.keras2.insert_guard), or "

@@ -133,6 +133,13 @@ class Monitor:
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._steps_before_epoch = self._steps
+        if epoch == 1 and any(guard.enabled and not guard.has_proof for guard in self._observers):
+            warnings.warn(
+                "The monitor scores one sighting of each row. A partner who sums a row's gradients over "
+                "epochs averages the noise away, and reads more. `labelguard evaluate` measures that, and "
+                "label DP prevents it.",
+                stacklevel=2,
+            )
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if report := self._advance(self._steps_before_epoch + batch + 1):
