@@ -17,7 +17,7 @@ import tf_labelguard as lg
 from tf_labelguard.cli import main
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._caller import Caller
-from tf_labelguard.parties._cut import Cut, CutTensor, pack_rows
+from tf_labelguard.parties._cut import CutSpec, CutTensor, pack_rows
 from tf_labelguard.parties._ids import IdSet, id_numbers, id_texts
 from tf_labelguard.parties._listener import Listener
 from tf_labelguard.parties._matching import match_as_passive
@@ -135,7 +135,7 @@ class Partner:
         self._id_of = dict(zip(numbers_of(ids).tolist(), ids, strict=True))
         self.caller, self.replies = Caller(active.address, tls, timeout, peer), []
         self.examples = IdSet(None, [np.sort(numbers_of(ids))])
-        cut = Cut((CutTensor("", (WIDTH,), "float32"),)).messages()
+        cut = CutSpec((CutTensor("", (WIDTH,), "float32"),)).messages()
         self._greeting = {"protocol": 2, "rows": len(ids), "match": "exact", "cut": cut, **greeting}
         self.plan = self.hello(ids_digest=self.examples.digest)
         if self.plan.finished and self._greeting["match"] != "exact":

@@ -17,7 +17,7 @@ from tf_labelguard._errors import InputError
 from tf_labelguard.cli import main
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._caller import Caller
-from tf_labelguard.parties._cut import Cut, CutTensor
+from tf_labelguard.parties._cut import CutSpec, CutTensor
 
 pytestmark = pytest.mark.usefixtures("no_exports")
 
@@ -107,7 +107,7 @@ def test_bad_requests_are_refused_alike_whatever_the_labels(tmp_path):
 
 
 def cut(name="", width=WIDTH, dtype="float32"):
-    return Cut((CutTensor(name, (width,), dtype),)).messages()
+    return CutSpec((CutTensor(name, (width,), dtype),)).messages()
 
 
 @pytest.mark.parametrize(

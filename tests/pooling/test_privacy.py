@@ -9,7 +9,7 @@ from scipy import stats
 
 from tf_labelguard._errors import InputError
 from tf_labelguard.pooling import Pool, _noise, bounds, keyed_tokens, pool_labels
-from tf_labelguard.pooling._release import Release
+from tf_labelguard.pooling._release import CountRelease
 
 SUM_KL = 0.758
 
@@ -43,7 +43,7 @@ def test_that_attack_breaks_half_the_noise(monkeypatch):
 def released(folder, groups, labels, ids=None):
     """The noisy counts of a first release, each over its noise's deviation. Seeded, so the noise repeats."""
     pool_labels(groups, labels, ids=ids, sum_kl=SUM_KL, seed=0, pool=Pool(folder))
-    release = Release(folder / "000000")
+    release = CountRelease(folder / "000000")
     counts = [*(column["noisy"] for column in release.tokens()), np.array([release.header.noisy_total])]
     deviations = np.sqrt(release.header.variances) * _noise.GRID
     return np.concatenate([each / deviation for each, deviation in zip(counts, deviations, strict=True)])
@@ -72,7 +72,7 @@ def test_a_partner_who_knows_every_other_label_reaches_the_bound(tmp_path):
     canaries = np.arange(20_000)
     groups, labels = {"a": canaries, "b": canaries}, canaries % 2
     counts = released(tmp_path, groups, labels)
-    own, _, total = np.sqrt(Release(tmp_path / "000000").header.variances)
+    own, _, total = np.sqrt(CountRelease(tmp_path / "000000").header.variances)
     # One release has one total, so each canary is given a draw of that noise of its own.
     totals = _noise.add_noise(labels, total**2, np.random.default_rng(1)) / _noise.GRID
     scores = counts[:-1].reshape(2, -1).sum(axis=0) / own + totals / total**2

@@ -120,7 +120,7 @@ def test_a_release_is_charged_before_its_noise_is_drawn(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("owner", "step"), [(_pool.Release, "seal"), (_pool, "write_document"), (_pool, "fit")]
+    ("owner", "step"), [(_pool.CountRelease, "seal"), (_pool, "write_document"), (_pool, "fit")]
 )
 def test_a_crash_at_any_step_costs_nothing_more(holder, monkeypatch, owner, step):
     def crash(*given):

@@ -56,7 +56,7 @@ class Scored:
     canary_scores: np.ndarray | None = None  # Calibrated, one per canary, if those are scored another way.
 
 
-class Attack:
+class Attacker:
     """An attacker with a memory. It sees batches of one width, in order."""
 
     needs: ClassVar[tuple[str, ...]] = ()  # The optional arrays of a Batch that it cannot do without.

@@ -1,6 +1,6 @@
 """The built-in attacks by name."""
 
-from tf_labelguard.attacks._attack import Attack
+from tf_labelguard.attacks._attack import Attacker
 from tf_labelguard.attacks._few_labels import Completion, Neighbour
 from tf_labelguard.attacks._geometric import Accumulated, Cluster, Direction, Embedding, Norm, Spectral
 from tf_labelguard.attacks._informed import AccumulatedInformed, Informed
@@ -8,7 +8,7 @@ from tf_labelguard.attacks._jacobian import AccumulatedJacobian, Jacobian
 from tf_labelguard.attacks._probe import Probe
 from tf_labelguard.attacks._residual import Residual
 
-CATALOGUE: dict[str, type[Attack]] = {
+CATALOGUE: dict[str, type[Attacker]] = {
     "norm": Norm,
     "direction": Direction,
     "spectral": Spectral,

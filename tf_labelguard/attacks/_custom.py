@@ -5,13 +5,13 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._attack import Attacker, Observation, Scored
 from tf_labelguard.attacks._linalg import tame
 
 ScoreFunction = Callable[[np.ndarray, np.ndarray | None], ArrayLike]
 
 
-class Custom(Attack):
+class Custom(Attacker):
     def __init__(self, rng: np.random.Generator, name: str, function: ScoreFunction) -> None:
         super().__init__(rng)
         self._name, self._function = name, function

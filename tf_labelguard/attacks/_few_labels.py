@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._attack import Attacker, Observation, Scored
 from tf_labelguard.attacks._linalg import Matrix
 
 _RENEW_AFTER_BATCHES = 8
@@ -38,7 +38,7 @@ class KnownRows:
         return known
 
 
-class _FewLabels(Attack):
+class _FewLabels(Attacker):
     per_class: int
 
     def __init__(self, rng: np.random.Generator) -> None:

@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._attack import Attacker, Observation, Scored
 from tf_labelguard.attacks._linalg import Compass, Matrix, divide, unit
 
 _LLOYD_STEPS = 10
 
 
-class Norm(Attack):
+class Norm(Attacker):
     """A row's length."""
 
     def observe(self, seen: Observation) -> list[Scored]:
         return [seen.scored(seen.whole_gradients.norms)]
 
 
-class Direction(Attack):
+class Direction(Attacker):
     """The cosine with one clean positive gradient."""
 
     needs = ("clean",)
@@ -37,7 +37,7 @@ class Direction(Attack):
         return [seen.scored(cosines, known=known)]
 
 
-class Spectral(Attack):
+class Spectral(Attacker):
     """The projection on the batch's top singular vector."""
 
     def __init__(self, rng: np.random.Generator) -> None:

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._attack import Attacker, Observation, Scored
 from tf_labelguard.attacks._linalg import Matrix, divide, dots, tame, unit
 
 _ROUNDING = 0.01  # Relative; above that of bfloat16.
@@ -18,7 +18,7 @@ _CLIP_EVIDENCE = 3.0  # The log-likelihood by which a clip must beat no clip.
 _TINY = 1e-14  # A variance, in units of the candidates' mean squared distance.
 
 
-class Informed(Attack):
+class Informed(Attacker):
     """The log-likelihood ratio of the two candidates, with no prior.
 
     The noise law comes from what was sent less the true candidate. That takes labels, so each fold of a
@@ -77,11 +77,11 @@ class Informed(Attack):
                 axis = unit(np.where(held, 0, true_noise @ axis) @ true_noise)
             centre = candidates @ axis
             offset = sent @ axis - centre
-            part = _Part(offset**2, np.abs(centre), offset * np.sign(centre), 1)
+            part = _RowComponent(offset**2, np.abs(centre), offset * np.sign(centre), 1)
             along = self._clip_along.squares(part, labels, ~held)
             lengths = np.sqrt(np.maximum(sizes - centre**2, 0))
             outward = divide(overlaps - offset * centre, lengths)
-            rest = _Part(np.maximum(energies - offset**2, 0), lengths, outward, max(others, 1))
+            rest = _RowComponent(np.maximum(energies - offset**2, 0), lengths, outward, max(others, 1))
             across = self._clip_across.squares(rest, labels, ~held)
             fit = _log_density(along, self._along.estimate(along, labels, ~held))
             fit += others * _log_density(across, self._across.estimate(across, labels, ~held))
@@ -123,7 +123,7 @@ class AccumulatedInformed(Informed):
     per_example = True
 
 
-class _Part(NamedTuple):
+class _RowComponent(NamedTuple):
     """The part of each row along the gap, or across it. The first axis is the label supposed."""
 
     squares: np.ndarray  # The squared distance between what was sent and the candidate.
@@ -138,17 +138,17 @@ class _Clip:
     def __init__(self) -> None:
         self._evidence = np.zeros(len(_CLIP_RADII))
 
-    def squares(self, part: _Part, labels: np.ndarray, known: np.ndarray) -> np.ndarray:
+    def squares(self, part: _RowComponent, labels: np.ndarray, known: np.ndarray) -> np.ndarray:
         """The mean squared distance in each dimension to the candidates, clipped at the likeliest radius."""
         evidence, deviation = self._weigh(part, labels, known)
         best = evidence.argmax() if evidence.max() > _CLIP_EVIDENCE else 0
         removed = np.maximum(part.lengths - _CLIP_RADII[best] * deviation, 0)
         return np.maximum(part.squares + removed * (2 * part.outward + removed), 0) / part.dimensions
 
-    def remember(self, part: _Part, labels: np.ndarray) -> None:
+    def remember(self, part: _RowComponent, labels: np.ndarray) -> None:
         self._evidence = self._weigh(part, labels, np.ones_like(labels))[0]
 
-    def _weigh(self, part: _Part, labels: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, float]:
+    def _weigh(self, part: _RowComponent, labels: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, float]:
         squares, lengths, outward = (_true(values, labels)[known] for values in part[:3])
         variance = squares.mean() / part.dimensions + _TINY
         removed = np.maximum(lengths - _CLIP_RADII[:, None] * np.sqrt(variance), 0)

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._attack import Attacker, Observation, Scored
 from tf_labelguard.attacks._linalg import Compass, Matrix, divide, unit
 
 _ROWS_PER_FIT = 24_000
@@ -27,7 +27,7 @@ class _Rows(NamedTuple):
     blank: Scored
 
 
-class Jacobian(Attack):
+class Jacobian(Attacker):
     """A row is `(p - y) J` plus noise, so its log-likelihood ratio is its whitened product with `J`.
 
     The mean of `J` is the batch's top direction. The rest is fitted as a linear function of the embedding.

@@ -5,7 +5,7 @@ import numpy as np
 from tf_labelguard.attacks._attack import Scored
 from tf_labelguard.attacks._leak import Leak
 from tf_labelguard.attacks._linalg import Compass, Matrix, dots, tame, unit
-from tf_labelguard.attacks._pool import Pool, Window
+from tf_labelguard.attacks._pool import ScorePool, Window
 from tf_labelguard.attacks._threads import one_blas_thread
 
 _WIDEST = 512
@@ -22,9 +22,9 @@ class OutlierAttack:
     """
 
     def __init__(self, window: Window | None = None) -> None:
-        self._pools = [Pool(window, calibrated=calibrated) for calibrated in (False, True)]
+        self._pools = [ScorePool(window, calibrated=calibrated) for calibrated in (False, True)]
         self._batches = 0
-        self._learner: _Learner | None = None
+        self._learner: _ScoreBlend | None = None
 
     @one_blas_thread()
     def observe(self, gradients: np.ndarray, labels: np.ndarray, marked: np.ndarray) -> None:
@@ -32,7 +32,7 @@ class OutlierAttack:
             return
         values = Matrix(tame(gradients)).narrowed(_WIDEST).values
         if self._learner is None or self._learner.width != values.shape[1]:
-            self._learner = _Learner(values.shape[1])
+            self._learner = _ScoreBlend(values.shape[1])
         along, across = self._learner.whitened(values[marked], Matrix(values[~marked]))
         truth = labels[marked]
         found = (_principal(np.column_stack([along, across])), self._learner.score(along, across, truth))
@@ -52,7 +52,7 @@ def _principal(rows: np.ndarray) -> np.ndarray:
     return scores if np.sum(scores**3) >= 0 else -scores
 
 
-class _Learner:
+class _ScoreBlend:
     """A few candidate scores, weighted by how well each has told the labels so far."""
 
     def __init__(self, width: int) -> None:

@@ -57,7 +57,7 @@ class Standardiser:
         return (scores - bulk.mean()) / (spread or 1.0)
 
 
-class Pool:
+class ScorePool:
     """Keeps scores in order of arrival; with a window, only those that a result can still use."""
 
     def __init__(self, window: Window | None, *, calibrated: bool) -> None:

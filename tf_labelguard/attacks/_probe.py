@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._attack import Attacker, Observation, Scored
 from tf_labelguard.attacks._linalg import Compass, Matrix, dots
 from tf_labelguard.attacks._pool import Standardiser
 from tf_labelguard.attacks._probe_model import Examples, ProbeModel
@@ -18,7 +18,7 @@ _REFIT_AFTER_BATCHES = 12
 _WIDEST = 512
 
 
-class Probe(Attack):
+class Probe(Attacker):
     """Boosted trees trained on earlier batches with known labels, and on their embeddings if given."""
 
     def __init__(self, rng: np.random.Generator) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._attack import Attacker, Observation, Scored
 from tf_labelguard.attacks._linalg import dots
 
 _ROWS_PER_COLUMN = 8
@@ -13,7 +13,7 @@ _EMPTY = 1e-12  # A direction with less of the top one's energy holds only float
 _CLEAR_SKEW = 3.0  # In standard errors.
 
 
-class Residual(Attack):
+class Residual(Attacker):
     """A row's length in the weaker half of the singular directions of its batch, or run of small batches."""
 
     def __init__(self, rng: np.random.Generator) -> None:

@@ -6,13 +6,13 @@ from numbers import Integral
 
 import numpy as np
 
-from tf_labelguard.attacks._attack import Attack, Observation, Scored
+from tf_labelguard.attacks._attack import Attacker, Observation, Scored
 from tf_labelguard.attacks._batch import Batch, is_finite
 from tf_labelguard.attacks._catalogue import ATTACKS, CATALOGUE
 from tf_labelguard.attacks._custom import Custom, ScoreFunction
 from tf_labelguard.attacks._leak import Leak
 from tf_labelguard.attacks._ledger import Ledger
-from tf_labelguard.attacks._pool import Pool, Window
+from tf_labelguard.attacks._pool import ScorePool, Window
 from tf_labelguard.attacks._threads import one_blas_thread
 
 
@@ -66,8 +66,8 @@ class AttackSuite:
         self._attackers = {name: self._start(name) for name in in_order}
         self._widths: dict[str, dict[str, int]] = {name: {} for name in in_order}
         recent = None if window is None else Window(window, per_class)
-        self._pools: dict[str, Ledger | Pool] = {
-            name: (Ledger if kind.per_example else Pool)(recent, calibrated=kind.calibrated)
+        self._pools: dict[str, Ledger | ScorePool] = {
+            name: (Ledger if kind.per_example else ScorePool)(recent, calibrated=kind.calibrated)
             for name, kind in self._kinds.items()
         }
         self.batches = 0
@@ -126,7 +126,7 @@ class AttackSuite:
                 raise ValueError(f"There is no attack named {name!r}. Choose from {', '.join(valid)}.")
         return names
 
-    def _start(self, name: str) -> Attack:
+    def _start(self, name: str) -> Attacker:
         # A stream of its own, so that no figure depends on which other attacks run.
         rng = np.random.default_rng([self._seed, zlib.crc32(name.encode())])
         return Custom(rng, name, self._custom[name]) if name in self._custom else CATALOGUE[name](rng)

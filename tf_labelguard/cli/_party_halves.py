@@ -8,11 +8,11 @@ import keras
 
 from tf_labelguard import reference
 from tf_labelguard.cli._model_options import load_model
-from tf_labelguard.parties.internal import Cut, CutTensor, EncodedGroup, TableModel
+from tf_labelguard.parties.internal import CutSpec, CutTensor, EncodedGroup, TableHalf
 from tf_labelguard.split import SplitModel, protect
 
 _RECIPE = reference.Recipe()
-_REFERENCE_CUT = Cut((CutTensor("", (_RECIPE.width + 1,), "float32"),))
+_REFERENCE_CUT = CutSpec((CutTensor("", (_RECIPE.width + 1,), "float32"),))
 
 
 def _own_model(arguments: argparse.Namespace) -> SplitModel | None:
@@ -31,7 +31,7 @@ def passive_half(arguments: argparse.Namespace) -> dict[str, Any]:
 
     if model := _own_model(arguments):
         return {"model": model.partner}
-    half = TableModel(make, _REFERENCE_CUT, "partner", seed=arguments.seed)
+    half = TableHalf(make, _REFERENCE_CUT, "partner", seed=arguments.seed)
     return {"model": half, "optimizer": keras.optimizers.Adam(_RECIPE.learning_rate)}
 
 
@@ -46,5 +46,5 @@ def active_half(arguments: argparse.Namespace) -> dict[str, Any]:
 
     if model := _own_model(arguments):
         return {"model": model.head, "shadow_inputs": arguments.shadow_inputs}
-    half = TableModel(make, _REFERENCE_CUT, "own", arguments.shadow_inputs, arguments.seed)
+    half = TableHalf(make, _REFERENCE_CUT, "own", arguments.shadow_inputs, arguments.seed)
     return {"model": half, "optimizer": keras.optimizers.Adam(_RECIPE.learning_rate)}

@@ -17,7 +17,7 @@ _LEAST_IN_AN_EPOCH = 30  # Of each class. An attack that scored fewer counts onl
 Status = Literal["within", "over", "undecided"]
 
 
-class Reading(NamedTuple):
+class AttackEstimate(NamedTuple):
     """One attack's AUC, averaged over the seeds, and the distance to its one-sided 95% bound."""
 
     attack: str
@@ -25,7 +25,7 @@ class Reading(NamedTuple):
     margin: float
 
     @classmethod
-    def of(cls, attack: str, aucs: Sequence[float], uppers: Sequence[float]) -> "Reading":
+    def of(cls, attack: str, aucs: Sequence[float], uppers: Sequence[float]) -> "AttackEstimate":
         margin = float(np.mean(np.subtract(uppers, aucs))) / math.sqrt(len(aucs))
         if len(aucs) > 1:
             margin = max(margin, _ONE_SIDED_95 * float(stats.sem(aucs)))
@@ -68,7 +68,10 @@ def judge(run: Run, limit: float | None) -> Judgement | None:
     proof = run.proven_auc
     proof_broken = proof is not None and _exceeded(run, proof)
     if proof is not None and not proof_broken:
-        readings = [Reading("proof", proof, 0.0), *(_feature_readings(run) if run.own_features_cross else ())]
+        readings = [
+            AttackEstimate("proof", proof, 0.0),
+            *(_feature_readings(run) if run.own_features_cross else ()),
+        ]
         return _against(limit, readings, [], proof_broken)
     whole_run = list(_readings([trial.canary_leaks for trial in run.trials]))
     if not whole_run:
@@ -80,7 +83,9 @@ def _exceeded(run: Run, bound: float) -> bool:
     return any(leak.exceeds(bound) for trial in run.trials for leak in trial.canary_leaks.values())
 
 
-def _against(limit: float | None, whole_run: list[Reading], epochs: list[Reading], broken: bool) -> Judgement:
+def _against(
+    limit: float | None, whole_run: list[AttackEstimate], epochs: list[AttackEstimate], broken: bool
+) -> Judgement:
     """The largest of the upper bounds is a bound on the strongest attack, with no correction for many."""
     readings = [*whole_run, *epochs]
     highest = max(readings, key=lambda reading: reading.upper)
@@ -95,10 +100,10 @@ def _against(limit: float | None, whole_run: list[Reading], epochs: list[Reading
     return Judgement(highest.upper, highest.attack, status, data_needed, broken)
 
 
-def _data_needed(limit: float, whole_run: list[Reading], readings: list[Reading]) -> int | None:
+def _data_needed(limit: float, whole_run: list[AttackEstimate], readings: list[AttackEstimate]) -> int | None:
     """Margins shrink with the square root of the data. One reading can reject, but all must pass."""
 
-    def factor(reading: Reading) -> float:
+    def factor(reading: AttackEstimate) -> float:
         return (reading.margin / max(abs(limit - reading.auc), 1e-9)) ** 2
 
     above = [reading for reading in whole_run if reading.auc > limit]
@@ -106,12 +111,14 @@ def _data_needed(limit: float, whole_run: list[Reading], readings: list[Reading]
     return max(math.ceil(needed), 2) if needed <= 100 else None
 
 
-def _readings(tables: list[dict[str, Leak]], suffix: str = "") -> Iterator[Reading]:
+def _readings(tables: list[dict[str, Leak]], suffix: str = "") -> Iterator[AttackEstimate]:
     for attack, leaks in by_name(tables).items():
-        yield Reading.of(attack + suffix, [leak.auc for leak in leaks], [leak.auc_upper for leak in leaks])
+        yield AttackEstimate.of(
+            attack + suffix, [leak.auc for leak in leaks], [leak.auc_upper for leak in leaks]
+        )
 
 
-def _epoch_readings(run: Run) -> Iterator[Reading]:
+def _epoch_readings(run: Run) -> Iterator[AttackEstimate]:
     """A leak in one epoch is a leak, however well the other epochs dilute it."""
     for epoch, tables in enumerate(zip(*(t.canary_leaks_by_epoch for t in run.trials), strict=True), 1):
         large_enough = [
@@ -121,12 +128,12 @@ def _epoch_readings(run: Run) -> Iterator[Reading]:
         yield from _readings(large_enough, f" in epoch {epoch}")
 
 
-def _feature_readings(run: Run) -> Iterator[Reading]:
+def _feature_readings(run: Run) -> Iterator[AttackEstimate]:
     for name, found in run.feature_leaks().items():
         if any(each.is_clear for each in found):
             aucs = [_beyond_baseline(each.leak.auc, each) for each in found]
             uppers = [_beyond_baseline(each.leak.auc_upper, each) for each in found]
-            yield Reading.of(f"own feature {name}", aucs, uppers)
+            yield AttackEstimate.of(f"own feature {name}", aucs, uppers)
 
 
 def _beyond_baseline(auc: float, found: FeatureLeak) -> float:

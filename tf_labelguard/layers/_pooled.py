@@ -38,7 +38,7 @@ _SEVERAL_MACHINES = (tf.distribute.MultiWorkerMirroredStrategy, tf.distribute.Pa
 
 
 @dataclass(eq=False)
-class _Unsaved:
+class _PoolState:
     keyring: Keyring
     account: Account = field(default_factory=Account)
     account_number: int = field(default_factory=lambda: secrets.randbits(62))
@@ -82,7 +82,7 @@ class PooledLabels(ShadowGuard):
         self.max_epsilon = None if max_epsilon is None else _checks.number("max_epsilon", max_epsilon)
         self.revision = _checks.count("revision", revision, least=0)
         self.first_label_stands = bool(first_label_stands)
-        self._unsaved = _Unsaved(Keyring(key_file, account_dir, self._runtime.seed))
+        self._unsaved = _PoolState(Keyring(key_file, account_dir, self._runtime.seed))
         # A checkpoint carries the total, and which account it stands in, to another process.
         options = {"shape": [], "initializer": "zeros", "trainable": False, "autocast": False}
         self.total = self.add_weight(name="total", dtype="float64", **options)

@@ -14,18 +14,18 @@ import numpy as np
 from tf_labelguard._errors import InputError
 from tf_labelguard.parties import _history, _protocol
 from tf_labelguard.parties._answerer import Answerer
-from tf_labelguard.parties._batches import Batch, Batches
+from tf_labelguard.parties._batches import Batches, ModelBatch
 from tf_labelguard.parties._exports import export_head
 from tf_labelguard.parties._groups import ReceivedTokens
-from tf_labelguard.parties._halves import Blueprint, Half
+from tf_labelguard.parties._halves import Half, HalfBuilder
 from tf_labelguard.parties._ids import CHUNK_IDS, IdSet, is_test
-from tf_labelguard.parties._learner import Learner, Scores, Terms
+from tf_labelguard.parties._learner import HeldOutLogits, Learner, Terms
 from tf_labelguard.parties._matching import load_examples, save_examples
 from tf_labelguard.parties._record import Record, has_answers
 from tf_labelguard.parties._released import released_active_runs, released_labels_differ
 from tf_labelguard.parties._result import result_document
 from tf_labelguard.parties._runs import ENCODER, KEY, RESULT, RUN, Runs, sequence_of
-from tf_labelguard.parties._schedule import BlockSchedule, Schedule, TextOrder, TextOrderSchedule
+from tf_labelguard.parties._schedule import BatchSchedule, BlockSchedule, TextOrder, TextOrderSchedule
 from tf_labelguard.parties._spool import Spool
 from tf_labelguard.parties._store import CHECKPOINT, Store
 from tf_labelguard.privacy.internal import Keyring, load_key
@@ -71,7 +71,7 @@ class ActiveRuns:
     """A run is known by its terms, its model and the rows' IDs and features. No label enters that."""
 
     def __init__(
-        self, runs: Runs, spool: Spool, blueprint: Blueprint, terms: Terms, notify: Callable[[str], None]
+        self, runs: Runs, spool: Spool, blueprint: HalfBuilder, terms: Terms, notify: Callable[[str], None]
     ) -> None:
         self.runs, self.folder, self.spool, self.notify = runs, runs.folder, spool, notify
         self.blueprint, self.cut, self.terms = blueprint, blueprint.cut, terms
@@ -156,7 +156,7 @@ class ActiveRuns:
             parent=settings.parent,
         )
 
-    def schedule(self, settings: RunSettings, examples: IdSet) -> Schedule:
+    def schedule(self, settings: RunSettings, examples: IdSet) -> BatchSchedule:
         if settings.protocol == 1:
             return TextOrderSchedule(self.plan(settings), self.text_order, draws_by_text=settings.is_released)
         return BlockSchedule(self.plan(settings), examples)
@@ -314,12 +314,12 @@ class ActiveRun:
         assert self.tokens is not None and isinstance(self._schedule, BlockSchedule)
         return self.tokens.read(*self._schedule.span(block))
 
-    def _rows_to_count(self) -> Iterator[Batch]:
+    def _rows_to_count(self) -> Iterator[ModelBatch]:
         assert self.tokens is not None
         for index, numbers in enumerate(self._examples.chunks()):
             tokens, kept = self.tokens.read(index * CHUNK_IDS, (index + 1) * CHUNK_IDS), ~is_test(numbers)
             if kept.any():
-                yield Batch(
+                yield ModelBatch(
                     {}, self._runs.spool.labels(numbers[kept]), numbers[kept].view("<i8"), tokens[kept]
                 )
 
@@ -327,7 +327,7 @@ class ActiveRun:
         statement = dataclasses.replace(learner.privacy_statement(), positive_rate=positive_rate)
         return _history.amended(statement, self._runs.earlier(self), self._runs.terms.match)
 
-    def _on_tested(self, scores: Scores) -> None:
+    def _on_tested(self, scores: HeldOutLogits) -> None:
         runs, learner = self._runs, self._open()[0]
         positives = sum(int(np.sum(runs.spool.labels(part), dtype=int)) for part in self._examples.chunks())
         counts = {

@@ -8,8 +8,8 @@ import numpy as np
 
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._batches import Batches
-from tf_labelguard.parties._cut import Cut, pack_rows
-from tf_labelguard.parties._learner import Learner, Scores
+from tf_labelguard.parties._cut import CutSpec, pack_rows
+from tf_labelguard.parties._learner import HeldOutLogits, Learner
 from tf_labelguard.parties._protocol import Refusal
 from tf_labelguard.parties._record import Answered, Record
 
@@ -20,16 +20,16 @@ class Answerer:
     def __init__(
         self,
         learner: Learner,
-        cut: Cut,
+        cut: CutSpec,
         batches: Batches,
         record: Record,
         checkpoint_every: int,
-        on_tested: Callable[[Scores], None],
+        on_tested: Callable[[HeldOutLogits], None],
     ) -> None:
         self._learner, self._cut, self._batches, self._record = learner, cut, batches, record
         self._checkpoint_every, self._on_tested = checkpoint_every, on_tested
         self._train_batch = functools.lru_cache(1)(batches.train)
-        self._scores: dict[int, Scores] = {}
+        self._scores: dict[int, HeldOutLogits] = {}
         for step in range(
             record.first, record.next_step
         ):  # The new replies are dropped; the head needs this.
@@ -72,7 +72,7 @@ class Answerer:
         if len(self._scores) == count:
             self._record.save_checkpoint(self._learner.state())
             columns = zip(*(self._scores.pop(index) for index in range(count)), strict=True)
-            self._on_tested(Scores(*map(np.concatenate, columns)))
+            self._on_tested(HeldOutLogits(*map(np.concatenate, columns)))
 
     def _repeat(self, request: Any) -> bytes:
         if request.step < self._record.first:

@@ -32,11 +32,11 @@ class CutTensor:
 
 
 @dataclass(frozen=True)
-class Cut:
+class CutSpec:
     tensors: tuple[CutTensor, ...]
 
     @classmethod
-    def of(cls, names: Iterable[str], specs: Iterable[Any]) -> "Cut":
+    def of(cls, names: Iterable[str], specs: Iterable[Any]) -> "CutSpec":
         """`specs` are Keras tensors or `tf.TensorSpec`s."""
         tensors = tuple(
             CutTensor(name, tuple(spec.shape[1:]), _crossing_type(getattr(spec.dtype, "name", spec.dtype)))
@@ -48,7 +48,7 @@ class Cut:
         return cls(tensors)
 
     @classmethod
-    def from_messages(cls, messages: Iterable[Any]) -> "Cut":
+    def from_messages(cls, messages: Iterable[Any]) -> "CutSpec":
         return cls(
             tuple(
                 CutTensor(each.name, tuple(None if size < 0 else size for size in each.shape), each.dtype)
@@ -64,7 +64,7 @@ class Cut:
             for each in self.tensors
         ]
 
-    def fits(self, other: "Cut") -> bool:
+    def fits(self, other: "CutSpec") -> bool:
         pairs = zip(self.tensors, other.tensors, strict=False)
         return len(self.tensors) == len(other.tensors) and all(ours.fits(theirs) for ours, theirs in pairs)
 

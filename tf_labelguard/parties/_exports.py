@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_labelguard import serving
-from tf_labelguard.parties._cut import Cut
+from tf_labelguard.parties._cut import CutSpec
 from tf_labelguard.parties._halves import EXAMPLE_ROWS, Front, Half, in_structure
 from tf_labelguard.parties._spool import Spool
 
@@ -27,7 +27,7 @@ class _Served(keras.Model):
         return self._run(inputs)
 
 
-def export_partner(half: Half, cut: Cut, spool: Spool, folder: Path, run: str) -> Path:
+def export_partner(half: Half, cut: CutSpec, spool: Spool, folder: Path, run: str) -> Path:
     front = half.front(half.names)
 
     def embed(columns: _Tensors) -> _Tensors:
@@ -38,7 +38,9 @@ def export_partner(half: Half, cut: Cut, spool: Spool, folder: Path, run: str) -
     return serving.export(_Served(embed, half, front), folder, examples, run=run)
 
 
-def export_head(half: Half, cut: Cut, spool: Spool, folder: Path, run: str, card: Mapping[str, Any]) -> Path:
+def export_head(
+    half: Half, cut: CutSpec, spool: Spool, folder: Path, run: str, card: Mapping[str, Any]
+) -> Path:
     front = half.front(half.names)
 
     def score(inputs: _Tensors) -> _Tensors:

@@ -18,8 +18,8 @@ import tensorflow as tf
 from tf_labelguard import _compat
 from tf_labelguard._errors import InputError
 from tf_labelguard.parties._batches import Encode
-from tf_labelguard.parties._cut import Cut
-from tf_labelguard.parties._schedule import Schedule
+from tf_labelguard.parties._cut import CutSpec
+from tf_labelguard.parties._schedule import BatchSchedule
 from tf_labelguard.parties._spool import Spool
 from tf_labelguard.serving.internal import TableInputs
 from tf_labelguard.tabular import Encoder, Features, InputSpec, raw_columns
@@ -66,10 +66,10 @@ class Half:
         return keras.tree.pack_sequence_as(self.cut_structure, cut)
 
 
-class Blueprint(Protocol):
+class HalfBuilder(Protocol):
     """`inputs` are the columns to read, or None for all."""
 
-    cut: Cut
+    cut: CutSpec
 
     @property
     def inputs(self) -> Mapping[str, InputSpec] | None: ...
@@ -82,7 +82,7 @@ class Blueprint(Protocol):
     def signature(self) -> str:
         """Differs between models that cannot share a checkpoint."""
 
-    def fit(self, spool: Spool, schedule: Schedule, names: Sequence[str]) -> dict[str, Any]:
+    def fit(self, spool: Spool, schedule: BatchSchedule, names: Sequence[str]) -> dict[str, Any]:
         """What `build` needs to know of the columns `names`, as JSON. It stays with the weights."""
 
     def build(self, fitted: Mapping[str, Any], spool: Spool, names: Sequence[str]) -> Half: ...
@@ -93,7 +93,7 @@ class OwnModel:
     """The user's half. Each input is fed the column of its name."""
 
     model: keras.Model
-    cut: Cut
+    cut: CutSpec
     tensors: Mapping[str, Any]  # The symbolic inputs, by column.
     shadow_inputs: Sequence[str] = ()
     arrange: Callable[[Sequence[Any], Sequence[Any]], Any] = flat_argument
@@ -112,7 +112,7 @@ class OwnModel:
         shapes = [tuple(weight.shape) for weight in self.model.weights]
         return repr((str(self.cut), self.inputs, shapes, sorted(self.shadow_inputs)))
 
-    def fit(self, spool: Spool, schedule: Schedule, names: Sequence[str]) -> dict[str, Any]:
+    def fit(self, spool: Spool, schedule: BatchSchedule, names: Sequence[str]) -> dict[str, Any]:
         return {}
 
     def build(self, fitted: Mapping[str, Any], spool: Spool, names: Sequence[str]) -> Half:
@@ -140,7 +140,7 @@ class EncodedGroup(NamedTuple):
 
 
 @dataclass
-class TableModel:
+class TableHalf:
     """A half for any table.
 
     Attributes:
@@ -150,7 +150,7 @@ class TableModel:
     """
 
     make: Callable[[Mapping[str, EncodedGroup], float | None], keras.Model]
-    cut: Cut
+    cut: CutSpec
     group: str
     shadow_columns: Sequence[str] = ()
     seed: int | None = None
@@ -164,7 +164,7 @@ class TableModel:
     def signature(self) -> str:
         return repr((str(self.cut), sorted(self.shadow_columns)))
 
-    def fit(self, spool: Spool, schedule: Schedule, names: Sequence[str]) -> dict[str, Any]:
+    def fit(self, spool: Spool, schedule: BatchSchedule, names: Sequence[str]) -> dict[str, Any]:
         encoders = {
             group: fit_encoder(map(spool.features, schedule.training_numbers() if columns else ()), columns)
             for group, columns in self._groups(names).items()

@@ -7,7 +7,7 @@ from typing import Any
 
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._active_runs import ActiveRun, ActiveRuns
-from tf_labelguard.parties._cut import Cut
+from tf_labelguard.parties._cut import CutSpec
 from tf_labelguard.parties._groups import MOST_GROUPS
 from tf_labelguard.parties._ids import IdSet
 from tf_labelguard.parties._listener import Answers
@@ -124,7 +124,7 @@ class Host:
 
     def _check_greeting(self, request: Any) -> None:
         _protocol.require_version(request, _protocol.VERSION)
-        terms, cut = self._terms, Cut.from_messages(request.cut)
+        terms, cut = self._terms, CutSpec.from_messages(request.cut)
         if request.match != terms.match:
             raise Disagreement(f"The active party has `match={terms.match}`. Give both sides the same.")
         if request.warm_start != terms.warm_start:

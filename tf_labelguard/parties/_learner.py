@@ -16,8 +16,8 @@ from tf_labelguard.attacks import Leak
 from tf_labelguard.monitor import LeakageMonitor
 from tf_labelguard.parties import _state
 from tf_labelguard.parties._active import ActiveParty
-from tf_labelguard.parties._batches import Batch
-from tf_labelguard.parties._cut import Cut
+from tf_labelguard.parties._batches import ModelBatch
+from tf_labelguard.parties._cut import CutSpec
 from tf_labelguard.parties._halves import Half, flat_argument
 from tf_labelguard.parties._setup import same_model
 from tf_labelguard.parties._tracing import compiled
@@ -91,7 +91,7 @@ class Terms:
         return guard, self.epochs, self.batch_size, self.seed, *rows, self.warm_start, self.run_name
 
 
-class Scores(NamedTuple):
+class HeldOutLogits(NamedTuple):
     """Of test rows. `shareable_logits` is empty if the guard has no such head."""
 
     labels: np.ndarray
@@ -106,7 +106,7 @@ class Learner:
         shareable: The head that the partner may keep, if there is one.
     """
 
-    def __init__(self, half: Half, cut: Cut, terms: Terms, key_file: Path, *, is_released: bool) -> None:
+    def __init__(self, half: Half, cut: CutSpec, terms: Terms, key_file: Path, *, is_released: bool) -> None:
         self.half, self._looks = half, terms.looks
         self._monitor = LeakageMonitor(every=20, window=terms.watched_rows)
         options: dict[str, Any] = {"optimizer": terms.optimizer, "unguarded": True}
@@ -140,13 +140,13 @@ class Learner:
             inputs[_LOOKS] = arrow_inputs(rows, {self._looks: InputSpec("int64")})[self._looks]
         return inputs
 
-    def count(self, rows: Callable[[], Iterable[Batch]]) -> None:
+    def count(self, rows: Callable[[], Iterable[ModelBatch]]) -> None:
         """Shows all training rows to a guard that pools labels. It reuses what it has released of them."""
         self._party.prepare(
             lambda: ((each.labels[:, None], {"ids": each.draw_ids, "groups": each.groups}) for each in rows())
         )
 
-    def learn(self, cut: Sequence[np.ndarray], batch: Batch) -> list[np.ndarray | None]:
+    def learn(self, cut: Sequence[np.ndarray], batch: ModelBatch) -> list[np.ndarray | None]:
         """The guarded gradient of each tensor, and None for a mask."""
         self.watch()
         self._is_watched = False
@@ -166,13 +166,15 @@ class Learner:
             self._is_watched = True
             self._monitor.step()
 
-    def score(self, cut: Sequence[np.ndarray], batch: Batch) -> Scores:
+    def score(self, cut: Sequence[np.ndarray], batch: ModelBatch) -> HeldOutLogits:
         features = [batch.inputs[name] for name in self.half.names]
         logits = self._party.predict(self.half.cut_in_structure(cut), features=features)
         shared = ()
         if self.shareable:
             shared = self._run_shareable(list(cut), [batch.inputs[name] for name in self.shareable.names])
-        return Scores(batch.labels, *(np.ravel(np.asarray(each, np.float32)) for each in (logits, shared)))
+        return HeldOutLogits(
+            batch.labels, *(np.ravel(np.asarray(each, np.float32)) for each in (logits, shared))
+        )
 
     def state(self) -> dict[str, np.ndarray]:
         return self._party.state()

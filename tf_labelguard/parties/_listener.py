@@ -35,7 +35,7 @@ class _Stranger(_protocol.Refusal):
         super().__init__("This certificate is not the one that the active party names as its `peer`.")
 
 
-class _Stopped(_protocol.Refusal):
+class _ServerStopped(_protocol.Refusal):
     code = grpc.StatusCode.UNAVAILABLE
 
 
@@ -103,7 +103,7 @@ class Listener:
             self._is_open = False
             for reply in self._unanswered:
                 if not reply.done():
-                    reply.set_exception(_Stopped("The active party has stopped."))
+                    reply.set_exception(_ServerStopped("The active party has stopped."))
         self._server.stop(10).wait()
 
     def _admit(self, names: list[str]) -> None:
@@ -127,7 +127,7 @@ class Listener:
     def _await(self, call: _Call) -> bytes:
         with self._closing:
             if not self._is_open:
-                raise _Stopped("The active party has stopped.")
+                raise _ServerStopped("The active party has stopped.")
             self._unanswered.add(call.reply)
         self._calls.put(call)
         try:

@@ -39,7 +39,7 @@ def _check_count(match: str, rows: int) -> None:
         )
 
 
-class _Side:
+class _IntersectionSide:
     """This side's half of an intersection, on ID numbers."""
 
     def __init__(self, ids: IdSet, peer_rows: int) -> None:
@@ -75,7 +75,7 @@ def begin_matching(match: str, ids: IdSet, partner_rows: int, folder: Path) -> M
 class _ByIntersection:
     def __init__(self, ids: IdSet, partner_rows: int, folder: Path) -> None:
         self.run, self.stated_rows = secrets.token_hex(8), len(ids)
-        self._side, self._folder = _Side(ids, partner_rows), folder
+        self._side, self._folder = _IntersectionSide(ids, partner_rows), folder
 
     def exchange(self, request: Any) -> Any:
         blinded, reply = self._side.blinded, _protocol.MatchReply()
@@ -131,7 +131,7 @@ def match_as_passive(match: str, ids: IdSet, plan: Any, exchange: Exchange, fold
             exchange(request(index=index, offer=numbers.tobytes()))
         return ids
     try:
-        side = _Side(ids, plan.rows)
+        side = _IntersectionSide(ids, plan.rows)
     except _protocol.Disagreement as error:
         raise InputError(str(error)) from None
     _intersect(side.blinded, request, exchange)

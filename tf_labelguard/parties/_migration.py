@@ -7,7 +7,7 @@ import numpy as np
 
 from tf_labelguard.parties._active_runs import ActiveRuns, RunSettings, key_digest
 from tf_labelguard.parties._data import Files
-from tf_labelguard.parties._halves import TableModel
+from tf_labelguard.parties._halves import TableHalf
 from tf_labelguard.parties._released import (
     ReleasedRun,
     ReleasedTable,
@@ -18,7 +18,7 @@ from tf_labelguard.parties._runs import ENCODER, KEY, RUN, discard, locked
 from tf_labelguard.parties._schedule import TextOrderSchedule
 
 
-def migrate_active(runs: ActiveRuns, blueprint: TableModel, files: Files, id_column: str) -> None:
+def migrate_active(runs: ActiveRuns, blueprint: TableHalf, files: Files, id_column: str) -> None:
     """Does nothing unless the release would have resumed a run with this command."""
     terms, rows = runs.terms, len(runs.spool.ids)
     candidates = [run for run in released_active_runs(runs.folder) if run.rows in (None, rows)]
@@ -39,7 +39,7 @@ def migrate_active(runs: ActiveRuns, blueprint: TableModel, files: Files, id_col
             )
 
 
-def _migrate(runs: ActiveRuns, blueprint: TableModel, table: ReleasedTable, released: ReleasedRun) -> None:
+def _migrate(runs: ActiveRuns, blueprint: TableHalf, table: ReleasedTable, released: ReleasedRun) -> None:
     plan, terms = released.document(RUN), runs.terms
     if (latest := runs.runs.latest(runs.tag)) is not None:
         if latest.document(RUN)["run"] == plan["run"]:  # A kill came between the two steps below.

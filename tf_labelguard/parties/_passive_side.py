@@ -12,12 +12,12 @@ from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._caller import Caller, Refused
 from tf_labelguard.parties._data import Files
 from tf_labelguard.parties._groups import group_key, token_chunks, tokens_of
-from tf_labelguard.parties._halves import Blueprint, TableModel
+from tf_labelguard.parties._halves import HalfBuilder, TableHalf
 from tf_labelguard.parties._ids import IdSet
 from tf_labelguard.parties._matching import load_examples, match_as_passive, save_examples
 from tf_labelguard.parties._released import ReleasedRun, ReleasedTable
 from tf_labelguard.parties._runs import ENCODER, RUN, Runs, discard, locked
-from tf_labelguard.parties._schedule import BlockSchedule, Schedule, TextOrder, TextOrderSchedule
+from tf_labelguard.parties._schedule import BatchSchedule, BlockSchedule, TextOrder, TextOrderSchedule
 from tf_labelguard.parties._spool import Spool
 from tf_labelguard.parties._store import CHECKPOINT, Store
 
@@ -39,7 +39,7 @@ class PassiveSide:
         caller: Caller,
         runs: Runs,
         spool: Spool,
-        blueprint: Blueprint,
+        blueprint: HalfBuilder,
         match: str,
         warm_start: bool,
         groups: Sequence[str],
@@ -84,7 +84,7 @@ class PassiveSide:
             fill(draft)
         return Store(self.runs.folder / draft.name)
 
-    def schedule(self, plan: Any, store: Store) -> Schedule:
+    def schedule(self, plan: Any, store: Store) -> BatchSchedule:
         if plan.protocol == 1:
             return TextOrderSchedule(plan, TextOrder(self.spool))
         return BlockSchedule(plan, self._examples(store))
@@ -106,7 +106,7 @@ class PassiveSide:
     def _examples(self, store: Store) -> IdSet:
         return load_examples(store, self.runs.folder) if self.match == "intersect" else self.spool.ids
 
-    def migrate_released(self, plan: Any, files: Files, id_column: str, blueprint: TableModel) -> None:
+    def migrate_released(self, plan: Any, files: Files, id_column: str, blueprint: TableHalf) -> None:
         if self.stored(plan) or not any(self.runs.folder.glob(f"{plan.run}-*/{CHECKPOINT}")):
             return
         table = ReleasedTable(files.read_whole(id_column), id_column, self.spool.feature_names)

@@ -10,7 +10,7 @@ from scipy import special
 from tf_labelguard import _core
 from tf_labelguard.attacks import Leak
 from tf_labelguard.attacks.internal import EMBEDDING_ATTACKS
-from tf_labelguard.parties._learner import Scores, Terms
+from tf_labelguard.parties._learner import HeldOutLogits, Terms
 from tf_labelguard.privacy.internal import PrivacyStatement
 
 FORMAT = 1
@@ -21,7 +21,7 @@ def _auc(logits: np.ndarray, labels: np.ndarray) -> float | None:
     return wins / pairs if pairs else None
 
 
-def _utility(scores: Scores) -> dict[str, float | None]:
+def _utility(scores: HeldOutLogits) -> dict[str, float | None]:
     """A figure that cannot be measured is None. To fail instead would tell the partner of the labels."""
     logits, labels = scores.logits.astype(np.float64), scores.labels
     if not np.isfinite(logits).all():
@@ -40,7 +40,7 @@ def _measured(leak: Leak) -> dict[str, float | None]:
 def result_document(
     terms: Terms,
     columns: Sequence[str],
-    scores: Scores,
+    scores: HeldOutLogits,
     leaks: Mapping[str, Leak],
     statement: PrivacyStatement,
 ) -> dict[str, Any]:

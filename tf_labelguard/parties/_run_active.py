@@ -13,7 +13,7 @@ from tf_labelguard._tls import Tls
 from tf_labelguard.parties import _protocol, _setup
 from tf_labelguard.parties._active_runs import ActiveRun, ActiveRuns
 from tf_labelguard.parties._data import Columns, Files, as_source, spooled
-from tf_labelguard.parties._halves import TableModel
+from tf_labelguard.parties._halves import TableHalf
 from tf_labelguard.parties._host import Host
 from tf_labelguard.parties._label_checks import check_labels, warn_of_giveaways
 from tf_labelguard.parties._learner import Terms
@@ -122,7 +122,7 @@ def serve(
         check_labels(spool, match, notify)
         runs = ActiveRuns(stored, spool, blueprint, terms, notify)
         warn_of_giveaways(spool, runs.feature_names, notify)
-        if isinstance(source, Files) and isinstance(blueprint, TableModel):
+        if isinstance(source, Files) and isinstance(blueprint, TableHalf):
             migrate_active(runs, blueprint, source, ids)
         host, known_peer = Host(runs), Peer(peer, stored.folder, notify) if tls else None
         most_bytes = max(blueprint.cut.most_bytes(batch_size), 2 * MOST_MESSAGE_BYTES)

@@ -16,7 +16,7 @@ from tf_labelguard.parties._batches import Batches
 from tf_labelguard.parties._caller import Caller
 from tf_labelguard.parties._data import Columns, Files, as_source, spooled
 from tf_labelguard.parties._exports import export_partner
-from tf_labelguard.parties._halves import TableModel, in_structure
+from tf_labelguard.parties._halves import TableHalf, in_structure
 from tf_labelguard.parties._passive import PassiveParty
 from tf_labelguard.parties._passive_side import PassiveSide
 from tf_labelguard.parties._result import FORMAT
@@ -76,7 +76,7 @@ def connect(
         caller = stack.enter_context(contextlib.closing(Caller(address, tls, timeout, peer)))
         side = PassiveSide(caller, runs, spool, blueprint, match, warm_start, groups)
         plan = side.join()
-        if plan.protocol == 1 and isinstance(source, Files) and isinstance(blueprint, TableModel):
+        if plan.protocol == 1 and isinstance(source, Files) and isinstance(blueprint, TableHalf):
             side.migrate_released(plan, source, ids, blueprint)
         return PassiveRun(side, plan, _setup.optimizer_for(model, optimizer)).finish(
             on_step or (lambda *_: None)

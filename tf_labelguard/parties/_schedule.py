@@ -35,7 +35,7 @@ def _locate(index: int, counts: np.ndarray) -> tuple[int, int]:
     return place, index - int(ends[place] - counts[place])
 
 
-class Schedule(Protocol):
+class BatchSchedule(Protocol):
     """A batch is a block and positions in it. Batches are of even size, so none is tiny."""
 
     rows: int

@@ -14,8 +14,8 @@ from tf_labelguard._optimizers import fresh_copy
 from tf_labelguard._tls import Tls
 from tf_labelguard.evaluate.internal import require_one_logit
 from tf_labelguard.parties import _protocol
-from tf_labelguard.parties._cut import Cut
-from tf_labelguard.parties._halves import Blueprint, OwnModel, TableModel, in_structure
+from tf_labelguard.parties._cut import CutSpec
+from tf_labelguard.parties._halves import HalfBuilder, OwnModel, TableHalf, in_structure
 from tf_labelguard.parties._spool import Spool
 from tf_labelguard.split.internal import SplitModel, names_of
 from tf_labelguard.tabular.internal import listing
@@ -73,8 +73,8 @@ def optimizer_for(model: Any, optimizer: Any) -> Any:
     return "adam" if optimizer is None else optimizer
 
 
-def partner_blueprint(model: Any) -> Blueprint:
-    if isinstance(model, TableModel):
+def partner_blueprint(model: Any) -> HalfBuilder:
+    if isinstance(model, TableHalf):
         return model
     if isinstance(model, SplitModel):
         inputs = {name: model.declared_inputs()[name] for name in model.partner_inputs}
@@ -84,13 +84,13 @@ def partner_blueprint(model: Any) -> Blueprint:
         cut = _named_cut(specs)
     else:
         names = sorted(graph.output) if isinstance(graph.output, Mapping) else [""] * len(graph.outputs)
-        cut = Cut.of(names, graph.outputs)
+        cut = CutSpec.of(names, graph.outputs)
     return OwnModel(model, cut, dict(zip(names_of(graph.input), graph.inputs, strict=True)))
 
 
-def head_blueprint(model: Any, cut_tensors: int | None, shadow_inputs: Sequence[str]) -> Blueprint:
+def head_blueprint(model: Any, cut_tensors: int | None, shadow_inputs: Sequence[str]) -> HalfBuilder:
     shadow_inputs = as_names(shadow_inputs)
-    if isinstance(model, TableModel):
+    if isinstance(model, TableHalf):
         return model
     if isinstance(model, SplitModel):
         return _head_of(model)
@@ -106,7 +106,7 @@ def head_blueprint(model: Any, cut_tensors: int | None, shadow_inputs: Sequence[
             f"`shadow_inputs` names {listing(unknown)}, but the head's own inputs are "
             f"{listing(own) or 'none'}."
         )
-    cut = _named_cut(specs) if len(specs) == count else Cut.of([""] * count, graph.inputs[:count])
+    cut = _named_cut(specs) if len(specs) == count else CutSpec.of([""] * count, graph.inputs[:count])
     return OwnModel(model, cut, own, shadow_inputs)
 
 
@@ -126,7 +126,7 @@ def choose_guard(model: Any, guard: Any, shadow_inputs: Sequence[str]) -> Any:
     return spec
 
 
-def check_terms(terms: Any, blueprint: Blueprint, notify: Callable[[str], None]) -> None:
+def check_terms(terms: Any, blueprint: HalfBuilder, notify: Callable[[str], None]) -> None:
     if terms.match == "partner" and (own := [*blueprint.required_columns, *filter(None, [terms.looks])]):
         raise InputError(
             f"With `match=partner`, the columns {listing(own)} would exist only for the rows that converted, "
@@ -153,9 +153,11 @@ def _graph_of(model: Any) -> keras.Model:
     return graph
 
 
-def _named_cut(specs: Mapping[str, Any]) -> Cut:
+def _named_cut(specs: Mapping[str, Any]) -> CutSpec:
     """A `SplitModel` of two plain halves makes up the names "cut" and "cut_0", which bind nobody."""
-    return Cut.of(("" if re.fullmatch(r"cut(_[0-9]+)?", name) else name for name in specs), specs.values())
+    return CutSpec.of(
+        ("" if re.fullmatch(r"cut(_[0-9]+)?", name) else name for name in specs), specs.values()
+    )
 
 
 def _head_of(model: SplitModel) -> OwnModel:

@@ -18,7 +18,7 @@ from tf_labelguard.pooling._tokens import as_tokens, distinct, find, row_hashes,
 MOST_TOKENS = 50_000_000
 
 
-class Spool:
+class TokenSpool:
     """The rows of one call, in a scratch file."""
 
     def __init__(self, batches: Iterable[tuple[Any, ...]], file: IO[bytes]) -> None:

@@ -14,7 +14,7 @@ from scipy.special import expit, logit
 
 from tf_labelguard._errors import InputError
 from tf_labelguard.pooling._noise import GRID
-from tf_labelguard.pooling._release import Release
+from tf_labelguard.pooling._release import CountRelease
 from tf_labelguard.pooling._tokens import distinct, find, token_columns
 
 _MOST_STEPS = (7, 7, 12)  # In each round of estimating the prior. A step is one pass over the rows.
@@ -57,10 +57,10 @@ class SoftLabeller:
         return expit(logits).astype(np.float32)
 
 
-class _Counts:
+class _SummedReleases:
     """The sum of several releases, over the tokens of all columns one after another."""
 
-    def __init__(self, releases: Sequence[Release]) -> None:
+    def __init__(self, releases: Sequence[CountRelease]) -> None:
         self._releases = releases
         self.tokens = [np.empty(0, np.int64) for _ in releases[0].header.columns]
         for release in releases:
@@ -81,7 +81,7 @@ class _Counts:
             total += np.average(sums, weights=1 / np.multiply(header.variances, [*header.sizes, 1])) / GRID
         self.total = float(np.clip(total, 0.5, self.all_rows - 0.5))
 
-    def _places(self, release: Release) -> np.ndarray | slice:
+    def _places(self, release: CountRelease) -> np.ndarray | slice:
         if sum(release.header.sizes) == self.offsets[-1]:
             return slice(None)
         columns = zip(self.offsets, self.tokens, release.tokens(), strict=False)
@@ -108,9 +108,9 @@ class _Counts:
         return loss, total, by_token
 
 
-def fit(releases: Sequence[Release], assumptions: tuple[str, ...]) -> SoftLabeller:
+def fit(releases: Sequence[CountRelease], assumptions: tuple[str, ...]) -> SoftLabeller:
     """Holds a few numbers for each token, and one batch of rows."""
-    counts = _Counts(releases)
+    counts = _SummedReleases(releases)
     columns = [slice(*ends) for ends in zip(counts.offsets, counts.offsets[1:], strict=False)]
     rate = counts.total / counts.all_rows
     intercept, weights = float(logit(rate)), np.zeros(len(counts.rows))
@@ -159,7 +159,7 @@ def _prior(
 
 
 def _minimise(
-    counts: _Counts,
+    counts: _SummedReleases,
     intercept: float,
     weights: np.ndarray,
     means: np.ndarray,

@@ -18,13 +18,13 @@ from tf_labelguard import _checks
 from tf_labelguard._errors import InputError
 from tf_labelguard._files import sync_folder
 from tf_labelguard.pooling import _noise
-from tf_labelguard.pooling._counting import Spool, binary, example_ids
+from tf_labelguard.pooling._counting import TokenSpool, binary, example_ids
 from tf_labelguard.pooling._fit import SoftLabeller, fit
 from tf_labelguard.pooling._release import (
     BATCH_CELLS,
     TOKEN,
+    CountRelease,
     Header,
-    Release,
     damaged,
     read_document,
     write_document,
@@ -41,17 +41,17 @@ _CHANGE_SHOWS = (
 _SEEDED = "seed= makes the noise predictable, so it protects nothing. Use it for tests only."
 
 
-class _Settings(NamedTuple):
+class _ReleaseSettings(NamedTuple):
     columns: list[str]
     sum_kl: float
     revision: int
     seed: int | None
 
-    def made(self, release: Release) -> bool:
+    def made(self, release: CountRelease) -> bool:
         return all(getattr(release.header, name) == value for name, value in self._asdict().items())
 
 
-class _Plan(NamedTuple):
+class _NewRelease(NamedTuple):
     """A new release: its rows (None for all), its examples if they have IDs, and its charge."""
 
     chosen: np.ndarray | None
@@ -103,22 +103,22 @@ class Pool:
             seed = _checks.count("seed", seed, least=0)
             warnings.warn(_SEEDED, stacklevel=2)
         with tempfile.TemporaryFile() as scratch:
-            spool = Spool(batches, scratch)
+            spool = TokenSpool(batches, scratch)
             if first_label_stands and not spool.has_ids:
                 raise ValueError("first_label_stands needs ids, to know which rows were pooled before.")
-            settings = _Settings(spool.columns, sum_kl, revision, seed)
+            settings = _ReleaseSettings(spool.columns, sum_kl, revision, seed)
             with self._locked():
                 name, releases = self._open()
                 if spool.has_ids:
                     plan = _plan_by_id(spool, settings, releases, first_label_stands)
                 else:
                     plan = _plan_as_a_whole(spool, settings, releases)
-                if isinstance(plan, _Plan):
+                if isinstance(plan, _NewRelease):
                     self._charge(f"{name}-{len(releases)}", plan.charge)
                     releases.append(self._release(spool, settings, plan, len(releases)))
                     write_document(self._folder / "pool.json", {"name": name, "releases": len(releases)})
         # Later releases are left out, so that a resumed run gets the soft labels that it began with.
-        last = releases[-1] if isinstance(plan, _Plan) else plan
+        last = releases[-1] if isinstance(plan, _NewRelease) else plan
         alike = [
             release for release in releases[: last.number + 1] if release.header.columns == spool.columns
         ]
@@ -144,7 +144,7 @@ class Pool:
                 "which spends nothing more."
             ) from None
 
-    def _open(self) -> tuple[str, list[Release]]:
+    def _open(self) -> tuple[str, list[CountRelease]]:
         """The pool's name, and its releases, all charged. A crash may have left the last one unlisted."""
         index, stored = self._folder / "pool.json", len(list(self._folder.glob("[0-9]" * 6)))
         if not stored and not index.exists():
@@ -155,13 +155,15 @@ class Pool:
         for number in range(max(stored, listed["releases"])):
             if not (folder := self._folder / f"{number:06}").is_dir():
                 raise damaged(folder)
-            releases.append(Release(folder))
+            releases.append(CountRelease(folder))
             self._charge(f"{listed['name']}-{number}", releases[-1].header.charge)
         if stored > listed["releases"]:
             write_document(index, {**listed, "releases": stored})
         return listed["name"], releases
 
-    def _release(self, spool: Spool, settings: _Settings, plan: _Plan, number: int) -> Release:
+    def _release(
+        self, spool: TokenSpool, settings: _ReleaseSettings, plan: _NewRelease, number: int
+    ) -> CountRelease:
         draft = self._folder / "draft"
         shutil.rmtree(draft, ignore_errors=True)  # What a crash left was never used.
         draft.mkdir(0o700)
@@ -191,10 +193,12 @@ class Pool:
             replaces=plan.replaces,
             digests=None if spool.has_ids else spool.digests,
         )
-        return Release.seal(draft, header, self._folder / f"{number:06}")
+        return CountRelease.seal(draft, header, self._folder / f"{number:06}")
 
 
-def _plan_as_a_whole(spool: Spool, settings: _Settings, releases: list[Release]) -> _Plan | Release:
+def _plan_as_a_whole(
+    spool: TokenSpool, settings: _ReleaseSettings, releases: list[CountRelease]
+) -> _NewRelease | CountRelease:
     """Without IDs, rows that are not just those of a release may overlap any, so their charges add up.
 
     Returns what to release, or the release that holds these rows already.
@@ -208,12 +212,12 @@ def _plan_as_a_whole(spool: Spool, settings: _Settings, releases: list[Release])
             return release
     if same_settings:
         _warn_of_change()
-    return _Plan(None, None, settings.sum_kl, [each.number for each in same_rows])
+    return _NewRelease(None, None, settings.sum_kl, [each.number for each in same_rows])
 
 
 def _plan_by_id(
-    spool: Spool, settings: _Settings, releases: list[Release], first_label_stands: bool
-) -> _Plan | Release:
+    spool: TokenSpool, settings: _ReleaseSettings, releases: list[CountRelease], first_label_stands: bool
+) -> _NewRelease | CountRelease:
     """Releases the new IDs, or all rows if any differs from its last release.
 
     Releasing only the rows whose labels changed would name them. If nothing is to be released, returns
@@ -248,7 +252,7 @@ def _plan_by_id(
     chosen[positions[is_released]] = True
     most_so_far = sum(release.header.charge for release in releases if not release.header.digests)
     charge = max(0.0, float(spent[is_released].max()) + settings.sum_kl - most_so_far)
-    return _Plan(chosen, examples[is_released], charge, covered if all_anew else [])
+    return _NewRelease(chosen, examples[is_released], charge, covered if all_anew else [])
 
 
 def _warn_of_change() -> None:

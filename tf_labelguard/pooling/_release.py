@@ -48,7 +48,7 @@ class Header:
     digests: list[str] | None
 
 
-class Release:
+class CountRelease:
     """`tokens` holds each column's tokens in order, and `rows` each row's places among them.
 
     With IDs, `examples` tells which rows are in it. Only that file and `digests` depend on true labels.
@@ -61,7 +61,7 @@ class Release:
         self.header = Header(**document)
 
     @classmethod
-    def seal(cls, draft: Path, header: Header, folder: Path) -> "Release":
+    def seal(cls, draft: Path, header: Header, folder: Path) -> "CountRelease":
         """Makes the files in `draft` a release that survives a power cut."""
         for path in draft.iterdir():
             with path.open("rb") as file:

@@ -22,7 +22,7 @@ _NANOSECONDS_IN_2100 = 4.1e18
 _SAMPLE_ROWS = 20_000
 
 
-class Reading(NamedTuple):
+class ColumnSql(NamedTuple):
     """How to read one column: `cell` is SQL over the relation, and `value` is SQL over that result, `v`."""
 
     kind: Kind | Literal["list"]
@@ -30,7 +30,7 @@ class Reading(NamedTuple):
     value: str
 
 
-class _Numbers(NamedTuple):
+class _NumberSummary(NamedTuple):
     """What is known of a column's finite numbers."""
 
     present: int
@@ -47,28 +47,28 @@ class ColumnJudge:
         self._database, self._relation, self._field = database, relation, field
         self._type, self._name = sql_type, name
         self._text = spellings.trimmed(f"{field}::VARCHAR")
-        self._categories = Reading("categorical", f"{field}::VARCHAR", spellings.CATEGORY)
+        self._categories = ColumnSql("categorical", f"{field}::VARCHAR", spellings.CATEGORY)
         self.notes: list[str] = []
         self.looks_like_codes = False
 
     def decide(
         self, *, categorical: bool, hex_ids: bool, layout: Layout | None, fed_to: InputSpec | None
-    ) -> Reading:
+    ) -> ColumnSql:
         if _RECORD_TYPE.fullmatch(self._type):
             raise InputError(f"The column {self._name!r} holds records. Flatten it, or name it in --drop.")
         if self._type.endswith("]"):
-            return Reading("list", self._field, "v")
+            return ColumnSql("list", self._field, "v")
         if fed_to and fed_to.shape and self._type == "VARCHAR" and self._are_lists():
-            return Reading("list", self._text, "TRY_CAST(v AS VARCHAR[])")
+            return ColumnSql("list", self._text, "TRY_CAST(v AS VARCHAR[])")
         if categorical:
             return self._categories
         exact = bool(fed_to and "int" in fed_to.dtype)
         if fed_to and fed_to.dtype == "string":
             return self._as_written(trim=layout is not None)
         if self._type in _FLOAT_TYPES or _WHOLE_TYPE.fullmatch(self._type):
-            return self._numbers_or_ids(Reading("numeric", self._field, "v::DOUBLE"), exact)
+            return self._numbers_or_ids(ColumnSql("numeric", self._field, "v::DOUBLE"), exact)
         if self._type.startswith(("DATE", "TIMESTAMP")):
-            return Reading("time", self._field, "epoch(v)")
+            return ColumnSql("time", self._field, "epoch(v)")
         # One value rules most kinds out, and saves their scans.
         found = self._select("v", f"WHERE {spellings.PRESENT} LIMIT 1")
         if not found:
@@ -87,7 +87,7 @@ class ColumnJudge:
             self._check_mixture()
         return self._categories
 
-    def why_unwanted(self, reading: Reading) -> str | None:
+    def why_unwanted(self, reading: ColumnSql) -> str | None:
         """Recognises what exports add: an empty column after a last delimiter, and a data frame's index."""
         ((rows, present),) = self._select(f"count(*), count({reading.value})", cell=reading.cell)
         if not present:
@@ -100,34 +100,34 @@ class ColumnJudge:
     def _are_lists(self) -> bool:
         return self._any("starts_with(v, '[')") and self._all("TRY_CAST(v AS VARCHAR[]) IS NOT NULL")
 
-    def _as_written(self, *, trim: bool) -> Reading:
+    def _as_written(self, *, trim: bool) -> ColumnSql:
         """A model's own string input gets what a request would hold, so "NA" and "007" stay."""
         if self._type in _FLOAT_TYPES:
             return self._categories
-        return Reading("categorical", self._text if trim else f"{self._field}::VARCHAR", "nullif(v, '')")
+        return ColumnSql("categorical", self._text if trim else f"{self._field}::VARCHAR", "nullif(v, '')")
 
     def _are_hex_ids(self, *, expected: bool) -> bool:
         """12345e67 is a number too, so this is asked first."""
         suspected = expected or self._any("contains(v, 'e') OR contains(v, 'E')")
         return suspected and self._all(f"regexp_full_match(v, '{spellings.HEX_ID}')")
 
-    def _numbers(self, decimal_comma: bool) -> Reading | None:
+    def _numbers(self, decimal_comma: bool) -> ColumnSql | None:
         form = next((form for form in spellings.number_forms(decimal_comma) if self._all(form.test)), None)
         if form is None or self._any(spellings.ZERO_PADDED):
             return None
         if form.note:
             self.notes.append(f"Read {self._name!r} as numbers with {form.note}.")
-        return Reading("numeric", self._text, form.value)
+        return ColumnSql("numeric", self._text, form.value)
 
-    def _describe(self, reading: Reading) -> _Numbers:
+    def _describe(self, reading: ColumnSql) -> _NumberSummary:
         (row,) = self._database.execute(
             f"""SELECT count(x), bool_and(x = trunc(x)), min(x), max(x), approx_count_distinct(x)
             FROM (SELECT {reading.value} AS x FROM (SELECT {reading.cell} AS v FROM {self._relation}))
             WHERE isfinite(x)"""
         ).fetchall()
-        return _Numbers(*row)
+        return _NumberSummary(*row)
 
-    def _numbers_or_ids(self, reading: Reading, exact: bool) -> Reading:
+    def _numbers_or_ids(self, reading: ColumnSql, exact: bool) -> ColumnSql:
         """IDs are whole numbers with an ID's name, or with more digits than a float keeps."""
         numbers = self._describe(reading)
         if not numbers.whole:
@@ -149,7 +149,7 @@ class ColumnJudge:
         self.looks_like_codes = numbers.about_distinct > 2 and (few_and_far_apart or named)
         return reading
 
-    def _times(self) -> Reading | None:
+    def _times(self) -> ColumnSql | None:
         iso = [spellings.ISO_TIME] if self._all(spellings.ISO_TIME.test) else []
         fitting = iso or [form for form in spellings.OTHER_TIMES if self._all(form.test)]
         year_first = not iso and self._all(spellings.YEAR_FIRST.test)
@@ -169,7 +169,7 @@ class ColumnJudge:
             raise self._ambiguous("day first or month first")
         if fitting[0].note:
             self.notes.append(f"Read {self._name!r} as dates with {fitting[0].note}.")
-        return Reading("time", self._text, fitting[0].value)
+        return ColumnSql("time", self._text, fitting[0].value)
 
     def _span(self, form: spellings.Form) -> float:
         return self._select(f"max({form.value}) - min({form.value})")[0][0]

@@ -21,7 +21,7 @@ _SAMPLE_CHARACTERS = 1 << 22
 _SAMPLE_RECORDS = 500
 
 
-class _Record(NamedTuple):
+class _TextRow(NamedTuple):
     line: int  # Where it starts, from 1.
     end: int
     cells: list[str]
@@ -95,17 +95,17 @@ def explain_failure(path: Path, staged: Path, layout: Layout) -> InputError:
     return InputError(f"Cannot parse {path}. Export it again as CSV with standard quoting, or as Parquet.")
 
 
-def _records(lines: io.StringIO, delimiter: str) -> Iterator[_Record]:
+def _records(lines: io.StringIO, delimiter: str) -> Iterator[_TextRow]:
     reader, end = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
     try:
         for cells in reader:
-            yield _Record(end + 1, reader.line_num, [cell.strip() for cell in cells])
+            yield _TextRow(end + 1, reader.line_num, [cell.strip() for cell in cells])
             end = reader.line_num
     except csv.Error:  # A huge field ends the sample; DuckDB judges the rest.
         return
 
 
-def _refuse_other_separator(path: Path, records: list[_Record]) -> None:
+def _refuse_other_separator(path: Path, records: list[_TextRow]) -> None:
     """Names the cause when a table's lines did not split, which would otherwise read as one column."""
     lines = [",".join(record.cells) for record in records if any(record.cells)]
     if len(lines) < 2 or 2 * _usual_width(records)[1] >= len(lines):
@@ -118,19 +118,19 @@ def _refuse_other_separator(path: Path, records: list[_Record]) -> None:
         )
 
 
-def _usual_width(records: list[_Record]) -> tuple[int, int]:
+def _usual_width(records: list[_TextRow]) -> tuple[int, int]:
     """The commonest number of fields above one, and how many records have it."""
     widths = Counter(len(record.cells) for record in records if len(record.cells) > 1)
     return max(widths.items(), key=lambda item: (item[1], item[0]), default=(1, 0))
 
 
-def _fit(records: list[_Record]) -> tuple[int, int]:
+def _fit(records: list[_TextRow]) -> tuple[int, int]:
     """How well a delimiter splits the sample. Decimal commas can split it evenly, but leave semicolons."""
     _, count = _usual_width(records)
     return count, -sum("\t" in cell or ";" in cell for record in records for cell in record.cells)
 
 
-def _first_record(records: list[_Record], headed: bool) -> int:
+def _first_record(records: list[_TextRow], headed: bool) -> int:
     """Skips what cannot be a header or a row: comments, lone titles, and a short block set off by a gap."""
     width, _ = _usual_width(records)
     filled = [index for index, record in enumerate(records) if any(record.cells)]

@@ -24,7 +24,7 @@ _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
 _PART = "labelguard_part"
 
 
-class Loaded(NamedTuple):
+class LoadedFiles(NamedTuple):
     names: list[str]  # As written, so perhaps empty.
     layout: Layout | None  # Of the first part, if it is text.
 
@@ -37,7 +37,7 @@ def load(
     notes: list[str],
     *,
     small_memory: bool,
-) -> Loaded:
+) -> LoadedFiles:
     """`staged` holds each part's plain copy, in a folder named by the part's index."""
     formats = {copy.suffix: part.path for part, copy in zip(parts, staged, strict=True)}
     if len(formats) > 1:
@@ -55,7 +55,7 @@ def load(
     if columns is not None:
         raise InputError(f"{parts[0].path} is a Parquet file, which names its columns. Leave out --columns.")
     notes.append("The file is Parquet." if len(parts) == 1 else "The parts are Parquet.")
-    return Loaded(_load_parquet(database, parts, staged), None)
+    return LoadedFiles(_load_parquet(database, parts, staged), None)
 
 
 def column_names(written: list[str]) -> list[str]:
@@ -89,7 +89,7 @@ def _partition_keys(parts: list[Part], names: list[str]) -> list[str]:
 
 def _load_text(
     database: Database, parts: list[Part], staged: list[Path], layouts: list[Layout], notes: list[str]
-) -> Loaded:
+) -> LoadedFiles:
     first = layouts[0]
     for part, layout in zip(parts, layouts, strict=True):
         _check_names(part, layout.names, parts[0], first.names)
@@ -112,7 +112,7 @@ def _load_text(
         if count := database.execute(f"DELETE FROM raw WHERE {' AND '.join(same)}").fetchall()[0][0]:
             notes.append(f"Skipped {count:,} {description}.")
     decimal_comma = any(layout.decimal_comma for layout in layouts)
-    return Loaded([*first.names, *keys], first._replace(decimal_comma=decimal_comma))
+    return LoadedFiles([*first.names, *keys], first._replace(decimal_comma=decimal_comma))
 
 
 def _append_text(

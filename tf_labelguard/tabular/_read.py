@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 from tf_labelguard import _checks
 from tf_labelguard._errors import InputError
 from tf_labelguard.tabular._arrow import column_of
-from tf_labelguard.tabular._columns import ColumnJudge, Reading
+from tf_labelguard.tabular._columns import ColumnJudge, ColumnSql
 from tf_labelguard.tabular._database import Database, connect, plain_errors
 from tf_labelguard.tabular._inputs import InputSpec
 from tf_labelguard.tabular._labels import check_label, positive_values
 from tf_labelguard.tabular._layout import Layout
-from tf_labelguard.tabular._load import Loaded, column_names, load
+from tf_labelguard.tabular._load import LoadedFiles, column_names, load
 from tf_labelguard.tabular._parts import find_parts
 from tf_labelguard.tabular._source import stage
 from tf_labelguard.tabular._table import Column, Table, listing, require_columns, require_names
@@ -94,7 +94,7 @@ class TableSource:
 
     def __init__(self, path: Path, database: Database, notes: list[str], dropped: tuple[str, ...]) -> None:
         self._path, self._database, self._dropped = path, database, dropped
-        self._readings: dict[str, Reading] = {}
+        self._readings: dict[str, ColumnSql] = {}
         self._relations: dict[str, str] = {}
         self.notes = notes
         self.rows: int = database.execute("SELECT count(*) FROM raw").fetchall()[0][0]
@@ -110,7 +110,7 @@ class TableSource:
 
     def _decide(
         self,
-        loaded: Loaded,
+        loaded: LoadedFiles,
         categorical: Collection[str],
         hex_ids: list[str],
         inputs: Mapping[str, InputSpec],

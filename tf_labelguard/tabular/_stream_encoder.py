@@ -40,7 +40,7 @@ class _Levels:
         return sorted(self._counts[0]["values"].to_pylist())
 
 
-class _Numbers:
+class _NumberSample:
     """Every value, or every second, fourth and so on, as keeps them within the limit."""
 
     def __init__(self) -> None:
@@ -67,18 +67,18 @@ def fit_encoder(batches: Iterable[pa.RecordBatch | pa.Table], names: Sequence[st
     Above 524,288 rows, numbers are fitted on an even sample. Above 262,144 values in a column, the rarer
     ones count as unseen. The same batches always give the same encoder.
     """
-    summaries: dict[str, _Levels | _Numbers] = {}
+    summaries: dict[str, _Levels | _NumberSample] = {}
     for batch in batches:
         for name in names:
             values = batch.column(name)
             if name not in summaries:
-                summaries[name] = _Levels() if is_text(values.type) else _Numbers()
+                summaries[name] = _Levels() if is_text(values.type) else _NumberSample()
             summaries[name].add(values)
     scalers: dict[str, Any] = {}
     categories = {}
     rows = np.arange(_MOST_LEVELS)
     for name, summary in summaries.items():
-        if isinstance(summary, _Numbers):
+        if isinstance(summary, _NumberSample):
             scalers |= _fit({name: summary.column()}).scalers
         else:
             levels = summary.levels()  # The encoder is shown each of them once.
