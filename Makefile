@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard cc_ops/*/*)
 
-.PHONY: demo test test-long test-install test-versions lint bench protocol install
+.PHONY: demo test test-long test-install test-versions lint bench protocol reference install
 
 demo: install
 	$(BIN)/labelguard evaluate --max-leak 0.75
@@ -28,6 +28,9 @@ lint: install
 
 protocol: install
 	$(BIN)/python -m grpc_tools.protoc -I tf_labelguard/parties -o tf_labelguard/parties/party.binpb party.proto
+
+reference:
+	$(PYTHON) tools/reference.py
 
 install: .venv/installed
 

@@ -47,6 +47,7 @@ class GuardSpec:
 
     @property
     def has_proof(self) -> bool:
+        """Whether a theorem bounds its leak."""
         return _ENTRIES[self.name].has_proof
 
     @property
@@ -65,6 +66,7 @@ class GuardSpec:
         return _ENTRIES[self.name].needs_groups
 
     def takes(self, option: str) -> bool:
+        """Whether it accepts this shared keyword, such as "seed"."""
         return option in _ENTRIES[self.name].takes
 
 
@@ -81,14 +83,19 @@ def register(
     """Gives a guard class, or a function that makes a guard, a name.
 
     Args:
+        name: Small letters, digits and hyphens. A built-in name cannot be replaced.
         strength: The default of the number in NAME:STRENGTH, which is the factory's first argument.
             None if it has no such number.
-        takes: The keywords, such as "seed", that it accepts from callers who serve every guard.
+        takes: The shared keywords, such as "seed" or "key_file", that it accepts. The commands offer these
+            to every guard, and pass on only those named here.
         has_proof, yardstick, secret, needs_groups: As on `GuardSpec`.
 
     Example:
-        @lg.guards.register("rounded", strength=0.01)
-        class Rounded(lg.NoiseGuard): ...
+        @lg.guards.register("strict-sum-kl", strength=0.04)
+        def strict(sum_kl, **options):
+            return lg.SumKLNoise(sum_kl=sum_kl, **options)
+
+        assert lg.guards.make("strict-sum-kl").sum_kl == 0.04
     """
     if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
         raise ValueError(f"A guard's name has small letters, digits and hyphens, but this is {name!r}.")
@@ -103,10 +110,12 @@ def register(
 
 
 def names() -> list[str]:
+    """The name of every registered guard."""
     return list(_ENTRIES)
 
 
 def parse(text: str) -> GuardSpec:
+    """Reads NAME or NAME:STRENGTH, such as "sum-kl:0.16". An unknown name or a bad strength is an error."""
     name, colon, given = text.partition(":")
     if name not in _ENTRIES:
         raise InputError(f"There is no guard named {name!r}. Choose from {', '.join(_ENTRIES)}.")

@@ -26,7 +26,11 @@ CATALOGUE: dict[str, type[Attacker]] = {
 }
 
 ATTACKS = tuple(CATALOGUE)
+"""The names of the built-in attacks."""
+
 GRADIENT_ATTACKS = ("norm", "direction", "spectral", "residual")
+"""The cheap attacks on the gradient, which the monitor runs by default."""
+
 EMBEDDING_ATTACKS = ("embedding", "completion")
 INFORMED_ATTACKS = ("informed", "accumulated_informed")
 ACCUMULATED_ATTACKS = tuple(name for name, attack in CATALOGUE.items() if attack.per_example)

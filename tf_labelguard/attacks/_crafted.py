@@ -14,6 +14,7 @@ from tf_labelguard.attacks._outliers import OutlierAttack
 
 _TARGET_SHARES = {"constant_vectors": 0.03, "large_vector": 0.02}
 CRAFTED_ATTACKS = tuple(_TARGET_SHARES)
+"""The names of the attacks that `crafted_leak` takes."""
 
 _LARGE = 1000.0  # As a multiple of an honest embedding's length.
 _LEAST_RATE = 0.05
@@ -42,8 +43,12 @@ def crafted_leak(
         seed: Fixes the vectors, the targets and their labels.
 
     Example:
-        party = lg.ActiveParty(head, guard=lg.SumKLNoise())
-        leak = crafted_leak("large_vector", party.train_step, [(embeddings, labels)] * 50)
+        def send(embeddings, labels):  # A logistic head with no guard.
+            return (1 / (1 + np.exp(-embeddings.mean(axis=1))) - labels)[:, None] * np.ones(8)
+
+        rng = np.random.default_rng(0)
+        batches = [(rng.normal(size=(1000, 8)), rng.random(1000) < 0.3)] * 10
+        assert lg.attacks.crafted_leak("constant_vectors", send, batches).auc > 0.9
     """
     share = _TARGET_SHARES[_checks.choice("attack", attack, CRAFTED_ATTACKS)]
     if rate is not None:

@@ -64,6 +64,12 @@ def feature_leaks(
         embeddings: What the partner sent forward.
         ids: If examples repeat, these keep each one in a single half.
         seed: Fixes the halves and the probes.
+
+    Example:
+        rng = np.random.default_rng(0)
+        age = rng.normal(40, 10, 500)
+        gradients = rng.normal(1, 0.1, (500, 4)) * age[:, None]
+        assert lg.attacks.feature_leaks(gradients, {"age": age})["age"].is_clear
     """
     count = len(np.atleast_1d(gradients))
     batch = Batch(gradients, np.zeros(count), embeddings=embeddings, ids=ids)

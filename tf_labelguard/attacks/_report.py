@@ -36,11 +36,25 @@ def leak_report(
     custom: Mapping[str, ScoreFunction] | None = None,
     seed: int = 0,
 ) -> LeakReport:
-    """Maps each attack that the arguments allow to its AUC; on the canaries alone, if any are given.
+    """Runs every attack that the given arrays allow, and returns a dict from each name to its AUC.
 
-    The arrays are those of `Batch`, and `attacks`, `custom` and `seed` those of `AttackSuite`. Rows are in
-    the order sent, `batch_size` to a step; by default they are one batch. The result's `details` maps each
-    name to its `Leak`.
+    The result's `details` maps each name to its `Leak`.
+
+    Args:
+        gradients: What the partner received, with the rows in the order sent.
+        labels: 0 or 1 for each row.
+        clean, embeddings, ids, if_negative, if_positive: As for `Batch`. Each allows further attacks.
+        canaries: True where the label is an independent random draw. Only those rows are then scored.
+        batch_size: The rows of one step. By default all rows are one batch.
+        attacks, custom, seed: As for `AttackSuite`.
+
+    Example:
+        rng = np.random.default_rng(0)
+        labels = rng.random(1000) < 0.1
+        gradients = (0.1 - labels)[:, None] * rng.normal(1, 0.3, (1000, 8))
+        report = lg.attacks.leak_report(gradients, labels, attacks=["norm", "spectral"])
+        assert report["norm"] > 0.99
+        print(report.details["norm"].standard_error)
     """
     check_count("batch_size", batch_size)
     suite = AttackSuite(attacks, custom=custom, seed=seed)

@@ -32,6 +32,15 @@ class AttackSuite:
     Attributes:
         batches: How many batches were observed, skipped ones included.
         skipped: How many of them held NaN or infinity, and were not scored.
+
+    Example:
+        rng = np.random.default_rng(0)
+        labels = rng.random(1000) < 0.1
+        gradients = (0.1 - labels)[:, None] * rng.normal(1, 0.3, (1000, 8))
+        suite = lg.attacks.AttackSuite(["norm", "spectral"], window=50_000)
+        for start in range(0, 1000, 250):
+            suite.observe(lg.attacks.Batch(gradients[start : start + 250], labels[start : start + 250]))
+        assert suite.results()["norm"].exceeds(0.7)
     """
 
     def __init__(

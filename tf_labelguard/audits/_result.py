@@ -10,7 +10,7 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Audit:
-    """The strongest attack is the answer.
+    """The result of an audit. Its headline figures are those of the strongest attack.
 
     Attributes:
         kind: "property", "membership" or "recommender".
@@ -26,18 +26,22 @@ class Audit:
 
     @property
     def strongest(self) -> str:
+        """The name of the attack with the highest AUC."""
         return max(self.attacks, key=lambda name: self.attacks[name].auc)
 
     @property
     def auc(self) -> float:
+        """The strongest attack's AUC."""
         return self.attacks[self.strongest].auc
 
     @property
     def interval(self) -> tuple[float, float]:
+        """The confidence interval of that AUC."""
         return self.attacks[self.strongest].interval
 
     @property
     def advice(self) -> str:
+        """One sentence on what was found, and what to do."""
         low, high = self.interval
         found = f"The strongest attack, {self.strongest}, reads AUC {self.auc:.3f} ({low:.3f} to {high:.3f})"
         if all(finding.interval[0] <= 0.5 for finding in self.attacks.values()):

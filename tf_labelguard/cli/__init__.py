@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the `labelguard` command with these arguments, or those of the process. Returns its exit code."""
     try:
         with stop_on_signals():
             arguments = _parser().parse_args(argv)

@@ -65,6 +65,7 @@ def compare(
         time: A feature by which the latest rows are the test rows.
         shadow_inputs: Our own features that may shape the partner's gradient under label DP.
         groups: The partner's features by whose values the guard `pooled` counts positives.
+        epochs, batch_size: Of each guard's training.
         optimizer: A Keras optimizer, its name, or a function that returns one.
         seed, seeds: The first seed, and how many to run.
         canaries: The share of training labels to replace by random ones. By default none without
@@ -72,12 +73,17 @@ def compare(
         sweep: Without `guards`, try several strengths that suit the positive rate.
         guard_options: Keywords such as `distance_correlation`, for each guard that takes them.
         max_rows: A larger file is sampled.
-        on_progress: Is told after each step which share of that guard's work the step was.
+        on_progress: Called after each step with the guard, and that step's share of the guard's work.
 
     Example:
-        result = lg.evaluate.compare(build, (features, labels), cut="tower", max_leak=0.75)
-        print(result)
-        guard = result.recommended().spec.text
+        def build():
+            ad = keras.Input([], dtype="int64", name="ad")
+            return keras.Model(ad, keras.layers.Dense(1)(keras.layers.Embedding(10, 4, name="tower")(ad)))
+
+        ads = np.arange(500) % 10
+        data = ({"ad": ads}, ads < 3)
+        result = lg.evaluate.compare(build, data, cut="tower", guards=["max-norm"], epochs=1)
+        print(result)  # With max_leak=0.75, result.recommended() is the guard to use.
     """
     for name, value in (
         ("epochs", epochs),

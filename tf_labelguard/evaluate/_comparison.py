@@ -12,10 +12,16 @@ _FORMAT = 1
 
 
 class Comparison(Findings):
-    """The result of `compare`. It prints as one table and the verdict."""
+    """The result of `compare`. It prints as one table and the verdict.
+
+    Attributes:
+        runs: A `Run` for each guard, with each seed's figures in its `trials`.
+        sampled_from: The rows in the file, if only a sample of them was read.
+        giveaways: The columns that give the label away by themselves.
+    """
 
     def tables(self, *, details: bool = False) -> list[_tables.TextTable]:
-        """The summary, which `details` precedes with every attack's figures. Each prints as text."""
+        """The summary table, after a table of every attack's figures if `details`. Each prints as text."""
         return [*(_tables.details(self) if details else ()), _tables.summary(self)]
 
     def __str__(self) -> str:

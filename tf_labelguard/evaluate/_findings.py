@@ -36,6 +36,7 @@ class Findings:
     giveaways: list[Giveaway] = field(default_factory=list)
 
     def named(self, name: str) -> Run | None:
+        """The run of the guard with this name, such as "sum-kl" or "sum-kl:0.16", if it ran."""
         return next((run for run in self.runs if name in (run.spec.name, run.spec.text)), None)
 
     def gain_kept(self, run: Run) -> Figure | None:
@@ -71,6 +72,7 @@ class Findings:
         return sentences
 
     def verdict(self) -> str:
+        """The advice in a few sentences."""
         return " ".join(self.verdict_sentences())
 
     def description(self) -> str:

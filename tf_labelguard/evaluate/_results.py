@@ -120,6 +120,7 @@ class Run:
     trials: list[Trial]
 
     def utility(self, name: str) -> Figure:
+        """The mean over the seeds of "test_auc", "log_loss" or "calibration", with its margin."""
         return Figure.of(getattr(trial.utility, name) for trial in self.trials)
 
     def shareable_auc(self) -> Figure | None:
@@ -144,6 +145,7 @@ class Run:
         return any(trial.own_features_cross for trial in self.trials)
 
     def leaks(self, *, canaries: bool = False, field: str = "auc") -> dict[str, Figure]:
+        """Each attack's AUC, or another `field` of its `Leak`, on true labels or on canaries."""
         tables = [trial.canary_leaks if canaries else trial.leaks for trial in self.trials]
         names = dict.fromkeys(name for table in tables for name in table)
         return {n: Figure.of(getattr(table[n], field) for table in tables if n in table) for n in names}

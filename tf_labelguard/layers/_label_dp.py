@@ -46,7 +46,7 @@ _WITH_IDS = "Each example keeps its ID, and every run that uses the key also use
 
 @register
 class LabelDP(ShadowGuard):
-    """Makes all that the partner receives epsilon-private in each label.
+    """Label differential privacy: all that the partner receives is epsilon-private in each label.
 
     The served head learns from true labels and gives the predictions. A shadow head learns from randomised
     labels and gives the partner's gradient. A binary label is kept with probability
@@ -59,14 +59,15 @@ class LabelDP(ShadowGuard):
 
     Args:
         head: A layer or model that gives logits or probabilities, in one output or several.
-        epsilon: The budget of one draw, split evenly over the tasks. Smaller is safer.
+        epsilon: The privacy cost of randomising a label once, split evenly over the tasks.
+            Smaller is safer.
         sum_kl: The same in the unit of `SumKLNoise`: `sum_kl = 2 * epsilon * tanh(epsilon / 2)`.
         key_file: Where the secret for `ids=` lives. The first training step creates it, and keeps the
             account in the folder `<key_file>.account`. Keep both.
         account_dir: Another folder for the account, if the key's is read-only.
         max_epsilon: A step that would take the total above this is refused.
         task: Names the label. Models that share a key file but not their label need different names.
-        revision: Another number draws, and charges, every label anew.
+        revision: Another number randomises every label again, and spends epsilon again.
         ledger_ids: Set it to 0 only if an ID's label never changes. First reports are then not kept, and
             nothing checks it.
         negative_rate: The share of randomised negatives that `downsample` keeps.
@@ -80,7 +81,14 @@ class LabelDP(ShadowGuard):
         seed: Stands in for every key, so only for tests and experiments. It is never saved.
 
     Example:
-        logit = lg.LabelDP(head, epsilon=1, key_file="labels.key")([cut, own_features], ids=example_ids)
+        model = keras.Sequential([keras.Input([4]), keras.layers.Dense(8, name="cut"), keras.layers.Dense(1)])
+        guard = lg.LabelDP(epsilon=1, key_file="labels.key", max_epsilon=2)
+        model = lg.protect(model, cut="cut", guard=guard, ids="id")
+        assert guard.spent_epsilon == 0  # Until the first training step.
+
+        # As a bare layer, around the head:
+        cut, ids = keras.Input([8]), keras.Input([], dtype="int64")
+        logit = lg.LabelDP(keras.layers.Dense(1), epsilon=1, key_file="other.key")(cut, ids=ids)
     """
 
     def __init__(

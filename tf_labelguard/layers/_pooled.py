@@ -52,18 +52,21 @@ class PooledLabels(ShadowGuard):
 
     The served head learns from true labels. A shadow head learns from soft labels that are fitted to the
     counts, and gives the partner's gradient. All training rows are counted before the first step, by `fit`
-    or `prepare`, and epochs are free. It is no bare layer: give it to `lg.protect`, with `groups=`.
+    or `prepare`, and epochs are free. It works only in `lg.protect` or `lg.SplitModel`, with `groups=`.
 
     Args:
         sum_kl: The leak of one release. No attack passes AUC 0.731 at 0.758, or 0.60 at 0.128.
         key_file, account_dir: As for `LabelDP`. Releases are kept in the key's account, and reused.
         max_epsilon: A release that would take the account's epsilon, at its delta, above this is refused.
-        revision: Another number counts, and charges, the same rows anew.
+        revision: Another number counts the same rows again, and spends `sum_kl` again.
         first_label_stands: With IDs, ignore a changed label. Otherwise all rows are released anew.
         **kwargs: As for `Guard`.
 
     Example:
-        model = lg.protect(model, cut="deep", guard="pooled:0.758", groups=["user", "ad"], key_file="k.key")
+        ad = keras.Input([], dtype="int64", name="ad")
+        model = keras.Model(ad, keras.layers.Dense(1)(keras.layers.Embedding(10, 4, name="tower")(ad)))
+        guard = lg.PooledLabels(sum_kl=0.758, key_file="labels.key")
+        model = lg.protect(model, cut="tower", guard=guard, groups="ad", ids="id")
     """
 
     def __init__(

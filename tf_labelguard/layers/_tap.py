@@ -11,7 +11,9 @@ class LeakageTap(NoiseGuard):
     """Marks the cut for `LeakageMonitor`, and protects nothing: gradients pass through unchanged.
 
     Example:
-        cut = lg.LeakageTap()(partner_embedding)
+        partner, head = keras.layers.Dense(8), keras.layers.Dense(1)
+        model = keras.Sequential([keras.Input([4]), partner, lg.LeakageTap(), head])
+        model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
     """
 
     def __init__(self, *, path: str = "auto", **kwargs: Any) -> None:

@@ -31,8 +31,20 @@ def sum_kl_noise(
 ) -> tf.Tensor:
     """Adds the least Gaussian noise that brings this batch's two classes within `sum_kl` of each other.
 
-    The arguments are those of `SumKLNoise`. A batch of one class is an error; under XLA, which cannot
-    raise, it gives NaN throughout. The same `seed` gives the same noise at every call.
+    A batch of one class is an error; under XLA, which cannot raise, it gives NaN throughout.
+
+    Args:
+        gradients: The true gradient of the cut, with one row for each example.
+        labels: 0 or 1 for each row.
+        sum_kl, error_bound, power_scale, noise_floor, path: As for `SumKLNoise`.
+        seed: Gives the same noise at every call, so only for tests.
+
+    Example:
+        rng = np.random.default_rng(0)
+        labels = rng.random(1000) < 0.1
+        gradients = (0.1 - labels)[:, None] * rng.normal(1, 0.3, (1000, 8))
+        sent = lg.ops.sum_kl_noise(gradients, labels, sum_kl=0.16)
+        assert lg.ops.norm_leak_auc(sent, labels) < 0.7
     """
     settings = _sum_kl.SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
     gradients, path = as_tensor("gradients", gradients), active_path(path)
@@ -56,8 +68,18 @@ def max_norm_noise(
 ) -> tf.Tensor:
     """Scales each row by a random factor of mean 1, so that all have the same expected squared length.
 
-    `align="positives"` needs `labels`. With `predictions`, each row's probability of being positive, it
-    is the report's Algorithm 5; without them it aligns to the longest positive row.
+    Args:
+        gradients: The true gradient of the cut, with one row for each example.
+        labels: 0 or 1 for each row. Only `align="positives"` needs them.
+        align: "all" aligns to the longest row, and "positives" to a positive one.
+        predictions: Each row's probability of being positive. With them, "positives" aligns to the
+            worst-predicted positive (the report's Algorithm 5), and without them to the longest.
+        seed: Gives the same noise at every call, so only for tests.
+        path: "auto", "native" or "portable".
+
+    Example:
+        sent = lg.ops.max_norm_noise(tf.constant([[3.0, 4.0], [0.3, 0.4]]))
+        np.testing.assert_allclose(sent[0], [3, 4], rtol=1e-3)  # The longest row goes out unchanged.
     """
     gradients, path = as_tensor("gradients", gradients), active_path(path)
     rows, y, p = as_rows(gradients), None, None
@@ -79,6 +101,15 @@ def norm_leak_auc(gradients: Any, labels: Any, *, path: str = "auto") -> tf.Tens
 
     It is one-sided, as in the report, so 0 leaks as much as 1. It is NaN for a batch that has one class
     or is not finite.
+
+    Args:
+        gradients: One row for each example.
+        labels: 0 or 1 for each row.
+        path: "auto", "native" or "portable".
+
+    Example:
+        gradients = tf.constant([[0.9, 0.9], [-0.1, -0.1], [-0.2, -0.1]])
+        assert lg.ops.norm_leak_auc(gradients, [1, 0, 0]) == 1
     """
     rows, path = as_rows(gradients), active_path(path)
     counts = _auc.norm_pairs(rows, binary_labels(labels, rows, path), path)

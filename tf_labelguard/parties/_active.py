@@ -37,8 +37,11 @@ class ActiveParty:
         **guard_options: For a guard that is given by name, such as `key_file`.
 
     Example:
-        party = ActiveParty(head, guard="label-dp:1", key_file="labels.key")
-        gradient = party.train_step(embedding, labels, ids=ids)
+        head = keras.Sequential([keras.Input([8]), keras.layers.Dense(1)])
+        party = lg.ActiveParty(head, guard="max-norm", optimizer="sgd")
+        embedding = np.random.default_rng(0).normal(size=(64, 8)).astype("float32")  # From the partner.
+        gradient = party.train_step(embedding, embedding[:, 0] > 0)  # For the partner.
+        assert gradient.shape == embedding.shape
     """
 
     def __init__(
@@ -94,6 +97,7 @@ class ActiveParty:
         return self.guard.shareable_head
 
     def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
+        """What the partner can have learnt so far, and the assumptions that this rests on."""
         return self.guard.privacy_statement(positive_rate=positive_rate)
 
     def prepare(self, batches: Callable[[], Iterable[tuple[Any, Mapping[str, Any]]]]) -> None:
@@ -147,6 +151,7 @@ class ActiveParty:
         return {**_state.of_active(self._variables(), self._built_optimizers()), **running}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        """Continues from what `state` returned."""
         trained = self.head.trainable_variables, self._side.guard_variables
         _state.restore_active(state, self._variables(), self._built_optimizers(), *trained)
         self.guard.restore_running_state(state)

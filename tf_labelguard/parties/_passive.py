@@ -21,10 +21,12 @@ class PassiveParty:
     Args:
         model: From the features to the cut: one tensor, a list or a dict. Of a `SplitModel` only the
             partner's half is used.
+        optimizer: A Keras optimizer or its name.
 
     Example:
-        party = PassiveParty(model)
-        party.apply(send(party.embed(features)))
+        party = lg.PassiveParty(keras.Sequential([keras.Input([4]), keras.layers.Dense(8)]), optimizer="sgd")
+        embedding = party.embed(np.ones((64, 4), "float32"))  # Send this to the active party.
+        party.apply(np.zeros_like(embedding))  # Apply the gradient that it sends back.
     """
 
     def __init__(self, model: keras.Model, *, optimizer: Any = "adam") -> None:
@@ -77,6 +79,7 @@ class PassiveParty:
         return _state.read([*self.model.variables, *self.optimizer.variables])
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        """Continues from what `state` returned."""
         _state.write([*self.model.variables, *self.optimizer.variables], _state.values_of(state))
         self._open = None
 

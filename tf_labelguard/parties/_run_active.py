@@ -72,8 +72,10 @@ def serve(
         address: "host:port" to listen on. With port 0, `on_listen` gets a free one.
         label, positive: The label's column and, for files, which values are positive.
         out: The folder for the key, the account, the state and the exports. Use the same one every day.
-        tls: This party's certificate and key, and who signed the partner's. Or say `plaintext=True`.
-        peer: A name in the partner's certificate. By default `out` keeps to the first that fits.
+        tls: This party's certificate and key, and who signed the partner's.
+        plaintext: True connects without TLS, which is only for a trusted network.
+        peer: A name in the partner's certificate. By default the first caller who fits the run is
+            recorded in `out`, and no other is let in.
         guard: For a head alone, a name as on the command line: "label-dp:1" by default.
         shadow_inputs: For a head alone, those of its own inputs that may shape the gradient under label DP.
         cut_tensors: For a head that you built alone, how many of its first inputs are the cut: 1 by default.
@@ -84,10 +86,12 @@ def serve(
             conversions.
         warm_start: Train on from the last finished run in `out`.
         run_name: Another name begins another run on the same data, with the same key.
+        epochs, batch_size: Of the run, on both sides.
         optimizer: By default Adam, or a compiled `SplitModel`'s.
         checkpoint_every: Steps between checkpoints, on both sides.
         timeout: The most seconds to wait for the other side.
         seed: For tests only: it makes the guard's noise predictable.
+        on_listen: Gets the port, once the partner can connect.
         on_step: Gets the steps that are done, and the steps in all.
         on_notice: Gets each warning. By default they go to `warnings.warn`.
 
@@ -95,7 +99,21 @@ def serve(
         The result, as `labelguard party --json` writes it. `privacy` is the privacy statement.
 
     Example:
-        lg.parties.serve(model, "conversions/", ids="id", label="bought", address="0.0.0.0:7000", tls=tls)
+        import queue
+        from concurrent.futures import ThreadPoolExecutor
+
+        ids, x = np.arange(200), np.random.default_rng(0).normal(size=(200, 4)).astype("float32")
+        head = keras.Sequential([keras.Input([8]), keras.layers.Dense(1)])
+        partner = keras.Sequential([keras.Input([4], name="x"), keras.layers.Dense(8)])
+
+        # Each company runs one of these two calls, with tls= in place of plaintext=.
+        ports, both = queue.Queue(), {"ids": "id", "plaintext": True}
+        with ThreadPoolExecutor() as pool:
+            ours = {"label": "y", "epochs": 1, "address": "127.0.0.1:0", "on_listen": ports.put}
+            served = pool.submit(lg.parties.serve, head, {"id": ids, "y": x[:, 0] > 0}, **ours, **both)
+            address = f"127.0.0.1:{ports.get(timeout=200)}"
+            lg.parties.connect(partner, {"id": ids, "x": x}, address=address, **both)
+        assert served.result()["privacy"]["epsilon"] == 1
     """
     _checks.not_keras_2(model=model, guard=guard, optimizer=optimizer)
     _setup.check_connection(address, tls, peer, plaintext, match, timeout)

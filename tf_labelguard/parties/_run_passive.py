@@ -46,7 +46,8 @@ def connect(
 ) -> dict[str, Any]:
     """Trains the partner's half against an active party that calls `serve`, and exports it under `out`.
 
-    After any failure, call it again with the same arguments to resume.
+    After any failure, call it again with the same arguments to resume. The example of `serve` runs both
+    sides.
 
     Args:
         model: A `SplitModel`, or only its partner's half. It is trained in place.
@@ -59,9 +60,6 @@ def connect(
 
     Returns:
         The result: `run`, `rows`, `rows_matched`, `steps`, and the path of the `export`.
-
-    Example:
-        lg.parties.connect(model.partner, "clicks/", ids="id", address="advertiser.example:7000", tls=tls)
     """
     _checks.not_keras_2(model=model, optimizer=optimizer)
     _setup.check_connection(address, tls, peer, plaintext, match, timeout)

@@ -9,6 +9,7 @@ from scipy.special import expit, ndtr
 from tf_labelguard import _checks
 
 DELTA = 1e-6
+"""The delta at which the epsilon of pooled labels is stated."""
 _FALSE_POSITIVE_RATE = 0.01
 
 

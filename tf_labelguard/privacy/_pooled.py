@@ -33,13 +33,22 @@ def pool_labels(
 ) -> np.ndarray:
     """Private soft labels for any pipeline, from noisy counts of the positives in each group.
 
+    Returns one float32 for each row. Train on these in place of the true labels.
+
     Args:
-        groups, labels, sum_kl, ids, revision, first_label_stands, seed: As for `pooling.pool_labels`.
+        groups: A dict of columns, or a [rows, columns] matrix, of numbers or text.
+        labels: 0 or 1 for each row.
+        sum_kl: The leak of one release. No attack passes AUC 0.731 at 0.758, or 0.60 at 0.128.
+        ids: Each example's ID. A repeated ID is counted once.
         key_file, account_dir: As for `LabelDP`. The release is charged to this key's account, kept there,
             and reused. Without a key, every call spends `sum_kl` again.
+        revision, first_label_stands: As for `PooledLabels`.
+        seed: Makes the noise predictable, so only for tests.
 
     Example:
-        soft = lg.pool_labels({"user": users, "ad": ads}, labels, sum_kl=0.758, key_file="labels.key")
+        ads = np.arange(2000) % 10
+        soft = lg.pool_labels({"ad": ads}, ads < 2, sum_kl=0.758, key_file="labels.key")
+        assert soft[ads < 2].mean() > soft[ads >= 2].mean()
     """
     keyring = Keyring(key_file, account_dir, seed)
     account = None if key_file is None else keyring.account(keyring.secret())

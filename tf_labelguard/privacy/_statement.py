@@ -14,13 +14,13 @@ _FORMAT = 1
 
 @dataclass(frozen=True, kw_only=True)
 class PrivacyStatement:
-    """It prints as a few plain lines, and `to_dict` gives its JSON form.
+    """What a guard guarantees so far, and on which assumptions. It prints as a few plain lines.
 
     Attributes:
         mechanism: What stands between the labels and the partner.
         unit: What is protected.
         epsilon: The total for the most exposed example, or None without a proof.
-        delta: The chance that goes with `epsilon`. It is 0 for randomised response.
+        delta: The delta of (epsilon, delta)-differential privacy. It is 0 for randomised response.
         sum_kl: The sumKL of all releases of pooled labels, if there were any.
         max_auc: No attack does better on labels that the features cannot predict. It is 1 without a proof.
         max_tpr_at_1pct_fpr: The largest share of positives that an attack finds with 1% false positives.
@@ -30,6 +30,11 @@ class PrivacyStatement:
         public: The outputs whose labels are not protected, since the partner has them.
         examples_by_look: How many examples have been reported at each look.
         assumptions: What the figures rest on.
+
+    Example:
+        statement = lg.MaxNormAlignment().privacy_statement()
+        assert statement.epsilon is None  # A noise guard has no proof.
+        print(statement)
     """
 
     mechanism: str
@@ -65,6 +70,7 @@ class PrivacyStatement:
         return rate / (rate + (1 - rate) * math.exp(-min(self.epsilon, 700)))
 
     def to_dict(self) -> dict[str, Any]:
+        """The JSON form, as results and model cards hold it."""
         fields = {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(self).items()}
         return {"format": _FORMAT, **fields, "positive_if_reported": self.positive_if_reported}
 

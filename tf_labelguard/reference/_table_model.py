@@ -13,11 +13,7 @@ from tf_labelguard.tabular import Encoder
 
 @dataclass(frozen=True)
 class WideAndDeep:
-    """Wide & Deep on whatever columns a table has.
-
-    Example:
-        result = lg.evaluate.compare(lg.reference.WideAndDeep(), "clicks.csv", label="click")
-    """
+    """Wide & Deep on whatever columns a table has. Give it to `evaluate.compare` in place of `build`."""
 
     recipe: Recipe = field(default_factory=Recipe)
 

@@ -102,6 +102,7 @@ class Client:
         return self._retrying(self._channel.status, self._version)
 
     def inputs(self) -> dict[str, tf.TensorSpec]:
+        """The type and shape of each input, by name."""
         return input_specs(self._metadata().signature)
 
     def run(self) -> str | None:
@@ -173,6 +174,7 @@ class Client:
             attempt += 1
 
     def close(self) -> None:
+        """Closes the connection, as the end of a `with` block does."""
         self._channel.close()
 
     def __enter__(self) -> "Client":

@@ -42,6 +42,7 @@ def export(
 
     Args:
         model: Any Keras model: a released extractor, a guarded model, or either half of one.
+        folder: Holds the numbered versions, as TF Serving expects. It is created if need be.
         examples: A few input rows, as an array, a list of them or a dict. The export must give what
             `model.predict` gives for them. They set what the model does not declare, and are not stored.
         card: Facts for the model card. A function gets the export's own `predict` and returns them; if it
@@ -49,6 +50,14 @@ def export(
         run: Names the training that made the model, so that a client can tell which halves belong together.
         decimals: Rounds the output probabilities, which blunts membership attacks.
         label_only: Serves only the predicted class: 0 or 1, or a one-hot row.
+
+    Example:
+        model = keras.Sequential([keras.Input([2], name="x"), keras.layers.Dense(1, "sigmoid")])
+        assert lg.serving.export(model, "shop", np.ones((1, 2))).name == "1"
+
+        with lg.serving.Server("shop", port=0, rest_port=0) as server:
+            with lg.serving.Client(f"127.0.0.1:{server.port}", "shop") as client:
+                print(client.predict({"x": [[0.5, 2.0]]})["output"])
     """
     _checks.not_keras_2(model=model)
     check_run(run)

@@ -91,6 +91,7 @@ class Server:
 
     @property
     def version(self) -> int:
+        """The version that is being served."""
         return self._service.version
 
     def _poll(self) -> None:
@@ -99,6 +100,7 @@ class Server:
                 self._service.poll()
 
     def close(self) -> None:
+        """Stops serving, as the end of a `with` block does."""
         self._closed.set()
         self._rest.close()
         self._grpc.stop(5).wait()

@@ -47,7 +47,9 @@ def make_guard(guard: Any, options: Mapping[str, Any], if_taken: Mapping[str, An
 
 @register
 class SplitModel(SplitTrainer):
-    """Two halves and a guard, under stock `compile` and `fit`. `lg.protect` makes one from a whole model.
+    """A Keras model made of the partner's half, a guard and your head. Train it with `compile` and `fit`.
+
+    `lg.protect` makes one from a whole model. Use this class directly if your model is subclassed.
 
     Args:
         partner: From the partner's features to the cut: one tensor, a list or a dict.
@@ -65,8 +67,16 @@ class SplitModel(SplitTrainer):
         input_names: The order of the features, if they come as a list. By default the partner's are first.
         **options: For the guard, such as `key_file`.
 
+    Attributes:
+        partner, head: The halves. The head learns true labels, so keep it from the partner.
+        guard: The guard object.
+
     Example:
-        model = lg.SplitModel(partner, head, guard="label-dp:1", ids="example_id", key_file="labels.key")
+        partner = keras.Sequential([keras.Input([4], name="x"), keras.layers.Dense(8, "relu")])
+        head = keras.Sequential([keras.Input([8]), keras.layers.Dense(1)])
+        model = lg.SplitModel(partner, head, guard="label-dp:1", ids="id", key_file="labels.key")
+        assert model.partner_inputs == ["x"]
+        print(model.cut_specs)
     """
 
     def __init__(
@@ -135,10 +145,12 @@ class SplitModel(SplitTrainer):
 
     @property
     def partner_inputs(self) -> list[str]:
+        """The names of the features that the partner's half reads."""
         return self._unsaved.features.partner_names(self.declared_inputs())
 
     @property
     def own_inputs(self) -> list[str]:
+        """The names of the features that the head reads beside the cut."""
         return list(self._unsaved.features.own)
 
     def declared_inputs(self) -> dict[str, Any]:

@@ -28,16 +28,25 @@ def protect(
     Compile and train the result, and not `model`, which has no guard.
 
     Args:
+        model: Your model, with both halves in one graph.
         cut: The layer or layers whose outputs cross, by name or as objects; or those outputs. What they
             depend on is the partner's, and every other input is your own. Masks cross with their tensors.
-        guard: A name from `lg.guards.names()` with its strength, or a guard.
+        guard: A name from `lg.guards.names()` with its strength, such as "sum-kl:0.16", or a guard object.
         ids: The entry of the features dict that names each example. The model need not have that input,
             and only training needs it.
         partner_inputs: All the inputs that the partner holds, so that one which misses the cut is refused.
-        **options: `public`, `shadow_inputs` and `looks` as on `SplitModel`. The others go to the guard.
+        **options: `public`, `shadow_inputs`, `looks` and `groups` as on `SplitModel`. The others, such as
+            `key_file`, go to the guard.
 
     Example:
-        model = lg.protect(model, cut=["deep", "wide"], ids="example_id", key_file="labels.key")
+        ad = keras.Input([], dtype="int64", name="ad")
+        model = keras.Model(ad, keras.layers.Dense(1)(keras.layers.Embedding(10, 4, name="tower")(ad)))
+
+        model = lg.protect(model, cut="tower", guard="label-dp:1", ids="id", key_file="labels.key")
+        model.compile("sgd", keras.losses.BinaryCrossentropy(from_logits=True))
+        ids = np.arange(200)
+        model.fit({"ad": ids % 10, "id": ids}, ids % 10 < 2, batch_size=100, epochs=2)
+        assert model.privacy_statement().epsilon == 1  # With IDs, further epochs cost nothing.
     """
     graph = _graph_of(model)
     inputs = dict(zip(names_of(graph.input), graph.inputs, strict=True))

@@ -21,6 +21,8 @@ Rows: TypeAlias = np.ndarray | slice
 
 @dataclass(frozen=True, eq=False)
 class Features:
+    """Encoded rows, as a model takes them: standardised numbers, and indices into one embedding table."""
+
     numeric: np.ndarray  # float32 [rows, k], finite and within ±6.
     ids: np.ndarray  # int32 [rows, m], rows of one embedding table.
 
@@ -164,6 +166,7 @@ class Encoder:
         return cls(scalers, vocabularies)
 
     def transform(self, table: Table) -> Features:
+        """Encodes every row of the table."""
         return Features(self._numeric(table, slice(None)), self._ids(table, slice(None)))
 
     def view(self, table: Table) -> Features:

@@ -23,6 +23,8 @@ _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": ope
 
 @dataclass(frozen=True, eq=False)
 class Labels:
+    """A binary label: `values` has 0 or 1 for each row, and `positive` says what counts as 1."""
+
     values: np.ndarray = field(repr=False)  # float32, 0 or 1.
     positive: str  # What counts as 1.
 

@@ -11,6 +11,8 @@ from tf_labelguard.tiprdc._recipe import Recipe
 
 
 class Networks(NamedTuple):
+    """The three networks that `TIPRDC` takes, in the order of its arguments."""
+
     extractor: keras.Model
     adversary: keras.Model
     critic: keras.Model
@@ -39,7 +41,14 @@ def _reconstructs(recipe: Recipe | None) -> bool:
 def for_tables(
     width: int, classes: int | Sequence[int] = 2, *, recipe: Recipe | None = None, features: int = 16
 ) -> Networks:
-    """For dense rows of `width` numbers."""
+    """Networks for dense rows of numbers.
+
+    Args:
+        width: How many numbers a row has.
+        classes: How many values each private attribute has.
+        recipe: The one that `TIPRDC` gets, since it decides the critic's form.
+        features: How many numbers the extractor gives for a row.
+    """
     x = keras.Input([width])
     extractor, z, u = _ends(x, _dense(x, [128], features), classes)
     if _reconstructs(recipe):

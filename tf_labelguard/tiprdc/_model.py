@@ -34,7 +34,7 @@ class TIPRDC(keras.Model):
     """Trains an extractor to maximise `budget * the adversary's loss + (1 - budget) * information kept`.
 
     Call `compile()` and then `fit(x, u)`, where `u` has a column of class numbers for each private
-    attribute. The adversary trained here is no judge of the result: use `judge`.
+    attribute. The adversary trained here is no judge of the result: use `judge_release`.
 
     Args:
         extractor: Maps `x` to features `z`.
@@ -43,9 +43,15 @@ class TIPRDC(keras.Model):
             Jensen-Shannon estimate it maps `[x, z, u]` to one score. Its `u` is one-hot.
         classes: How many values each private attribute has.
         budget: The paper's lambda, from 0 (keep everything) to 1 (only hide).
+        recipe: How it is trained. By default `Recipe()`, a noisy bottleneck.
 
     Example:
-        model = TIPRDC(*for_tables(x.shape[1], classes=2), classes=2)
+        x = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
+        recipe = lg.tiprdc.Recipe(adversary_steps=1)
+        model = lg.tiprdc.TIPRDC(*lg.tiprdc.for_tables(4), classes=2, budget=0.6, recipe=recipe)
+        model.compile()
+        model.fit(x, x[:, 0] > 0, batch_size=64)
+        features = model.release()({"x": x, "noise_seed": lg.tiprdc.new_seeds(64)})["features"]
     """
 
     def __init__(

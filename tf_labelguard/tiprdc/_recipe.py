@@ -7,7 +7,7 @@ from tf_labelguard import _checks
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The default is a noisy bottleneck. `Recipe.paper()` is Algorithm 1, which fresh attackers see through.
+    """How a `TIPRDC` extractor is trained. The default is a noisy bottleneck.
 
     Args:
         noise: If above 0, features are squashed by tanh and get Gaussian noise of this deviation, in
@@ -16,6 +16,7 @@ class Recipe:
             input, or by the "jensen-shannon" estimate.
         adversary_steps: The adversary's updates for each of the extractor's.
         pretrain_steps: At first the extractor helps the adversary, for this many steps.
+        learning_rate: Of the three networks' optimizers.
         decay_steps: If given, the learning rates fall to 1% over this many steps.
     """
 
@@ -41,5 +42,6 @@ class Recipe:
 
     @classmethod
     def paper(cls, *, pretrain_steps: int = 100) -> "Recipe":
+        """The paper's Algorithm 1. It fools its own adversary, but hides little from a new one."""
         options = {"adversary_steps": 1, "pretrain_steps": pretrain_steps}
         return cls(noise=0, information="jensen-shannon", learning_rate=1e-3, **options)

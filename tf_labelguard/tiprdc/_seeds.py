@@ -24,6 +24,13 @@ def derive_seeds(key: bytes | str, record_ids: Iterable[Any]) -> np.ndarray:
     Args:
         key: A secret of at least 16 bytes, such as `secrets.token_bytes(32)`. Keep it for good.
         record_ids: Whole numbers, text or bytes. 7, 7.0, "7" and b"7" are the same ID.
+
+    Example:
+        import secrets
+
+        key = secrets.token_bytes(32)
+        seeds = lg.tiprdc.derive_seeds(key, ["ann", "bob"])
+        assert (lg.tiprdc.derive_seeds(key, ["bob"]) == seeds[1]).all()
     """
     secret = key.encode() if isinstance(key, str) else key
     if not isinstance(secret, bytes | bytearray) or len(secret) < _LEAST_KEY_BYTES or len(set(secret)) == 1:

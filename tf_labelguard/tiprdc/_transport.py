@@ -39,7 +39,11 @@ class Transport(keras.Model):
     The features are the moved columns: a number's bin from -1 to 1, and a category one-hot.
 
     Example:
-        model = Transport.learn({"sex": sexes, "age": ages, "job": jobs}, private="sex")
+        rng = np.random.default_rng(0)
+        sex = rng.choice(["f", "m"], 200)
+        columns = {"sex": sex, "height": rng.normal(170, 7, 200) + 12 * (sex == "m")}
+        model = lg.tiprdc.Transport.learn(columns, private="sex")
+        features = model({**columns, "noise_seed": lg.tiprdc.new_seeds(200)})["features"]
     """
 
     def __init__(
