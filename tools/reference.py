@@ -124,6 +124,7 @@ def page() -> str:
     summaries = {module: _module_docstring(module).split("\n\n")[0].replace("\n", " ") for module in modules}
     parts = [
         "# API reference",
+        "<!-- fmt:off -->",  # Or `ruff format` would rewrite the signatures as calls.
         "`make reference` writes this page from the docstrings, so edit those. The tests run every example, "
         "after these imports:",
         _code(IMPORTS),
