@@ -11,8 +11,8 @@ from tf_labelguard._files import check_writable, write_json, write_text
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
 from tf_labelguard.cli._table_options import add_table_options, comma_list, read_file
 
-_BUDGETS = (0.0, 0.3, 0.6, 0.9)
-_BUDGET = 0.6
+_LAMBDAS = (0.0, 0.3, 0.6, 0.9)
+_EXPORTED_LAMBDA = 0.6
 _FEATURES = 16
 _PLAIN_LEAK = 0.75  # An export that leaks this much gets a warning.
 
@@ -38,11 +38,12 @@ def register(commands: Commands) -> None:
     )
     add(
         "--lambda",
-        dest="budgets",
+        dest="lambdas",
         metavar="SHARE",
         type=within(float, 0, 1),
         action="append",
-        help=f"repeatable; the nearest to {_BUDGET} is exported (default: {', '.join(map(str, _BUDGETS))})",
+        help=f"repeatable; the nearest to {_EXPORTED_LAMBDA} is exported "
+        f"(default: {', '.join(map(str, _LAMBDAS))})",
     )
     add(
         "--max-leak",
@@ -79,15 +80,15 @@ def _run(arguments: argparse.Namespace) -> None:
     quiet_tensorflow()
     from tf_labelguard.tiprdc.internal import Job, Plan, trade_off
 
-    budgets = set(arguments.budgets or _BUDGETS)
+    lambdas = set(arguments.lambdas or _LAMBDAS)
     if arguments.recipe == "transport":
-        if arguments.budgets or arguments.features:
+        if arguments.lambdas or arguments.features:
             print("--lambda and --features have no effect on --recipe transport.", file=sys.stderr)
-        budgets = {1.0}
+        lambdas = {1.0}
     plan = Plan(
         recipe=arguments.recipe,
-        budgets=[*budgets],
-        budget=min(budgets, key=lambda each: abs(each - _BUDGET)),
+        budgets=[*lambdas],
+        budget=min(lambdas, key=lambda each: abs(each - _EXPORTED_LAMBDA)),
         max_leak=arguments.max_leak,
         features=arguments.features or _FEATURES,
         steps=arguments.steps,
