@@ -22,8 +22,12 @@ def insert_guard(model: tf_keras.Model, guard: GuardLayer, *, cut: str | Sequenc
         cut: The names of the layers whose outputs cross.
 
     Example:
-        cut = ["sparse_emb_ad", "linear0sparse_emb_ad"]
-        model = lg.keras2.insert_guard(DeepFM(columns, columns), lg.keras2.SumKLNoise(), cut=cut)
+        import tf_keras
+
+        partner, head = tf_keras.layers.Dense(8, name="cut"), tf_keras.layers.Dense(1, "sigmoid")
+        model = tf_keras.Sequential([tf_keras.Input([4]), partner, head])
+        model = lg.keras2.insert_guard(model, lg.keras2.SumKLNoise(), cut="cut")
+        model.compile("adam", lg.keras2.with_labels("binary_crossentropy"))
     """
     _checks.not_keras_3(model=model, guard=guard)
     if not isinstance(guard, GuardLayer):

@@ -139,7 +139,10 @@ class SumKLNoise(GuardLayer):
     wrapped in `lg.keras2.with_labels`, or from the call: `layer(x, labels=y)`.
 
     Example:
-        deep, wide = lg.keras2.SumKLNoise(sum_kl=0.16)([deep, wide])
+        import tf_keras
+
+        deep, wide = tf_keras.Input([8]), tf_keras.Input([1])
+        guarded_deep, guarded_wide = lg.keras2.SumKLNoise(sum_kl=0.16)([deep, wide])
     """
 
     _guard_class = layers.SumKLNoise
@@ -150,7 +153,10 @@ class MaxNormAlignment(GuardLayer):
     """`lg.MaxNormAlignment` as a Keras 2 layer, with the same keywords.
 
     Example:
-        deep, wide = lg.keras2.MaxNormAlignment()([deep, wide])
+        import tf_keras
+
+        deep, wide = tf_keras.Input([8]), tf_keras.Input([1])
+        guarded_deep, guarded_wide = lg.keras2.MaxNormAlignment()([deep, wide])
     """
 
     _guard_class = layers.MaxNormAlignment
@@ -161,7 +167,10 @@ class LeakageTap(GuardLayer):
     """Marks the cut for `lg.keras2.LeakageMonitor`, and protects nothing.
 
     Example:
-        deep, wide = lg.keras2.LeakageTap()([deep, wide])
+        import tf_keras
+
+        deep, wide = tf_keras.Input([8]), tf_keras.Input([1])
+        guarded_deep, guarded_wide = lg.keras2.LeakageTap()([deep, wide])
     """
 
     _guard_class = layers.LeakageTap

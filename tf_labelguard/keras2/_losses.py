@@ -51,6 +51,10 @@ def with_labels(loss: Any) -> tf_keras.losses.Loss:
         loss: Anything that Keras 2's `compile` takes as one loss: an instance, a function or a name.
 
     Example:
+        import tf_keras
+
+        partner, head = tf_keras.layers.Dense(8, name="cut"), tf_keras.layers.Dense(1, "sigmoid")
+        model = tf_keras.Sequential([tf_keras.Input([4]), partner, lg.keras2.SumKLNoise(), head])
         model.compile("adam", lg.keras2.with_labels("binary_crossentropy"))
     """
     return WithLabels(loss)
@@ -61,6 +65,10 @@ class DebiasedCrossentropy(tf_keras.losses.Loss):
     """`lg.DebiasedCrossentropy` as a Keras 2 loss, for the labels of `randomize_labels`.
 
     Example:
+        import tf_keras
+
+        partner, head = tf_keras.layers.Dense(8, name="cut"), tf_keras.layers.Dense(1, "sigmoid")
+        model = tf_keras.Sequential([tf_keras.Input([4]), partner, head])
         model.compile("adam", lg.keras2.DebiasedCrossentropy(epsilon=1))
     """
 

@@ -14,7 +14,13 @@ class LeakageMonitor(Monitor, tf_keras.callbacks.Callback):
     """`lg.LeakageMonitor` for Keras 2, with the same arguments, log names and sinks.
 
     Example:
-        model.fit(x, y, callbacks=[lg.keras2.LeakageMonitor(budget=0.7, on_breach="stop")])
+        import tf_keras
+
+        partner, head = tf_keras.layers.Dense(8, name="cut"), tf_keras.layers.Dense(1, "sigmoid")
+        model = tf_keras.Sequential([tf_keras.Input([4]), partner, lg.keras2.LeakageTap(), head])
+        model.compile("adam", lg.keras2.with_labels("binary_crossentropy"))
+        x = np.random.default_rng(0).normal(size=(512, 4))
+        model.fit(x, x[:, 0] > 1, batch_size=256, callbacks=[lg.keras2.LeakageMonitor()])
     """
 
     def set_model(self, model: tf_keras.Model) -> None:

@@ -121,6 +121,8 @@ def with_labels(loss: Any) -> keras.losses.Loss:
         loss: Anything that `Model.compile` takes as one loss: an instance, a function or a name.
 
     Example:
-        model.compile("adam", loss=lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
+        partner, head = keras.layers.Dense(8, "relu"), keras.layers.Dense(1)
+        model = keras.Sequential([keras.Input([4]), partner, lg.SumKLNoise(), head])
+        model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
     """
     return WithLabels(loss)

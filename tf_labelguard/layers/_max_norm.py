@@ -28,7 +28,9 @@ class MaxNormAlignment(NoiseGuard):
         seed: Makes the noise predictable, so only for tests and experiments. It is never saved.
 
     Example:
-        cut = lg.MaxNormAlignment()(partner_embedding)
+        partner, head = keras.layers.Dense(8, "relu"), keras.layers.Dense(1)
+        model = keras.Sequential([keras.Input([4]), partner, lg.MaxNormAlignment(), head])
+        model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))  # It needs no labels.
     """
 
     def __init__(

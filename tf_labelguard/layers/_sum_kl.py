@@ -47,7 +47,11 @@ class SumKLNoise(NoiseGuard):
         seed: Makes the noise predictable, so only for tests and experiments. It is never saved.
 
     Example:
-        cut = lg.SumKLNoise(sum_kl=0.16)(partner_embedding)
+        partner, head = keras.layers.Dense(8, "relu"), keras.layers.Dense(1)
+        model = keras.Sequential([keras.Input([4]), partner, lg.SumKLNoise(sum_kl=0.16), head])
+        model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
+        x = np.random.default_rng(0).normal(size=(256, 4))
+        model.fit(x, x[:, 0] > 1, batch_size=256)
     """
 
     def __init__(

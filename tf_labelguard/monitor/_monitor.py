@@ -36,7 +36,7 @@ class Monitor:
         attacks: Sequence[str] = GRADIENT_ATTACKS,
         custom: Mapping[str, Callable[..., Any]] | None = None,
         window: int = 8192,
-        budget: float | None = None,
+        budget: float | Mapping[str, float] | None = None,
         budget_attacks: Sequence[str] | None = None,
         patience: int = 2,
         on_breach: str | Callable[[Breach], Any] = "warn",
@@ -250,7 +250,12 @@ class LeakageMonitor(Monitor, keras.callbacks.Callback):
         breach: The `Breach` in the latest report, or None.
 
     Example:
-        model.fit(x, y, callbacks=[lg.LeakageMonitor(budget=0.7, on_breach="stop")])
+        partner, head = keras.layers.Dense(8, "relu"), keras.layers.Dense(1)
+        model = keras.Sequential([keras.Input([4]), partner, lg.LeakageTap(), head])
+        model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
+        x = np.random.default_rng(0).normal(size=(512, 4))
+        model.fit(x, x[:, 0] > 1, batch_size=256, callbacks=[monitor := lg.LeakageMonitor()])
+        print(monitor.report.leaks["spectral"].auc)
     """
 
     def set_model(self, model: keras.Model) -> None:

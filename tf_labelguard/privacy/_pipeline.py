@@ -66,7 +66,10 @@ def randomize_labels(
             afresh and spends epsilon again.
 
     Example:
-        dataset = dataset.map(lg.randomize_labels(epsilon=1, ids="id", key_file="labels.key"))
+        rows = tf.data.Dataset.from_tensor_slices(({"id": np.arange(1000)}, np.zeros(1000, "float32")))
+        private = rows.batch(1000).map(lg.randomize_labels(epsilon=1, ids="id", key_file="labels.key"))
+        _, reports = next(iter(private))
+        assert 0.19 < np.mean(reports) < 0.35  # About 27% are flipped.
     """
     kind = LabelTask(1, _checks.count("classes", classes, least=2), classes > 2)
     revision = _checks.count("revision", revision, least=0)
