@@ -16,7 +16,7 @@ from tf_labelguard.parties._batches import Batches
 from tf_labelguard.parties._caller import Caller
 from tf_labelguard.parties._data import Columns, Files, as_source, spooled
 from tf_labelguard.parties._exports import export_partner
-from tf_labelguard.parties._halves import TableModel, in_structure
+from tf_labelguard.parties._halves import TableHalf, in_structure
 from tf_labelguard.parties._passive import PassiveParty
 from tf_labelguard.parties._passive_side import PassiveSide
 from tf_labelguard.parties._result import FORMAT
@@ -46,7 +46,8 @@ def connect(
 ) -> dict[str, Any]:
     """Trains the partner's half against an active party that calls `serve`, and exports it under `out`.
 
-    After any failure, call it again with the same arguments to resume.
+    After any failure, call it again with the same arguments to resume. The example of `serve` runs both
+    sides.
 
     Args:
         model: A `SplitModel`, or only its partner's half. It is trained in place.
@@ -59,9 +60,6 @@ def connect(
 
     Returns:
         The result: `run`, `rows`, `rows_matched`, `steps`, and the path of the `export`.
-
-    Example:
-        lg.parties.connect(model.partner, "clicks/", ids="id", address="advertiser.example:7000", tls=tls)
     """
     _checks.not_keras_2(model=model, optimizer=optimizer)
     _setup.check_connection(address, tls, peer, plaintext, match, timeout)
@@ -76,7 +74,7 @@ def connect(
         caller = stack.enter_context(contextlib.closing(Caller(address, tls, timeout, peer)))
         side = PassiveSide(caller, runs, spool, blueprint, match, warm_start, groups)
         plan = side.join()
-        if plan.protocol == 1 and isinstance(source, Files) and isinstance(blueprint, TableModel):
+        if plan.protocol == 1 and isinstance(source, Files) and isinstance(blueprint, TableHalf):
             side.migrate_released(plan, source, ids, blueprint)
         return PassiveRun(side, plan, _setup.optimizer_for(model, optimizer)).finish(
             on_step or (lambda *_: None)
