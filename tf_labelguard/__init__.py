@@ -70,6 +70,7 @@ __all__ = [
     "reference",
     "serving",
     "solve_sum_kl",
+    "tabular",
     "tiprdc",
     "with_labels",
 ]
@@ -85,6 +86,7 @@ _PACKAGES = (
     "pooling",
     "reference",
     "serving",
+    "tabular",
     "tiprdc",
 )
 _NOT_IN_LAYERS = {

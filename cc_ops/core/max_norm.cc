@@ -17,11 +17,12 @@ double Recall(double target, const std::vector<double>& sizes, double normal, do
   }
   logs += std::log(product);
   const double typical = std::exp(logs / counted);
-  const double usual = memory[2] * UnitChange(typical / memory[1], sizes.size(), memory[0]);
+  double &last_rows = memory[0], &last_typical = memory[1], &last_usual = memory[2];
+  const double usual = last_usual * UnitChange(typical / last_typical, sizes.size(), last_rows);
   const bool odd = target * kUnitJump < usual;
-  memory[0] = sizes.size();
-  memory[1] = typical;
-  memory[2] = usual == 0 ? target : usual * std::pow(target / usual, odd ? 0.001 : 0.3);
+  last_rows = sizes.size();
+  last_typical = typical;
+  last_usual = usual == 0 ? target : usual * std::pow(target / usual, odd ? 0.001 : 0.3);
   return odd ? usual * (0.75 + 0.5 * ToUniform(normal)) : target;
 }
 

@@ -20,7 +20,7 @@ _MOST_NAMES = 6
 
 
 @dataclass(eq=False)
-class _Unsaved:
+class _WrappedGuard:
     """State that Keras 2 must neither track nor save."""
 
     guard: layers.NoiseGuard
@@ -36,7 +36,7 @@ class GuardLayer(tf_keras.layers.Layer):
         options = {name: settings.pop(name) for name in _LAYER_OPTIONS if name in settings}
         super().__init__(autocast=False, **options)
         self.supports_masking = True
-        self._unsaved = _Unsaved(self._guard_class(name=self.name.replace("/", "_"), **settings))
+        self._unsaved = _WrappedGuard(self._guard_class(name=self.name.replace("/", "_"), **settings))
 
     @property
     def guard(self) -> layers.NoiseGuard:

@@ -13,7 +13,7 @@ _TIMES_TYPICAL = 4.0
 _TIMES_OWN_TYPICAL = 16.0
 
 
-class Bounds(NamedTuple):
+class ClipBounds(NamedTuple):
     """How far a row may lie from `centre` along a direction, and from zero across it."""
 
     centre: tf.Tensor
@@ -36,11 +36,11 @@ def clip_lengths(
     return wide * tf.cast(whole, wide.dtype)[:, None], tf.cast(further, wide.dtype)[:, None]
 
 
-def clip_within(batch: Scaled, bounds: Bounds, direction: tf.Tensor) -> tf.Tensor:
+def clip_within(batch: Scaled, bounds: ClipBounds, direction: tf.Tensor) -> tf.Tensor:
     """The batch in its own units, with each row's part along `direction` and its rest clipped apart."""
     values, dtype = batch.values, batch.values.dtype
     direction, unit = tf.cast(direction, dtype), tf.cast(batch.unit, dtype)
-    bounds = Bounds(*(tf.cast(bound / batch.unit, dtype) for bound in bounds))
+    bounds = ClipBounds(*(tf.cast(bound / batch.unit, dtype) for bound in bounds))
     along = tf.reduce_sum(values * direction, 1, keepdims=True)
     across = tf.sqrt(tf.maximum(tf.reduce_sum(tf.square(values), 1, keepdims=True) - tf.square(along), 0))
     factor = _shortening(across, bounds.across)

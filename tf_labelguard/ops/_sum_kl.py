@@ -106,10 +106,10 @@ def _row_bounds(
     target: float,
     variance_along: tf.Tensor,
     variance_across: tf.Tensor,
-) -> _clipping.Bounds:
+) -> _clipping.ClipBounds:
     along = _REACH_ALONG * tf.sqrt(target * variance_along)
     centre = tf.clip_by_value(tf.reduce_sum(moments.mean * direction) / 2, -along, along)
-    return _clipping.Bounds(centre, along, _REACH_ACROSS * tf.sqrt(target * variance_across))
+    return _clipping.ClipBounds(centre, along, _REACH_ACROSS * tf.sqrt(target * variance_across))
 
 
 def _portable(

@@ -48,7 +48,7 @@ def charge_name(key_print: int, setting: int, look: int = 0) -> str:
 
 
 @dataclass(eq=False)
-class _Unsaved:
+class _AccountInUse:
     account: Account = field(default_factory=Account)
     meters: PerReplica = field(default_factory=PerReplica)  # Each is (highest total, state of the pass).
     pass_state: int = _NO_PASS
@@ -65,7 +65,7 @@ class Accountant(keras.layers.Layer):
         self.state = self.add_weight(name="state", shape=[5], dtype="int64", **options)
         shape = _ledger_format_1.shape_for(ledger_ids)
         self.ledger = self.add_weight(name="ledger", shape=shape, dtype="int64", **options)
-        self._unsaved = _Unsaved()
+        self._unsaved = _AccountInUse()
         self.built = True
 
     @property

@@ -33,7 +33,7 @@ def class_columns(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Reading:
+class AttackerFigures:
     """What an attacker reads of each class against the rest: the mean AUC, and the highest rate."""
 
     auc: float
@@ -41,7 +41,9 @@ class Reading:
     tpr_at_1pct_fpr: float
 
     @classmethod
-    def of(cls, probabilities: np.ndarray, labels: np.ndarray, rows: np.ndarray | None = None) -> "Reading":
+    def of(
+        cls, probabilities: np.ndarray, labels: np.ndarray, rows: np.ndarray | None = None
+    ) -> "AttackerFigures":
         """`labels` come from `class_columns`. `rows` names each release's record, if some have several."""
         found = (measure(scores, labels == index, rows) for index, scores in enumerate(probabilities.T))
         leaks = [leak for leak in found if leak is not None]
@@ -60,7 +62,7 @@ class Reading:
         }
 
 
-def strongest(*readings: Reading) -> Reading:
+def strongest(*readings: AttackerFigures) -> AttackerFigures:
     highest = max(readings, key=lambda reading: reading.auc)
     return replace(highest, tpr_at_1pct_fpr=max(reading.tpr_at_1pct_fpr for reading in readings))
 
@@ -74,18 +76,19 @@ class Attack:
     rows: np.ndarray
 
     @functools.cached_property
-    def _readings(self) -> dict[str, Reading]:
+    def _readings(self) -> dict[str, AttackerFigures]:
         return {
-            name: Reading.of(scores, self.labels, self.rows) for name, scores in self.probabilities.items()
+            name: AttackerFigures.of(scores, self.labels, self.rows)
+            for name, scores in self.probabilities.items()
         }
 
     def aucs(self) -> dict[str, float]:
         return {name: reading.auc for name, reading in self._readings.items()}
 
-    def best(self) -> Reading:
+    def best(self) -> AttackerFigures:
         return strongest(*self._readings.values())
 
-    def on_several(self, records: int, seed: int) -> Reading:
+    def on_several(self, records: int, seed: int) -> AttackerFigures:
         """With that many unrelated records of one class, whose log-odds add up."""
         rng, aucs = np.random.default_rng(seed), self.aucs()
         probabilities = self.probabilities[max(aucs, key=aucs.__getitem__)].astype(float) + 1e-9
@@ -94,7 +97,9 @@ class Attack:
             members = np.flatnonzero(self.labels == label)
             for _ in range(records - 1):
                 total[members] += evidence[rng.permutation(members)]
-        return Reading.of(total - np.logaddexp.reduce(total, 1, keepdims=True), self.labels, self.rows)
+        return AttackerFigures.of(
+            total - np.logaddexp.reduce(total, 1, keepdims=True), self.labels, self.rows
+        )
 
 
 def stronger(first: Attack, second: Attack) -> Attack:
@@ -184,7 +189,7 @@ def _network(draw: Draw, labels: np.ndarray, known: np.ndarray, rng: np.random.G
         rows = np.resize(rng.permutation(train), round_rows)
         network.partial_fit(draw(rows), labels[rows], classes=classes)
         averaged = _averaged(averaged, network)
-        auc = Reading.of(averaged.predict_proba(held_out_features), labels[held_out]).auc
+        auc = AttackerFigures.of(averaged.predict_proba(held_out_features), labels[held_out]).auc
         if auc >= best_auc:
             best, best_auc = averaged, auc
         mark, idle = (auc, 0) if auc > mark + _LEAST_GAIN else (mark, idle + 1)

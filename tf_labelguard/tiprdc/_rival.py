@@ -7,12 +7,12 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import adjusted_mutual_info_score
 
 from tf_labelguard._fitting import quietly
-from tf_labelguard.tiprdc._attackers import Reading, class_columns
+from tf_labelguard.tiprdc._attackers import AttackerFigures, class_columns
 from tf_labelguard.tiprdc._codes import Coding, as_column
-from tf_labelguard.tiprdc._table_recipes import Sample
+from tf_labelguard.tiprdc._table_recipes import TableSample
 
 
-def least_telling_first(sample: Sample) -> list[str]:
+def least_telling_first(sample: TableSample) -> list[str]:
     """By what each input column alone says of the private attributes. Columns that never vary come last."""
 
     def tells(name: str) -> float:
@@ -26,7 +26,7 @@ def least_telling_first(sample: Sample) -> list[str]:
 
 
 def rival_columns(
-    sample: Sample, order: list[str], validation: np.ndarray, leak: float, seed: int
+    sample: TableSample, order: list[str], validation: np.ndarray, leak: float, seed: int
 ) -> list[str]:
     """The longest start of `order` from which trees read no more than `leak`, and at least one column."""
 
@@ -36,7 +36,10 @@ def rival_columns(
             trees = HistGradientBoostingClassifier(max_iter=50, early_stopping=False, random_state=seed)
             with quietly():
                 probabilities = trees.fit(x[sample.train], classes[sample.train]).predict_proba(x[validation])
-            if Reading.of(probabilities, class_columns(classes[validation], trees.classes_)).auc > leak:
+            if (
+                AttackerFigures.of(probabilities, class_columns(classes[validation], trees.classes_)).auc
+                > leak
+            ):
                 return True
         return False
 

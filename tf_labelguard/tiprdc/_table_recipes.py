@@ -31,7 +31,7 @@ class Plan:
     seed: int
 
 
-class Sample:
+class TableSample:
     """Some rows of a table, raw and as one dense matrix. Row numbers count within the sample."""
 
     def __init__(
@@ -65,7 +65,7 @@ class TableRecipe(Protocol):
 
 
 class _Adversarial:
-    def __init__(self, sample: Sample, plan: Plan) -> None:
+    def __init__(self, sample: TableSample, plan: Plan) -> None:
         self._sample, self._plan = sample, plan
         paper = Recipe.paper(pretrain_steps=plan.steps // 10)
         self._recipe = paper if plan.recipe == "paper" else Recipe.for_tables(decay_steps=plan.steps)
@@ -91,7 +91,7 @@ class _Adversarial:
 
 
 class _Transported:
-    def __init__(self, sample: Sample, plan: Plan) -> None:
+    def __init__(self, sample: TableSample, plan: Plan) -> None:
         self._sample, self._steps = sample, plan.steps
         self.inputs: Mapping[str, np.ndarray] = sample.raw
         self.takes_seeds = True
@@ -105,5 +105,5 @@ class _Transported:
         return Transport.learn(columns, private, steps=self._steps, seed=seed)
 
 
-def table_recipe(sample: Sample, plan: Plan) -> TableRecipe:
+def table_recipe(sample: TableSample, plan: Plan) -> TableRecipe:
     return _Transported(sample, plan) if plan.recipe == "transport" else _Adversarial(sample, plan)

@@ -16,7 +16,7 @@ from tf_labelguard.tabular import Table, split_rows
 from tf_labelguard.tiprdc._attackers import (
     Attack,
     Draw,
-    Reading,
+    AttackerFigures,
     attack,
     attack_from_new_rows,
     stronger,
@@ -25,7 +25,7 @@ from tf_labelguard.tiprdc._attackers import (
 from tf_labelguard.tiprdc._judge import judge
 from tf_labelguard.tiprdc._receiver import Extractor, Receiver
 from tf_labelguard.tiprdc._rival import least_telling_first, rival_columns
-from tf_labelguard.tiprdc._table_recipes import Plan, Sample, table_recipe
+from tf_labelguard.tiprdc._table_recipes import Plan, TableSample, table_recipe
 
 _FORMAT = 1
 _MOST_ROWS = 200_000
@@ -60,7 +60,7 @@ class Job:
             ):
                 raise InputError("The held-out rows lack a class of --private or --task. Use more rows.")
         self._plan, self._task = plan, task[rows]
-        self._sample = Sample(table, inputs, private, rows, self._train)
+        self._sample = TableSample(table, inputs, private, rows, self._train)
         self._recipe = table_recipe(self._sample, plan)
         # The final attackers also learn from rows that the extractor never trained on.
         self._public = np.concatenate([self._validation, self._train])
@@ -178,7 +178,7 @@ class Job:
     def _repeats(
         self, receiver: Receiver, single: Mapping[str, Attack], column: str, other_version: Extractor
     ) -> dict[str, Any]:
-        def reading(draw: Draw, *others: Reading) -> dict[str, float]:
+        def reading(draw: Draw, *others: AttackerFigures) -> dict[str, float]:
             """A receiver of several releases may also ignore all but one."""
             attacks = (*single.values(), *self._attacks(draw, final=True, network_only=True).values())
             return strongest(*others, *(each.best() for each in attacks)).to_dict()
