@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard cc_ops/*/*)
 
-.PHONY: demo test test-long test-install test-versions lint bench protocol reference install
+.PHONY: demo test test-long test-install test-lowest test-guards test-versions lint bench protocol reference install
 
 demo: install
 	$(BIN)/labelguard evaluate --max-leak 0.75
@@ -13,8 +13,10 @@ test: install
 test-long: install
 	$(BIN)/pytest -n 2 --dist worksteal -m long
 
-test-install test-versions: install
-	PYTHON=$(BIN)/python tests/ship.sh $(@:test-%=%)
+test-install test-lowest test-guards: install
+	PYTHON=$(PYTHON) tests/ship.sh $(@:test-%=%)
+
+test-versions: test-lowest test-guards
 
 bench: install
 	$(BIN)/python benchmarks/speed.py

@@ -1,21 +1,24 @@
 #!/usr/bin/env bash
 # Checks the package as users get it, in new environments outside the checkout.
-#   install    the main job, from a wheel built from the sdist, and from a git URL
-#   versions   the guard suite on one such wheel, under the oldest and the newest TensorFlow
+#   install    the main job, from a wheel built from the sdist, from a git URL, and beside tensorflow-cpu
+#   lowest     the suite, with every dependency at its declared lower bound
+#   guards     the guard suite, with the newest dependencies
+# PYTHON names the interpreter to test. Further arguments go to pytest.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
-python=$(realpath --no-symlinks "$(command -v "${PYTHON:-python3}")")
+uv=$root/.venv/bin/uv
+python=$("$uv" python find --no-project "${PYTHON:-python3}")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 unset PYTHONPATH
 cd "$work"
 
-"$python" -m build --outdir dist "$root" > build.log || { cat build.log; exit 1; }
+"$uv" build --quiet --python "$python" --out-dir dist "$root"
 wheel=$(echo "$work"/dist/*.whl)
+"$uv" venv --quiet --seed --python "$python" env
 
-fresh() {
-  "$python" -m venv --clear env
-  env/bin/pip install --quiet "$@"
+install() {
+  "$uv" pip install --quiet --compile-bytecode --python env/bin/python "$@"
 }
 
 main_job() {
@@ -24,24 +27,37 @@ main_job() {
   test -f env/lib/*/site-packages/tf_labelguard/py.typed
 }
 
+run_tests() {
+  cp -r "$root"/{README.md,pyproject.toml,.github,benchmarks,cc_ops,docs,examples,serving,tests,tools} .
+  ln -s env/lib/*/site-packages/tf_labelguard .  # For the tests that read the source.
+  env/bin/python --version
+  "$uv" pip freeze --quiet --python env/bin/python | grep -E '^(tensorflow|keras|numpy|duckdb|protobuf)=='
+  env/bin/pytest -q -n 2 --dist worksteal -m "not long" "$@"
+}
+
 case "$1" in
   install)
-    fresh "$wheel"
+    install "$wheel"
     main_job
     env/bin/pip uninstall --quiet --yes tf_labelguard
     env/bin/pip install --quiet "git+file://$root"
     main_job
+    env/bin/pip uninstall --quiet --yes tensorflow
+    env/bin/pip install --quiet --no-compile tensorflow-cpu
+    main_job
     ;;
-  versions)
-    cp -r "$root/tests" "$root/pyproject.toml" .
-    for tensorflow in "tensorflow==2.19.*" tensorflow; do
-      fresh "$wheel" "$tensorflow" cryptography hypothesis pytest pytest-xdist
-      env/bin/pip list --format=freeze | grep -E '^(tensorflow|keras)=='
-      env/bin/pytest -q -n 2 --dist worksteal -m "not long" tests/core tests/ops tests/layers
-    done
+  lowest)
+    "$uv" pip compile --quiet --python "$python" --resolution lowest-direct --extra keras2 \
+      "$root/pyproject.toml" > lowest.txt
+    install --constraints lowest.txt "$wheel[test]"
+    run_tests "${@:2}"
+    ;;
+  guards)
+    install "$wheel[test]"
+    run_tests tests/core tests/ops tests/layers "${@:2}"
     ;;
   *)
-    echo "Give install or versions." >&2
+    echo "Give install, lowest or guards." >&2
     exit 2
     ;;
 esac

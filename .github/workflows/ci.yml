@@ -15,12 +15,18 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-long, test-install, test-versions]
+        include:
+          - { target: lint, python: "3.11" }
+          - { target: test, python: "3.11" }
+          - { target: test-long, python: "3.11" }
+          - { target: test-install, python: "3.11" }
+          - { target: test-lowest, python: "3.10" }
+          - { target: test-guards, python: "3.14" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
-      - if: matrix.target == 'test'
+          python-version: ${{ matrix.python }}
+      - if: matrix.target == 'test-long'
         run: sudo apt-get update && sudo apt-get install -y --no-install-recommends prometheus
       - run: make ${{ matrix.target }}
