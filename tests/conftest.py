@@ -1,9 +1,23 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Each core has a worker of its own, so further threads only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Tracing makes many objects, and each full collection walks all of TensorFlow's.
+gc.set_threshold(50_000, 20, 100)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Compiling a step takes seconds, so the XLA variant of a test runs with the long ones."""
+    for item in items:
+        if "xla" in getattr(getattr(item, "callspec", None), "id", "").split("-"):
+            item.add_marker(pytest.mark.long)
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from sklearn.metrics import roc_auc_score
 
 TESTS = Path(__file__).parent
+
+
+def long(*values):
+    """Parameters that only `make test-long` runs."""
+    return [pytest.param(value, marks=pytest.mark.long) for value in values]
 
 
 def reference_cases():

@@ -3,14 +3,14 @@
 import re
 
 import pytest
-from support import TESTS
+from support import TESTS, long
 
 ROOT = TESTS.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 CODE = {name: re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL) for name, path in PAGES.items()}
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in CODE.items() if blocks])
+@pytest.mark.parametrize("page", ["README.md", *long(*(name for name in [*CODE][1:] if CODE[name]))])
 def test_code(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = (f"{i % 9},{i % 7},{i % 5 + 1},{i}" for i in range(100))

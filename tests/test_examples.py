@@ -23,6 +23,7 @@ def run(capsys, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_drop_in_layer(run):
     assert run("drop_in_layer.py")[0] > 0.8
 

@@ -17,6 +17,7 @@ def random_batch(rng, rows, rate, width=4, **extra):
     return Batch(sent, rng.random(rows) < rate, clean=clean, embeddings=embeddings, **candidates, **extra)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("rate", "batches"), [(0.3, 20), (0.001, 250)])
 def test_random_scores_read_one_half_within_the_band(rate, batches):
     rng, suite = np.random.default_rng(0), AttackSuite()
@@ -102,6 +103,7 @@ def test_the_window_holds_enough_canaries():
     assert suite.results(canaries=True)["norm"].positives == 100
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rate", [0, 0.2])
 def test_memory_is_flat_with_a_window(rate, monkeypatch):
     for module in (_pool, _ledger):

@@ -58,6 +58,7 @@ def test_embedding_rows_name_the_batch():
     assert audits.audit_embedding_rows(lambda rows: np.ones(1000), ids)[0]["precision"] == 0.5
 
 
+@pytest.mark.long
 def test_membership_rises_with_overfitting_and_keeps_to_its_budget():
     def audit(rows, leaf, **options):
         forest, asked = RandomForestClassifier(30, min_samples_leaf=leaf, random_state=0).fit(*rows), []
@@ -137,6 +138,7 @@ def tastes():
     )
 
 
+@pytest.mark.long
 def test_recommender_membership():
     options = {"shadows": ["item", "latent"], "length": 10}
     planted = audits.audit_recommender(*tastes(), length=10)
@@ -150,6 +152,7 @@ def test_recommender_membership():
         audits.audit_recommender(*(x[:1000] for x in tastes()))
 
 
+@pytest.mark.long
 def test_the_command_audits_a_systems_own_lists(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savetxt("log.csv", np.column_stack(tastes()), "%d", ",", header="u,i", comments="")

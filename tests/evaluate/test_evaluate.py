@@ -45,6 +45,7 @@ def test_with_no_file_it_says_that_the_data_is_synthetic(tmp_path, capsys):
     assert "synthetic" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_the_result_keeps_every_released_key(log, tmp_path):
     options = [
         "--label=click",
@@ -60,6 +61,7 @@ def test_the_result_keeps_every_released_key(log, tmp_path):
     assert lost_keys(document, "evaluate") == ["/settings/epochs"]
 
 
+@pytest.mark.long
 def test_both_parties_features_and_a_time_split(log, tmp_path):
     options = [
         "--label",
@@ -86,6 +88,7 @@ def test_rows_are_split_by_time(log):
     assert split.test.max() < split.validation.min() <= split.validation.max() < split.train.min()
 
 
+@pytest.mark.long
 def test_few_positives_get_their_canaries_in_a_run_of_their_own(log, tmp_path, capsys):
     options = [log, "--label=click", "--epochs=1", "--batch-size=256"]
     plain = evaluate(tmp_path, *options, guards=["label-dp:1"])[1]["label-dp:1"]
@@ -102,6 +105,7 @@ def test_an_amount_is_pooled_by_its_deciles(log):
     assert [len(np.unique(column)) for column in tokens.T] == [20, 10]
 
 
+@pytest.mark.long
 def test_pooled_labels_learn_within_their_proof(log, tmp_path):
     options = [
         "--label=click",
@@ -117,6 +121,7 @@ def test_pooled_labels_learn_within_their_proof(log, tmp_path):
     assert runs["pooled:0.758"]["shareable_auc"] > 0.75 > runs["pooled:0.758"]["worst_canary_leak"]
 
 
+@pytest.mark.long
 def test_our_own_features_reach_the_partner_only_if_they_are_named(tmp_path, capsys):
     rng = np.random.default_rng(0)
     score, other = rng.normal(size=(2, 8000))
@@ -200,6 +205,7 @@ def test_gain_kept_on_movielens(data_dir):
         assert (auc[guard] - auc["frozen"]) / (auc["none"] - auc["frozen"]) >= share
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("epochs", [1, 10])
 def test_on_canaries_the_best_attack_reaches_label_dps_bound_and_none_exceeds_it(log, tmp_path, epochs):
     options = ["--label", "click", "--epochs", epochs, "--canaries", 0.5, "--batch-size", 512]
@@ -210,6 +216,7 @@ def test_on_canaries_the_best_attack_reaches_label_dps_bound_and_none_exceeds_it
     assert best.get("none", 1) > 0.99
 
 
+@pytest.mark.long
 def test_no_guard_is_recommended_over_the_limit(log, tmp_path, capsys):
     options = ["--label", "click", "--epochs", 1, "--max-leak", 0.6, "--canaries", 0.1]
     document, _ = evaluate(tmp_path, log, *options, guards=["frozen", "label-dp:2", "label-dp:3"])
@@ -217,6 +224,7 @@ def test_no_guard_is_recommended_over_the_limit(log, tmp_path, capsys):
     assert "the nearest is label-dp:2, at 0." in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.long
 def test_the_report_is_self_contained_and_escapes_names(log, tmp_path):
     log.write_text(log.read_text().replace("mine", "<script>alert(1)</script>\x1b[2J"))
     options = [

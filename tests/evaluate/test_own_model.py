@@ -68,6 +68,7 @@ def files(tmp_path, monkeypatch):
     (tmp_path / "guard.py").write_text(GUARD)
 
 
+@pytest.mark.long
 def test_the_command_takes_a_model_and_a_guard_from_files(tmp_path, capsys):
     own = ["--model=model.py:build", "--cut=tower,history", "--guard-file=guard.py"]
     options = ["--guard=halved", "--guard=label-dp:1", "--max-leak=0.75", "--canaries=0.1", "--batch-size=32"]

@@ -19,6 +19,7 @@ def conversions(rows=60_000):
     return Table(rows, columns)
 
 
+@pytest.mark.long
 def test_rare_labels_stay_calibrated_on_later_rows():
     options = {"label": "sale", "time": "second", "guards": ["none", "label-dp:1"], "epochs": 1}
     result = lg.evaluate.compare(lg.reference.WideAndDeep(), conversions(), **options)

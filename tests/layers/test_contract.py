@@ -63,6 +63,7 @@ def test_stock_fit(make, options, path):
     assert guard.last_path == path
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision(make, policy, mixed_precision):
     mixed_precision(policy)
@@ -71,6 +72,7 @@ def test_mixed_precision(make, policy, mixed_precision):
     assert protected(received(model))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "weights", [{"class_weight": {0: 1, 1: 3}}, {"sample_weight": np.linspace(0, 2, ROWS)}]
 )
@@ -100,6 +102,7 @@ def test_plain_loop_without_training_flag(make, compiled, explicit):
         assert protected(step(tf.constant(x / 4), tf.constant(y)), y)
 
 
+@pytest.mark.long
 def test_subclassed_model_with_lookup_and_rank_3_cut(make):
     class Model(keras.Model):
         def __init__(self):
@@ -119,6 +122,7 @@ def test_subclassed_model_with_lookup_and_rank_3_cut(make):
     assert protected(model.wire.received.numpy())
 
 
+@pytest.mark.long
 def test_layer_used_twice_on_a_model_with_two_outputs(make):
     keras.utils.set_random_seed(0)
     guard, inputs = make(), keras.Input([8])
@@ -130,6 +134,7 @@ def test_layer_used_twice_on_a_model_with_two_outputs(make):
     assert all(protected(model.get_layer(f"wire{n}").received.numpy()) for n in (WIDTH, 4))
 
 
+@pytest.mark.long
 def test_reloaded_model_is_still_protected(make, tmp_path):
     model = split_model(make())
     fit(model, X, Y)
@@ -144,6 +149,7 @@ def test_reloaded_model_is_still_protected(make, tmp_path):
     assert not np.array_equal(*sent), "the seed must not be saved"
 
 
+@pytest.mark.long
 def test_export_has_no_guard_and_refuses_training(make, tmp_path):
     model = split_model(make(), wire=False)
     fit(model, X, Y)
@@ -156,6 +162,7 @@ def test_export_has_no_guard_and_refuses_training(make, tmp_path):
         tape.gradient(loaded.serve(X), loaded.trainable_variables)
 
 
+@pytest.mark.long
 def test_switched_off_trains_the_same_weights(make):
     weights = []
     for guard in (None, make(enabled=False)):

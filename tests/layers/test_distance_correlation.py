@@ -57,6 +57,7 @@ def test_one_class_and_equal_rows_give_a_finite_gradient():
         assert np.isfinite(tape.gradient(value, x)).all()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["sum-kl", "label-dp"])
 def test_the_penalty_lowers_what_the_cut_tells(kind):
     def told(weight):
@@ -72,6 +73,7 @@ def test_the_penalty_lowers_what_the_cut_tells(kind):
     assert told(1.0) < told(0.0) / 3
 
 
+@pytest.mark.long
 def test_its_gradient_passes_through_the_guard():
     def sent(guard):
         model = split_model(guard)

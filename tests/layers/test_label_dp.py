@@ -9,7 +9,7 @@ import tensorflow as tf
 from label_dp_support import IDS, OWN, X, Y, dp_model, make_head, responses, sent_over_epochs, twin_labels
 from sklearn.metrics import roc_auc_score
 from split import ROWS, bce, click_data, fit, received
-from support import run_python
+from support import long, run_python
 
 import tf_labelguard as lg
 from tf_labelguard.ops import _response
@@ -20,7 +20,7 @@ def with_prior(labels):
 
 
 @pytest.mark.parametrize(
-    "way", ["graph", "eager", "xla", "weights", "prior", "pretrained", "float16", "penalty"]
+    "way", ["graph", "eager", "xla", *long("weights", "prior", "pretrained", "float16", "penalty")]
 )
 def test_equal_randomised_labels_send_identical_bits(way, mixed_precision):
     def run(labels):
@@ -62,6 +62,7 @@ def test_the_same_check_fails_for_a_head_trained_on_true_labels():
     assert first[1].tobytes() != second[1].tobytes()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("classes", [2, 5])
 def test_the_flip_rate_is_the_stated_one(classes, path, monkeypatch, tmp_path):
     monkeypatch.setenv("LABELGUARD_PATH", path)
@@ -120,6 +121,7 @@ def partner_only(head, loss, labels, *, learning_rate=0.03, **options):
 BIG_X, BIG_Y = click_data(8192)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("probabilities", [False, True])
 def test_the_partner_learns_and_the_served_head_is_calibrated(probabilities):
     head = lambda: keras.layers.Dense(1, "sigmoid" if probabilities else None)  # noqa: E731
@@ -129,6 +131,7 @@ def test_the_partner_learns_and_the_served_head_is_calibrated(probabilities):
     assert np.mean(scores if probabilities else tf.sigmoid(scores)) == pytest.approx(BIG_Y.mean(), rel=0.05)
 
 
+@pytest.mark.long
 def test_the_utility_check_fails_on_a_guard_that_sends_zeros(monkeypatch):
     monkeypatch.setattr(
         "tf_labelguard.layers._label_dp.response_loss", lambda probabilities, *_: 0 * probabilities
@@ -136,6 +139,7 @@ def test_the_utility_check_fails_on_a_guard_that_sends_zeros(monkeypatch):
     assert roc_auc_score(BIG_Y, partner_only(lambda: keras.layers.Dense(1), bce(), BIG_Y)[0]) < 0.55
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("one_hot", [False, True])
 def test_several_classes(one_hot):
     y = np.digitize(BIG_X[:, 0], [-0.5, 0.5])
@@ -144,6 +148,7 @@ def test_several_classes(one_hot):
     assert np.mean(scores.argmax(1) == y) > 0.8
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("apart", [False, True], ids=["columns", "outputs"])
 def test_two_tasks_share_one_budget(apart):
     def two_outputs():
@@ -233,6 +238,7 @@ def test_switched_off_it_is_the_plain_head():
     np.testing.assert_array_equal(*(tape.gradient(loss, cut) for loss in losses))
 
 
+@pytest.mark.long
 def test_bad_labels_raise_and_under_xla_also_send_nan():
     with pytest.raises(tf.errors.InvalidArgumentError, match="not -1/"):
         fit(dp_model(lg.LabelDP(make_head(), epsilon=1, seed=0)), [X, OWN, IDS], 2 * Y - 1)
@@ -244,6 +250,7 @@ def test_bad_labels_raise_and_under_xla_also_send_nan():
         fit(dp_model(lg.LabelDP(make_head(), epsilon=1), ids=False, loss="mse"), [X, OWN], Y)
 
 
+@pytest.mark.long
 def test_the_monitor_reads_the_bound():
     keras.utils.set_random_seed(0)
     model, random = dp_model(lg.LabelDP(make_head(), epsilon=1, seed=0)), np.arange(ROWS)[:, None] % 2
@@ -251,6 +258,7 @@ def test_the_monitor_reads_the_bound():
     assert logs["leak_auc/direction"][0] == pytest.approx(0.731, abs=0.05)
 
 
+@pytest.mark.long
 def test_replicas_share_draws_and_one_account(tmp_path):
     code = f"""
 import tensorflow as tf

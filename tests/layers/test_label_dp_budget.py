@@ -33,6 +33,7 @@ def changed(labels, row=7):
     return np.where(np.arange(len(labels))[:, None] == row, 1 - labels, labels)
 
 
+@pytest.mark.long
 def test_with_ids_epochs_shuffling_and_restarts_and_changed_labels_are_free(keyed, tmp_path):
     _, model = keyed()
     assert fit(model, ROWS, Y, epochs=3, batch_size=100, shuffle=True).history["epsilon"] == [1, 1, 1]
@@ -47,6 +48,7 @@ def test_with_ids_epochs_shuffling_and_restarts_and_changed_labels_are_free(keye
     assert fit(model, ROWS, Y, epochs=2).history["epsilon"] == [1.5, 1.5]
 
 
+@pytest.mark.long
 def test_without_ids_each_pass_is_charged_up_to_a_cap_that_survives_checkpoints(tmp_path):
     def make():
         return dp_model(lg.LabelDP(make_head(), epsilon=1, max_epsilon=3), ids=False)
@@ -82,6 +84,7 @@ def test_a_custom_loop_pays_for_each_step_unless_it_declares_passes():
     assert guard.spent_epsilon == 3
 
 
+@pytest.mark.long
 def test_under_xla_a_spent_budget_sends_zeros_and_raises():
     guard = lg.LabelDP(make_head(), epsilon=1, max_epsilon=1)
     model = dp_model(guard, ids=False, jit_compile=True)
@@ -93,6 +96,7 @@ def test_under_xla_a_spent_budget_sends_zeros_and_raises():
     assert guard.spent_epsilon == 1
 
 
+@pytest.mark.long
 def test_the_key_is_in_its_own_file_only_and_must_be_there_to_resume(keyed, tmp_path):
     _, model = keyed()
     fit(model, ROWS, Y)
@@ -129,6 +133,7 @@ def test_the_key_is_in_its_own_file_only_and_must_be_there_to_resume(keyed, tmp_
         other.train_on_batch(ROWS, Y)
 
 
+@pytest.mark.long
 def test_a_stored_model_and_key_resume_with_the_same_draws(tmp_path):
     model = keras.saving.load_model(TESTS / "stored" / "label_dp_format_1.keras")
     guard = model.get_layer("guard")
@@ -206,6 +211,7 @@ MANY_X, MANY_Y = click_data(60_000)
 MANY = {"x": MANY_X[:, :1], "id": np.arange(60_000)}
 
 
+@pytest.mark.long
 def test_down_sampling_after_randomisation_keeps_both_heads_calibrated():
     keras.utils.set_random_seed(0)
     guard = lg.LabelDP(keras.layers.Dense(1), epsilon=2, negative_rate=0.25, ledger_ids=0, seed=0)

@@ -158,6 +158,7 @@ def test_both_heads_get_the_padding_mask():
     assert received(model)[:, :2].all() and not received(model)[:, 2:].any()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["fit", "party"])
 def test_a_float16_head_with_an_activity_regulariser_trains(way, mixed_precision):
     mixed_precision("mixed_float16")
@@ -174,6 +175,7 @@ def test_a_float16_head_with_an_activity_regulariser_trains(way, mixed_precision
     assert np.isfinite(top.get_weights()[0]).all() and (top.get_weights()[0] != before).any()
 
 
+@pytest.mark.long
 def test_bad_labels_under_xla_raise_in_fit_and_at_a_check():
     with pytest.raises(tf.errors.InvalidArgumentError, match="0 or 1"):
         fit(split_model(lg.SumKLNoise(), jit_compile=True), X, 2 * Y - 1)

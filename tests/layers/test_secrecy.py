@@ -14,6 +14,7 @@ import tf_labelguard as lg
 from tf_labelguard.ops import _keys
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("jit", [False, True])
 def test_the_key_is_in_no_file_or_graph(tmp_path, jit):
     before = set(_keys._secret_keys)
@@ -94,6 +95,7 @@ os.wait()
 """
 
 
+@pytest.mark.long
 def test_noise_differs_between_processes_replicas_and_forks():
     draws = run_python(PROCESS).split() + run_python(PROCESS).split()
     assert len(draws) == len(set(draws)) == 16
@@ -105,6 +107,7 @@ def test_a_seed_warns_and_repeats():
         np.testing.assert_array_equal(lg.ops.sum_kl_noise(g, y, seed=1), lg.ops.sum_kl_noise(g, y, seed=1))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "imports", ["tf_labelguard, keras", "tf_labelguard.ops, keras", "tf_labelguard, tensorflow, keras"]
 )

@@ -31,6 +31,7 @@ def test_it_scores_the_gradient_sent_and_names_the_clean_one_apart(options):
     assert monitor.report.path == ("portable" if options.get("jit_compile") else "native")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("guard", [lg.LeakageTap, lg.MaxNormAlignment])
 def test_it_joins_a_model_that_has_trained_and_leaves_no_trace(guard, tmp_path):
     model = split_model(guard(), wire=False, steps_per_execution=2)
@@ -72,6 +73,7 @@ def test_one_class_empty_and_overflowed_batches_give_no_value(path):
     assert monitor.report.fallback_batches == 1
 
 
+@pytest.mark.long
 def test_random_scores_stay_in_the_band_and_never_trip_a_budget_at_a_rare_rate():
     monitor, step = loop(lg.LeakageTap(), every=1, budget=0.51, patience=1, on_breach="stop")
     rng = np.random.default_rng(0)
@@ -104,6 +106,7 @@ def test_the_budget_warns_calls_or_stops():
         loop(lg.LeakageTap(), **options, on_breach="stop")[1](g, y)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("floor", [0, None])
 @pytest.mark.filterwarnings("ignore:Label leak over budget")
 def test_on_the_bank_data_a_budget_stops_the_published_method_only(data_dir, floor):
@@ -124,6 +127,7 @@ def test_on_the_bank_data_a_budget_stops_the_published_method_only(data_dir, flo
         assert (monitor.breach, len(logs["loss"])) == (None, 3)
 
 
+@pytest.mark.long
 def test_memory_is_flat():
     _, step = loop(lg.SumKLNoise(), every=1)
     batch, held = leaky_batch(), []
@@ -138,6 +142,7 @@ def test_memory_is_flat():
     assert held[1] - held[0] < 200_000  # Keeping each batch's scores would add 4 MB.
 
 
+@pytest.mark.long
 def test_counts_are_pooled_over_replicas():
     code = """
 import tensorflow as tf, tf_labelguard as lg
@@ -190,6 +195,7 @@ def test_a_custom_loop_cannot_stop_label_dp_by_true_labels():
     assert not guard._runtime.observers
 
 
+@pytest.mark.long
 def test_replicas_read_the_same_rows_as_one_device_does():
     code = """
 import json, sys, numpy as np, tensorflow as tf, tf_labelguard as lg

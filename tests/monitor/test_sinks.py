@@ -72,6 +72,7 @@ def test_promtool_accepts_the_alert_rules(arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.long
 def test_a_real_prometheus_scrapes_the_sink_and_answers_the_dashboard(tmp_path):
     command = [
         program("prometheus"),

@@ -164,6 +164,7 @@ def test_bad_labels_are_errors(path, spoil, message):
         traced(g, spoil(y).astype(np.float32))
 
 
+@pytest.mark.long
 def test_xla_gives_nan_where_it_cannot_raise():
     g, y = leaky_batch()
     compiled = tf.function(lg.ops.sum_kl_noise, jit_compile=True)

@@ -79,6 +79,7 @@ def test_both_paths_remember_alike(guard):
         memory = native.memory
 
 
+@pytest.mark.long
 def test_threads_follow_the_intra_op_setting():
     code = """
 import tensorflow as tf

@@ -56,6 +56,7 @@ def skipped_rows(layer, g, y):
     return (tape.gradient(out, g, g).numpy() == g.numpy()).all(1).sum()
 
 
+@pytest.mark.long
 @quick
 @given(batch=batches(), warm=st.booleans())
 def test_no_batch_skips_the_mechanism(path, batch, warm):

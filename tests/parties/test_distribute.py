@@ -10,6 +10,7 @@ import pytest
 from support import TESTS, run_python
 
 
+@pytest.mark.long
 def test_one_replica_and_four_solve_the_same_noise_for_one_global_batch():
     code = """
 import json, numpy as np, tensorflow as tf, tf_labelguard as lg

@@ -136,6 +136,7 @@ def test_own_features_are_refused_with_a_conversion_log(tmp_path):
         Active(tmp_path, model=head, match="partner").__enter__()
 
 
+@pytest.mark.long
 def test_the_partners_new_rows_are_a_new_run_with_the_same_key(tmp_path):
     log, options, runs = {"id": np.arange(0, 900, 3)}, {"label": None, "match": "partner"}, []
     for first in (0, 0, 64):

@@ -155,6 +155,7 @@ print(np.abs(found[0] - found[1]).max() / np.abs(found[0]).max())"""
     assert float(run_python(code, PYTHONPATH=f"{TESTS}:{TESTS.parent}").split()[-1]) < 1e-4
 
 
+@pytest.mark.long
 def test_the_commands_on_folders_of_parts(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     rng, ids = np.random.default_rng(0), np.arange(3000)

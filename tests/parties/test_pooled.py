@@ -20,6 +20,7 @@ def with_sites(data):
     return {**data, "site": np.array([f"site-{each % 4}" for each in data["id"]]), "secret": data["id"]}
 
 
+@pytest.mark.long
 def test_the_partner_sends_keyed_tokens_of_training_rows_and_pays_once(tmp_path):
     offers, call = [], Caller.call
 

@@ -47,6 +47,7 @@ def assert_has_every_key(new, old):
         assert_has_every_key(new[0], old[0])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", GUARDS)
 def test_a_released_run_resumes_and_finishes(unpack, capsys, name):
     options = unpack(name)

@@ -147,6 +147,7 @@ def day(out, data, **options):
         return reports(received), active.result(), active.notices
 
 
+@pytest.mark.long
 def test_a_moved_window_and_late_conversions_cost_nothing_more(tmp_path):
     first, _, _ = day(tmp_path, rows(2000))
     moved = rows(2000, first=200)
@@ -160,6 +161,7 @@ def test_a_moved_window_and_late_conversions_cost_nothing_more(tmp_path):
     assert day(tmp_path, moved, guard="label-dp:0.5")[1]["privacy"]["epsilon"] == 1.5
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Many rows share an ID")
 def test_labels_that_change_in_mid_run_show_nothing(tmp_path):
     def replies(out, later_labels):
@@ -175,6 +177,7 @@ def test_labels_that_change_in_mid_run_show_nothing(tmp_path):
     np.testing.assert_equal(replies(tmp_path / "a", rows()["y"]), replies(tmp_path / "b", ~rows()["y"]))
 
 
+@pytest.mark.long
 def test_under_a_noise_guard_the_user_is_told_that_repeats_add_up(tmp_path):
     assert not day(tmp_path, rows(), guard="sum-kl")[2]
     _, result, notices = day(tmp_path, rows(first=64), guard="sum-kl")

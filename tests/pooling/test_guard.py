@@ -41,6 +41,7 @@ def test_the_partner_learns_and_the_statement_has_the_bounds(jit_compile):
     assert statement.sum_kl == SUM_KL and logs["epsilon"] == pytest.approx([expected.epsilon] * 3)
 
 
+@pytest.mark.long
 def test_two_label_vectors_with_the_same_noisy_counts_send_bit_identical_gradients(monkeypatch):
     features, labels, _ = click_log(2 * BATCH)
     noisy, add_noise = [], _noise.add_noise
@@ -109,6 +110,7 @@ def test_without_a_key_saved_weights_carry_what_they_spent(tmp_path):
     assert loaded.privacy_statement().sum_kl == 2 * SUM_KL
 
 
+@pytest.mark.long
 def test_a_data_set_with_text_groups_and_a_public_output():
     features, bought, clicked = click_log(4 * BATCH)
     features["name"] = np.char.add("item ", features["item"].astype(str))

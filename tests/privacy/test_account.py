@@ -82,6 +82,7 @@ def test_an_older_file_refunds_nothing_in_this_process_and_warns_in_another(tmp_
         fit(keras.saving.load_model(tmp_path / "old.keras"), X, Y)
 
 
+@pytest.mark.long
 @both_ways
 def test_a_restart_from_a_backup_counts_the_lost_tries(bare, tmp_path):
     for tries in (1, 2, 3):
@@ -101,6 +102,7 @@ def test_a_data_set_without_ids_gives_a_warning_and_an_assumption(bare):
     assert any("repeat cannot be seen" in text for text in guard.privacy_statement().assumptions)
 
 
+@pytest.mark.long
 def test_a_private_validation_loss_without_ids_is_paid_for():
     model, guard = without_ids(False)
     fit(model, X, Y, epochs=2, validation_data=(X, Y))
@@ -122,6 +124,7 @@ def test_each_gradient_of_a_forward_function_is_paid_for():
     assert len({tape.gradient(logits, cut).numpy().tobytes() for _ in range(3)}) == guard.spent_epsilon == 3
 
 
+@pytest.mark.long
 def test_models_that_share_a_key_add_up_and_share_one_cap(tmp_path):
     for options, total in (({}, 1), ({"task": "signup"}, 2), ({}, 2), ({"revision": 1}, 3)):
         reports(party := reading_party(tmp_path / "key", max_epsilon=3, **options), LABELS, IDS)
@@ -150,6 +153,7 @@ def test_processes_cannot_both_spend_the_last_of_a_budget(tmp_path):
     assert Account(tmp_path).total().epsilon == 3
 
 
+@pytest.mark.long
 def test_a_process_that_is_killed_has_recorded_what_it_sent(tmp_path):
     code = f"""
 import os, numpy as np

@@ -106,6 +106,7 @@ def compiled_step(guard):
     return lambda labels, ids: step(tf.constant(labels, tf.float32), tf.constant(ids)).numpy()
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Many rows share")
 def test_a_step_under_the_users_own_xla_shares_first_reports_with_the_host(tmp_path):
     host = reading_party(tmp_path / "key")
@@ -135,6 +136,7 @@ def test_text_and_rounded_ids_get_a_clear_error():
         fit(model, [X, 2.0**53 + np.arange(len(X))], Y)
 
 
+@pytest.mark.long
 def test_the_ledger_in_a_stored_models_weights_goes_on(tmp_path):
     def sent(labels, folder):
         folder.mkdir()

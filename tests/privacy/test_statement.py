@@ -26,6 +26,7 @@ def test_the_figures_are_what_a_partner_measures():
     )
 
 
+@pytest.mark.long
 def test_it_names_what_crossed_what_shaped_it_and_what_is_public():
     model, where = esmm()
     model = lg.protect(model, **where, shadow_inputs="price", ids="example_id", seed=0)
@@ -60,6 +61,7 @@ def sent_with(price, **options):
     return model, taps.rows()["vectors"].tobytes()
 
 
+@pytest.mark.long
 def test_our_own_inputs_change_no_bit_unless_they_are_named():
     prices = FEATURES["price"], 5 * BOUGHT
     (model, first), (_, second) = (sent_with(price) for price in prices)

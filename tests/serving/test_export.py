@@ -20,6 +20,7 @@ from tf_labelguard import serving, tiprdc
 from tf_labelguard.serving._loaded import Loaded
 
 
+@pytest.mark.long
 def test_an_export_holds_the_extractor_alone_with_only_text_on_the_host(tmp_path):
     release, rows = table_release()
     path = serving.export(release, tmp_path, rows, card={"attacker_auc": 0.6})
@@ -59,6 +60,7 @@ def every_kind(mixed_precision):
     yield keras.Model(model.inputs[0], model.get_layer("partner").output), X
 
 
+@pytest.mark.long
 def test_every_kind_of_export_runs_in_cpp_without_python(tmp_path, mixed_precision):
     library = Path(tf.sysconfig.get_lib())
     command = ["c++", "-w", TESTS / "serving" / "load_saved_model.cc", *tf.sysconfig.get_compile_flags()]
@@ -112,6 +114,7 @@ def test_rounded_and_label_only_outputs(tmp_path):
         served(constant(-3), label_only=True)
 
 
+@pytest.mark.long
 def test_killed_and_racing_exporters_leave_no_broken_version(tmp_path):
     """Two processes export in a loop, and are paused at many moments to see what a kill would leave."""
     code = f"""

@@ -91,6 +91,7 @@ def curl(port, path, body=None):
     return int(status), json.loads(text)
 
 
+@pytest.mark.long
 def test_stock_stubs_and_curl_get_the_keras_models_features(ports, exported):
     _, rows, expected = exported
     served = tf.make_ndarray(stock_predict(ports["grpc"], rows).outputs["features"])

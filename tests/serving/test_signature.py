@@ -57,6 +57,7 @@ class Ignores(layers.Layer):
         return tf.ones([1, 1])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.long) for n in range(4, 40))]
 )
@@ -105,6 +106,7 @@ def test_random_models_are_served_as_they_predict(seed, tmp_path):
                 np.testing.assert_allclose(served[name], values, atol=1e-5)
 
 
+@pytest.mark.long
 def test_example_ids_are_not_asked_for(tmp_path):
     model = dp_model(lg.LabelDP(make_head(), epsilon=1, key_file=tmp_path / "key"))
     for examples in ([X, OWN, IDS], [X, OWN]):

@@ -38,6 +38,7 @@ def model(tmp_path_factory):
     return split
 
 
+@pytest.mark.long
 def test_the_whole_model_takes_no_ids_and_states_its_privacy(model, tmp_path):
     path = serving.export(model, tmp_path, ROWS)
     assert card(path)["inputs"]["items"] == {"dtype": "int32", "shape": [None, None]}

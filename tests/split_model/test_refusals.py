@@ -76,6 +76,7 @@ def test_a_layer_inside_a_nested_model_and_a_subclassed_model():
         lg.protect(type("Mine", (keras.Model,), {})(), cut="deep")
 
 
+@pytest.mark.long
 def test_every_label_is_guarded_or_public():
     noisy = lg.protect(esmm()[0], cut="shared", guard="sum-kl")
     with pytest.raises(ValueError, match=r"'bought', 'click' each have one.*public="):

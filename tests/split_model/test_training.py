@@ -28,6 +28,7 @@ def weights_of(model):
     return {weight.path: weight.numpy() for weight in model.trainable_weights}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "policy"), [("din", "float32"), ("esmm", "float32"), ("deepfm", "mixed_float16")]
 )
@@ -91,6 +92,7 @@ def sent_bits(labels, way, callbacks=()):
     return sent.tobytes() + b"".join(w.numpy().tobytes() for w in model.partner.weights), history["loss"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["global_clipnorm", "several optimizers", "float16", "early stopping", "xla"])
 def test_labels_whose_reports_agree_send_identical_bits(way, mixed_precision):
     if way == "several optimizers" and not hasattr(keras.optimizers, "MultiOptimizer"):
@@ -103,6 +105,7 @@ def test_labels_whose_reports_agree_send_identical_bits(way, mixed_precision):
     assert loss != other_loss
 
 
+@pytest.mark.long
 def test_the_same_check_fails_when_one_optimizer_clips_both_sides(monkeypatch):
     monkeypatch.setattr("tf_labelguard.split._optimizer.fresh_copy", lambda optimizer: optimizer)
     assert sent_bits(BOUGHT, "global_clipnorm")[0] != sent_bits(TWIN_LABELS, "global_clipnorm")[0]
@@ -149,6 +152,7 @@ def test_callbacks_that_true_labels_could_steer_are_refused(make):
     assert model.privacy_statement().epsilon == 0
 
 
+@pytest.mark.long
 def test_text_ids_under_xla_with_the_monitor_and_a_data_set():
     model = protected(din)
     model.compile("adam", LOSS, metrics=["auc"], jit_compile=True, steps_per_execution=2)
@@ -193,6 +197,7 @@ def with_lookups():
     return keras.Model([word, city], keras.layers.Dot(1)(vectors)), {"cut": "word_vector"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shadow_inputs", [(), "city"])
 def test_a_keras_file_resumes_with_its_optimizers_and_account(tmp_path, shadow_inputs):
     words = tf.constant(np.where(BOUGHT[:, 0] == 1, "a", "b"))
@@ -210,6 +215,7 @@ def test_a_keras_file_resumes_with_its_optimizers_and_account(tmp_path, shadow_i
     np.testing.assert_equal(again.get_weights(), model.get_weights())
 
 
+@pytest.mark.long
 def test_the_whole_each_half_and_the_shareable_model_export(tmp_path):
     model = protected(din)
     model.compile("adam", LOSS)
@@ -251,6 +257,7 @@ class Top(keras.Model):
         return self.dense(tf.concat(inputs, 1))
 
 
+@pytest.mark.long
 def test_two_subclassed_halves(tmp_path):
     keras.utils.set_random_seed(0)
     features = {name: FEATURES[name] for name in ("item", "price", "example_id")}
@@ -287,6 +294,7 @@ def test_a_sequential_model_on_a_plain_array():
     assert model.privacy_statement().epsilon == 3
 
 
+@pytest.mark.long
 def test_fit_and_the_two_parties_train_the_same_weights():
     joined, split = protected(din), protected(din)
     joined.compile("adam", LOSS)
@@ -303,6 +311,7 @@ def test_fit_and_the_two_parties_train_the_same_weights():
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-5)
 
 
+@pytest.mark.long
 def test_two_replicas_train_the_same_weights_as_one():
     code = """
 import tensorflow as tf

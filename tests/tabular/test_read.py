@@ -284,6 +284,7 @@ def test_public_data(data_dir, name, label, positive, rows, positives):
     assert (table.rows, binary_labels(table, label, positive).values.sum()) == (rows, positives)
 
 
+@pytest.mark.long
 def test_reviews_match_the_standard_library(data_dir):
     path = data_dir / "clothing-reviews.csv.gz"
     rows = list(csv.DictReader(io.StringIO(gzip.decompress(path.read_bytes()).decode(), newline=None)))

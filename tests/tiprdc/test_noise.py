@@ -82,6 +82,7 @@ def test_one_unset_seed_is_refused_and_under_xla_gives_nan(filler):
     assert np.isnan(compiled).mean(1).tolist() == [0, 1]
 
 
+@pytest.mark.long
 def test_seeds_as_text_give_the_same_noise_in_python_and_in_an_export(tmp_path):
     release, seeds = silent(), tiprdc.derive_seeds(KEY, range(50))
     texts, drawn = tiprdc.seeds_as_text(seeds), noise(release, X[:50], seeds)

@@ -28,6 +28,7 @@ def best(z, labels):
     return max(tiprdc.judge(z[:2000], labels[:2000], z[2000:], labels[2000:]).values())
 
 
+@pytest.mark.long
 def test_the_default_recipe_hides_two_attributes_and_keeps_the_rest():
     model, _ = trained(0.75, Recipe(decay_steps=400))
     z = model.release()({"x": X, "noise_seed": np.arange(6000).reshape(-1, 2)})["features"].numpy()
@@ -37,6 +38,7 @@ def test_the_default_recipe_hides_two_attributes_and_keeps_the_rest():
     assert best(0 * z, TASK) == 0.5, "and so must one that sends zeros"
 
 
+@pytest.mark.long
 def test_the_papers_recipe_pretrains_then_turns_on_its_adversary():
     _, logs = trained(0.9, Recipe.paper(pretrain_steps=4 * 27), epochs=10)
     assert logs["adversary_loss"][3] < 0.5 < 1.2 < max(logs["adversary_loss"][4:])
@@ -50,6 +52,7 @@ def test_the_judge_finds_what_a_linear_attacker_misses():
     assert aucs["linear"] < 0.57 < 0.95 < min(aucs["neural"], aucs["trees"])
 
 
+@pytest.mark.long
 def test_a_saved_model_resumes_where_it_stopped(tmp_path):
     recipe = Recipe(adversary_steps=1, pretrain_steps=40, decay_steps=100)
     model, _ = trained(0.5, recipe, epochs=1)
@@ -101,6 +104,7 @@ def test_bad_private_labels_are_named():
         model.train_on_batch(X, U)
 
 
+@pytest.mark.long
 def test_the_baselines_trade_utility_for_privacy():
     keras.utils.set_random_seed(0)
     train, test = np.arange(2000), np.arange(2000, 3000)
@@ -118,6 +122,7 @@ def staff(tmp_path):
     return ["extractor", "train", str(tmp_path / "staff.csv"), "--out", str(tmp_path / "out"), "--task=hired"]
 
 
+@pytest.mark.long
 def test_a_leak_over_the_limit_exports_nothing(staff, tmp_path, capsys):
     assert main([*staff, "--private=sex", "--lambda=0", "--steps=10", "--max-leak=0.55"]) == 1
     assert "nothing was exported" in capsys.readouterr().err

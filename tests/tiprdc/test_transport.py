@@ -45,6 +45,7 @@ def read(features, labels):
     return folded_auc(labels[4000:], trees.predict_proba(features[4000:])[:, 1])
 
 
+@pytest.mark.long
 def test_it_hides_two_attributes_and_keeps_the_rest(model):
     features = released(model)
     assert max(read(features, SEX), read(features, OLD), read(features, SEX ^ OLD)) < 0.57
@@ -55,6 +56,7 @@ def test_it_hides_two_attributes_and_keeps_the_rest(model):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("changed", [{"sex": np.full(ROWS, "M", object)}, {"age": np.full(ROWS, np.nan)}])
 def test_a_record_whose_attribute_is_missing_or_unseen_gives_nothing_away(model, changed):
     features = released(model, **changed)
