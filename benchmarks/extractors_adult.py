@@ -1,8 +1,8 @@
 """Extractors on Adult, scored on adult.test by an attacker that shares no code with the product's judge.
 
-python benchmarks/extractors_adult.py RECIPE SEED...           # Hide sex, predict income.
-python benchmarks/extractors_adult.py RECIPE SEED... --race    # Hide race, predict a senior job.
-python benchmarks/extractors_adult.py RECIPE SEED SEED --twice # Also two releases, with one seed or two.
+python benchmarks/extractors_adult.py RECIPES SEED...          # Hide sex, predict income.
+python benchmarks/extractors_adult.py RECIPES SEED... --race   # Hide race, predict a senior job.
+python benchmarks/extractors_adult.py RECIPES SEED... --twice  # Two releases, with one noise seed or two.
 """
 
 import argparse
@@ -108,31 +108,38 @@ def main(recipe: str, seeds: list[int], race: bool, two_releases: bool, folder: 
     u, test_u = ((records[private] == positive).astype(int) for records in (PUBLIC, TEST))
     y, test_y = (np.isin(records[task], wanted).astype(int) for records in (PUBLIC, TEST))
     task_classes = np.isin(raw_columns(TABLE, [task], np.arange(TABLE.rows))[task], wanted).astype(int)
-    budget, releases = 0.9 if recipe == "paper" else 0.6, []
-    for seed in seeds:
+    budget = 0.9 if recipe == "paper" else 0.6
+
+    def job(seed: int) -> Job:
         plan = Plan(recipe, [budget], budget, max_leak=None, features=16, steps=3000, seed=seed)
-        stated = Job(TABLE, inputs, classes, task_classes, plan).publish_one(folder)
-        releases.append(release := load(stated["export"]))
+        return Job(TABLE, inputs, classes, task_classes, plan)
+
+    for seed in seeds:
+        stated = job(seed).publish_one(folder, judged=not two_releases)
+        release = load(stated["export"])
+        if two_releases:
+            other = load(job(seed + 1).publish_one(folder, judged=False)["export"])
+            for name, later in (("An edit", release), ("A second version", other)):
+                pairs = (twice(release, later, edit=later is release, same=same) for same in (True, False))
+                print_row(f"`{recipe}`", name, *(f"{auc(test_u, network(x, u, 8)):.3f}" for x in pairs))
+            continue
         attackers = network(release, u, 40), trees(release, u, 4), trees_on_new_rows(release, test_u)
         task_auc = max(auc(test_y, network(release, y, 3)), auc(test_y, trees(release, y, 1)))
         figures = stated["attacker_auc"], *(auc(test_u, scores) for scores in attackers), task_auc
         print_row(f"`{recipe}`", seed, *(f"{figure:.3f}" for figure in figures))
-    for edit in (True, False) if two_releases else ():
-        pairs = (twice(releases[0], releases[not edit], edit=edit, same=same) for same in (True, False))
-        same, apart = (auc(test_u, network(pair, u, 8)) for pair in pairs)
-        print(
-            f"{recipe}, {'an edit' if edit else 'two versions'}: one seed {same:.3f}, two seeds {apart:.3f}",
-            flush=True,
-        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("recipe", choices=("bottleneck", "transport", "paper"))
+    parser.add_argument("recipes", help="bottleneck, transport or paper, with commas between several")
     parser.add_argument("seeds", type=int, nargs="+")
     parser.add_argument("--race", action="store_true")
     parser.add_argument("--twice", action="store_true")
     arguments = parser.parse_args()
-    print_header("Recipe", "Seed", "Stated", "Network", "Trees", "Trees on new rows", "Task")
-    with tempfile.TemporaryDirectory() as scratch:
-        main(arguments.recipe, arguments.seeds, arguments.race, arguments.twice, Path(scratch))
+    if arguments.twice:
+        print_header("Recipe", "The second release", "One seed", "Two seeds")
+    else:
+        print_header("Recipe", "Seed", "Stated", "Network", "Trees", "Trees on new rows", "Task")
+    for name in arguments.recipes.split(","):
+        with tempfile.TemporaryDirectory() as scratch:
+            main(name, arguments.seeds, arguments.race, arguments.twice, Path(scratch))

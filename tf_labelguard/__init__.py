@@ -70,7 +70,6 @@ __all__ = [
     "reference",
     "serving",
     "solve_sum_kl",
-    "tabular",
     "tiprdc",
     "with_labels",
 ]

@@ -15,8 +15,8 @@ from tf_labelguard.serving.internal import SEED_INPUT
 from tf_labelguard.tabular import Table, split_rows
 from tf_labelguard.tiprdc._attackers import (
     Attack,
-    Draw,
     AttackerFigures,
+    Draw,
     attack,
     attack_from_new_rows,
     stronger,
@@ -112,7 +112,7 @@ class Job:
             published = None
         return {**result, "export": published}
 
-    def publish_one(self, folder: Path) -> dict[str, Any]:
+    def publish_one(self, folder: Path, *, judged: bool = True) -> dict[str, Any]:
         """The export's own figures, with no sweep, limit or comparison."""
         release, figures = self._recipe.release(self._plan.budget, self._plan.seed), {}
 
@@ -121,7 +121,7 @@ class Job:
             figures.update(self._figures(draw, final=True, attacks=self._attacks_on_export(draw)))
             return figures
 
-        published = serving.export(release, folder, self._examples(release), card=card)
+        published = serving.export(release, folder, self._examples(release), card=card if judged else None)
         return {**figures, "export": str(published)}
 
     def _examples(self, release: keras.Model) -> dict[str, np.ndarray]:
