@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import tf_labelguard as lg
 
-STEPS, ROWS = 30, 512
+STEPS, ROWS = 100, 512
 cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver()
 asynchronous = "ps" in cluster.cluster_spec().jobs
 

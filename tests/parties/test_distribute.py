@@ -72,6 +72,6 @@ sys.exit(any(process.wait() for process in started[: 1 if "ps" in tasks else 2])
     assert not re.sub(pattern, "", done.stdout).strip()
     (figures,) = set(re.findall(pattern, done.stdout))
     loss, batches, norm = map(float, figures)
-    assert loss < 0.58  # A constant prediction has 0.62.
-    assert batches == (30 if "ps" in tasks else 60)
+    assert loss < 0.4  # A constant prediction has 0.62, and five steps reach about 0.55.
+    assert batches == (100 if "ps" in tasks else 200)
     assert norm < 0.6 if guard == "sum-kl" else norm < 0.85
