@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from markdown_table import print_header, print_row
 from timing import ratio, take_turns
 
 import tf_labelguard as lg
@@ -18,7 +19,7 @@ from tf_labelguard import reference
 from tf_labelguard.cli._party_halves import active_half, passive_half
 from tf_labelguard.tabular import Encoder, raw_columns
 
-BATCH, STEPS, ROUNDS = 4096, 20, 15
+BATCH, STEPS, ROUNDS = 4096, 20, 30
 LOG = reference.click_log(BATCH * STEPS * 5 // 4 - 1000, 0)  # So that the training rows fill STEPS batches.
 FEATURES, ROWS = [name for name in LOG.columns if name != "click"], np.arange(LOG.rows)
 REFERENCE = Namespace(model=None, cut=[], shadow_inputs=[], seed=None)
@@ -80,8 +81,11 @@ def main(folder: Path) -> None:
         {"joined": lambda: joined.fit(dataset, verbose=0, shuffle=False), "split": split}, ROUNDS
     )
     process.kill()
-    for name, values in seconds.items():
-        print(f"{name}: {np.median(values) / STEPS * 1e3:.0f} ms, speed {ratio(seconds['joined'], values)}")
+    print_header(
+        "The joined model's step, ms", "Two parties' step, ms", "Their speed over the joined model's"
+    )
+    steps = (f"{np.median(values) / STEPS * 1e3:.0f}" for values in seconds.values())
+    print_row(*steps, ratio(seconds["joined"], seconds["split"]))
 
 
 if __name__ == "__main__":

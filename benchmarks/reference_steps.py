@@ -29,18 +29,24 @@ def reference_batches(rows: int = 1024, width: int = 128) -> tuple[Blueprint, tf
     return blueprint, batches.enumerate().map(named)
 
 
-def compiled(blueprint: Blueprint, guard: str, jit: bool) -> keras.Model:
+def compiled(blueprint: Blueprint, guard: str, jit: bool, **options: object) -> keras.Model:
     keras.utils.set_random_seed(0)
-    model = blueprint.assemble(guard=guard, ids="example_id")
+    model = blueprint.assemble(guard=guard, ids="example_id", **options)
     model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True), jit_compile=jit)
     return model
 
 
 def endless_fit(
-    guard: str, *, monitored: bool = False, jit: bool = False, rows: int = 1024, width: int = 128
+    guard: str,
+    *,
+    monitored: bool = False,
+    jit: bool = False,
+    rows: int = 1024,
+    width: int = 128,
+    **options: object,
 ) -> Fit:
     blueprint, batches = reference_batches(rows, width)
-    model, monitors = compiled(blueprint, guard, jit), [lg.LeakageMonitor()] * monitored
+    model, monitors = compiled(blueprint, guard, jit, **options), [lg.LeakageMonitor()] * monitored
     return lambda last: model.fit(
         batches, steps_per_epoch=10**9, callbacks=[*monitors, last], shuffle=False, verbose=0
     )

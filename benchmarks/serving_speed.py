@@ -10,6 +10,7 @@ import numpy as np
 import public_data
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2
+from markdown_table import print_header, print_row
 from timing import ratio, take_turns
 
 from tf_labelguard import serving, tiprdc
@@ -60,6 +61,11 @@ with tempfile.TemporaryDirectory() as folder:
         }
         seconds = take_turns(turns, 31)
         server.terminate()
-for name, values in seconds.items():
-    base = seconds["in process, 4 callers" if "4" in name else "in process"]
-    print(f"{name}: {1024 * CALLS / np.median(values):,.0f} rows/s, {ratio(base, values)}")
+print_header("Caller", "One caller", "Four callers")
+for title, name in (
+    ("Requests encoded in advance", "ready requests"),
+    ("`Client`, which also encodes and decodes", "Client"),
+):
+    print_row(
+        title, *(ratio(seconds[f"in process{end}"], seconds[f"{name}{end}"]) for end in ("", ", 4 callers"))
+    )

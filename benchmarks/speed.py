@@ -60,7 +60,7 @@ def op_seconds(names: list[str], rows: int, width: int = 128, rate: float = 0.25
 
 
 def milliseconds(seconds: np.ndarray) -> str:
-    return f"{np.median(seconds) * 1e3:.3g}"
+    return np.format_float_positional(np.median(seconds) * 1e3, 3, fractional=False, trim="-")
 
 
 def ops() -> None:

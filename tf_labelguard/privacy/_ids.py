@@ -78,8 +78,10 @@ class SharedIdWatch:
 
     def see_batch(self, entries: np.ndarray, first: np.ndarray, codes: np.ndarray) -> None:
         if not self.warned:
-            repeated = np.ones(len(first), bool)
-            repeated[np.unique(first, return_index=True)[1]] = False
+            repeated = np.zeros(len(first), bool)
+            if not np.diff(np.sort(first)).all():  # This sort is far faster than one that keeps places.
+                repeated[:] = True
+                repeated[np.unique(first, return_index=True)[1]] = False
             self.see(int(signs_of_shared_ids(repeated, entries, first, codes).sum()), len(first))
 
     def see(self, signs: int, rows: int) -> None:
