@@ -9,8 +9,8 @@ import grpc
 import numpy as np
 import public_data
 import tensorflow as tf
-from tensorflow_serving.apis import predict_pb2
 from markdown_table import print_header, print_row
+from tensorflow_serving.apis import predict_pb2
 from timing import ratio, take_turns
 
 from tf_labelguard import serving, tiprdc

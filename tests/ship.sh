@@ -42,8 +42,9 @@ case "$1" in
     env/bin/pip uninstall --quiet --yes tf_labelguard
     env/bin/pip install --quiet "git+file://$root"
     main_job
+    install tensorflow-cpu  # Now both are there, as after installing beside it. The README's cure follows.
     env/bin/pip uninstall --quiet --yes tensorflow
-    env/bin/pip install --quiet --no-compile tensorflow-cpu
+    env/bin/pip install --quiet --no-compile --force-reinstall --no-deps tensorflow-cpu
     main_job
     ;;
   lowest)
