@@ -392,3 +392,34 @@ def test_all_of_this_holds_when_tf_keras_stands_in_for_tf_dot_keras():
     arguments = [str(TESTS / "keras2"), "-m", "not long", "-k", "not deepfm", "-p", "no:cacheprovider"]
     code = f"import pytest, sys; sys.exit(pytest.main({arguments!r}) and 'The tests failed.')"
     run_python(code, TF_USE_LEGACY_KERAS="1")
+
+
+def test_a_partners_input_that_misses_the_cut_is_refused():
+    with pytest.raises(ValueError, match="does not read 'ours'"):
+        keras2.insert_guard(
+            wide_and_deep(), keras2.SumKLNoise(), cut=["deep", "wide"], partner_inputs=["theirs", "ours"]
+        )
+
+
+def test_a_wrapped_loss_with_no_guard_before_it_warns():
+    with pytest.warns(RuntimeWarning, match="No guard is at work"):
+        fit(guarded_model(tf_keras.layers.Layer()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "No guard is at work")
+        fit(guarded_model(keras2.MaxNormAlignment()), validation_data=(X, Y))
+
+
+def test_the_debiased_loss_warns_of_training_on_true_labels_and_of_a_monitor():
+    loss = keras2.DebiasedCrossentropy(epsilon=1, from_logits=True)
+    model = guarded_model(tf_keras.layers.Layer(), loss=loss)
+    with pytest.warns(RuntimeWarning, match="too few positives"):
+        fit(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*too few positives")
+        fit(
+            model,
+            y=np.where(np.random.default_rng(2).random(Y.shape) < 0.269, 1 - Y, Y),
+            validation_data=(X, Y),
+        )
+    with pytest.warns(UserWarning, match="scores the randomised labels"):
+        keras2.with_labels(loss)

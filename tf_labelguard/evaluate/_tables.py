@@ -74,7 +74,10 @@ def summary(findings: Findings) -> TextTable:
         "gain\nkept": lambda run: mean(findings.gain_kept(run), ".0%"),
         "calib-\nration": lambda run: mean(run.utility("calibration"), ".2f"),
     }
-    return _by_guard("", findings, columns, "A leak of AUC 0.5 is chance, and 1 is every label.")
+    note = "A leak of AUC 0.5 is chance, and 1 is every label."
+    if any(run.spec.text == "frozen" for run in findings.runs):
+        note += " frozen sends no gradient, so it shows the floor of each figure."
+    return _by_guard("", findings, columns, note)
 
 
 def quality(findings: Findings) -> TextTable:

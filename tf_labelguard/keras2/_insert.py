@@ -10,7 +10,9 @@ from tf_labelguard import _checks, _compat
 from tf_labelguard.keras2._layers import GuardLayer
 
 
-def insert_guard(model: tf_keras.Model, guard: GuardLayer, *, cut: str | Sequence[str]) -> tf_keras.Model:
+def insert_guard(
+    model: tf_keras.Model, guard: GuardLayer, *, cut: str | Sequence[str], partner_inputs: Sequence[str] = ()
+) -> tf_keras.Model:
     """Returns an uncompiled model on the same layers, with one guard on all the tensors of the cut.
 
     All that the cut depends on is the partner's. If any of it also reaches an output around the cut, the
@@ -20,6 +22,8 @@ def insert_guard(model: tf_keras.Model, guard: GuardLayer, *, cut: str | Sequenc
         model: A Functional model, or a Sequential one that starts with its input.
         guard: `SumKLNoise`, `MaxNormAlignment` or `LeakageTap`, from `lg.keras2`.
         cut: The names of the layers whose outputs cross.
+        partner_inputs: The names of all the inputs that the partner holds. One that misses the cut is then
+            refused, where it would otherwise pass for one of yours.
 
     Example:
         import tf_keras
@@ -37,6 +41,12 @@ def insert_guard(model: tf_keras.Model, guard: GuardLayer, *, cut: str | Sequenc
     partner = _nodes_behind(crossing, nodes)
     head = [node for node in nodes if node not in partner]
     _refuse_routes(model, partner, head, crossing)
+    behind_cut = [node.layer.name for node in partner if node.is_input]
+    if missing := [name for name in partner_inputs if name not in behind_cut]:
+        raise ValueError(
+            f"The cut does not read {_listed(missing)} of partner_inputs, only {_listed(behind_cut)}. "
+            "Name the partner's last layer on each of its inputs in cut=."
+        )
 
     floats = [x for x in crossing if x.dtype.is_floating]
     if not floats:

@@ -1,5 +1,6 @@
 """The losses, as Keras 2 weights, reduces and saves them."""
 
+import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -8,7 +9,7 @@ import tf_keras
 from tf_labelguard import _checks, _compat, privacy
 from tf_labelguard._saving import read_format, with_format
 from tf_labelguard.keras2._layers import register
-from tf_labelguard.layers.internal import LossWrapper
+from tf_labelguard.layers.internal import LossWrapper, guard_has_run
 
 
 def _refuse_keras_3_caller(name: str) -> None:
@@ -23,9 +24,22 @@ class WithLabels(LossWrapper, tf_keras.losses.Loss):
     def __init__(self, loss: Any) -> None:
         _checks.not_keras_3(loss=loss)
         super().__init__(loss)
+        if isinstance(self.loss, DebiasedCrossentropy):
+            warnings.warn(
+                "A monitor behind this loss scores the randomised labels, which the gradients show in full. "
+                "Its figures say nothing of the true labels. Leave out with_labels and the monitor.",
+                stacklevel=3,
+            )
 
     def _check_caller(self) -> None:
         _refuse_keras_3_caller("with_labels")
+        if _compat.tape_is_recording() and not guard_has_run():
+            warnings.warn(
+                "No guard is at work before this wrapped loss, so the gradients give the labels away. If you "
+                "called insert_guard, train the model that it returned.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def value(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
         if isinstance(self.loss, tf_keras.losses.Loss):

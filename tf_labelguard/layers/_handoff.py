@@ -106,6 +106,11 @@ class _Desk(threading.local):
 _desk = _Desk()
 
 
+def guard_has_run() -> bool:
+    """Whether a guard or a tap is waiting for its backward pass."""
+    return bool(_desk.open_tickets())
+
+
 def offer(loss: LossInputs, value: tf.Tensor) -> tf.Tensor:
     """Fills the waiting tickets, and returns the loss to differentiate."""
     for ticket in _desk.open_tickets():

@@ -18,7 +18,7 @@ from tf_labelguard.ops.internal import Cell, as_rows, distance_correlation_penal
 from tf_labelguard.privacy.internal import LabelTask, PrivacyStatement
 
 _ASSUMPTIONS = (
-    "The features do not depend on the label. What they predict anyway is not hidden.",
+    "No feature was computed from the label. What the features predict anyway is not hidden.",
     "Which examples exist, and their order and batches, do not depend on any label.",
     "The partner's half and the shadow began from weights that these labels did not enter, and true "
     "labels chose no setting and no stopping point.",

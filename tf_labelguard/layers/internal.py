@@ -1,6 +1,7 @@
 """What other packages of the library use of this one. These names are not public, and may change."""
 
 from tf_labelguard.layers._guard import PRIVATE_FIGURES, FitWatch, Guard, refuse_keras_2_call
+from tf_labelguard.layers._handoff import guard_has_run
 from tf_labelguard.layers._label_dp import LabelDP
 from tf_labelguard.layers._loss import LossWrapper, WithLabels
 from tf_labelguard.layers._max_norm import MaxNormAlignment
@@ -38,6 +39,7 @@ __all__ = [
     "dense",
     "detached",
     "fresh_copy",
+    "guard_has_run",
     "is_float",
     "is_gate",
     "joined",

@@ -19,6 +19,7 @@ from tf_labelguard.ops.internal import (
 )
 from tf_labelguard.privacy._accountant import Accountant
 from tf_labelguard.privacy._keyring import Keyring
+from tf_labelguard.privacy._plausibility import warn_unless_randomised
 from tf_labelguard.privacy._randomized_response import RandomizedResponse
 from tf_labelguard.privacy._randomizer import Mechanism
 from tf_labelguard.privacy._tasks import LabelTask
@@ -157,6 +158,7 @@ class DebiasedCrossentropy(keras.losses.Loss):
         task = LabelTask.of(y_pred.shape, multi_label=False)
         probabilities = task.probabilities(y_pred, self.from_logits)
         y, valid = task.class_numbers(y_true, y_pred)
+        warn_unless_randomised(y, task.classes, self.epsilon)
         each = response_loss(
             probabilities, task.one_hot(y, probabilities.dtype), self.epsilon, self.negative_rate
         )
