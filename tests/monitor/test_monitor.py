@@ -255,7 +255,9 @@ def test_the_residual_attack_is_read_in_full_while_the_noise_changes_class(data_
     x = lg.tabular.Encoder.fit(table, features, rows).transform(table).numeric[rows]
     keras.utils.set_random_seed(5)
     dense = [keras.layers.Dense(width, "relu") for width in (64, 32, 48)]
-    model = keras.Sequential([*dense[:2], lg.SumKLNoise(noise_floor=0), dense[2], keras.layers.Dense(1)])
+    model = keras.Sequential(
+        [*dense[:2], lg.SumKLNoise(noise_floor=0, seed=2), dense[2], keras.layers.Dense(1)]
+    )
     model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
     y = lg.tabular.binary_labels(table, "Revenue").values[rows]
     logs = fit(model, x, y, batch_size=512, epochs=10, callbacks=[lg.LeakageMonitor()]).history

@@ -28,6 +28,7 @@ class Monitor:
     """All that `LeakageMonitor` does in either Keras. A subclass also derives from its `Callback`."""
 
     model: Any
+    params: Any
 
     def __init__(
         self,
@@ -144,6 +145,8 @@ class Monitor:
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if report := self._advance(self._steps_before_epoch + batch + 1):
             self._after_report(report, logs)
+        elif batch + 2 == (self.params or {}).get("steps"):
+            self._sample()  # The epoch's last batch, which its report attacks, may hold only a few rows.
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         stopped = self.breach and self._on_breach == "stop"
