@@ -75,6 +75,13 @@ def test_parts_may_differ_in_width_or_have_no_values(log):
     assert table.lists["tags"].to_pylist() == [["a"], [], []]
 
 
+def test_parts_come_in_one_order_at_every_reading(log):
+    parts = {"a": {"x": pa.array([1], pa.int32()), "y": [1]}, "b": {"x": [2.0, 3.0], "y": [2, 3]}}
+    path = log({**parts, "c": {"x": [], "y": []}})
+    for _ in range(40):
+        assert contents(read_table(path)) == {"x": [1, 2, 3], "y": [1, 2, 3]}
+
+
 DISAGREE = {
     "a new column": ({"a": {"x": [1]}, "b": {"x": [1], "z": [2]}}, "b adds 'z'"),
     "a renamed column": ({"a": "x,y\n1,0\n", "b": "X,y\n1,0\n"}, "b lacks 'x' and adds 'X'"),

@@ -162,6 +162,9 @@ def _load_parquet(database: Database, parts: list[Part], staged: list[Path]) -> 
     for name in names:
         if len({schema[name] for schema in schemas}) > 1:
             _check_types(database, name, [schema[name] for schema in schemas], parts, paths)
+    if len(parts) > 1:
+        # On several threads, DuckDB 1.5 can return parts in another order for each column that is read.
+        database.execute("SET threads = 1")
     keys = _partition_keys(parts, names)
     part_number = f"parse_filename(parse_dirpath({_PART}))::INTEGER + 1"
     cells = [
