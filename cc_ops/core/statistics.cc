@@ -99,6 +99,8 @@ std::vector<double> SumByClass(const Matrix& gradients, const float* labels, Exe
 
 // Taking most of a longer row out of a sum would leave its rounding behind.
 constexpr double kLeastFactorToTakeOut = 1.0 / 64;
+// A spread below this share of the squared mean is the rounding of equal rows.
+constexpr double kRounding = 2e-6;
 
 }  // namespace
 
@@ -212,7 +214,8 @@ Moments RowSums::Shortened(const std::vector<double>& factors) const {
     m.mean.assign(width, 0);
     if (m.count == 0) continue;
     AddScaled(&sums[k * width], 1 / m.count, width, m.mean.data());
-    m.variance = std::max(squares[k] / m.count - m.Energy(), 0.0) / width;
+    const double spread = squares[k] / m.count - m.Energy();
+    m.variance = spread < kRounding * m.Energy() ? 0 : spread / width;
   }
   return moments;
 }
