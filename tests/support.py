@@ -4,6 +4,7 @@ import csv
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 TESTS = Path(__file__).parent
+KERAS = tuple(map(int, version("keras").split(".")[:2]))
 
 
 def long(*values):

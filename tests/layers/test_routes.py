@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from split import Wire, bce, click_data, fit, head, received, split_model
+from support import KERAS
 
 import tf_labelguard as lg
 
@@ -74,6 +75,7 @@ def test_max_norm_finds_a_skip_connection_without_any_labels():
         fit(split_model(lg.MaxNormAlignment(), loss="mse"), X, Y)
 
 
+@pytest.mark.skipif(KERAS < (3, 13), reason="this Keras cannot fit a model that has no metrics")
 def test_a_model_that_hides_its_metrics_cannot_stop_on_true_labels_even_in_a_later_fit():
     class Model(keras.Model):
         metrics = ()

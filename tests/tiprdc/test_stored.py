@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import TESTS
+from support import KERAS, TESTS
 
 from tf_labelguard import serving, tiprdc
 
@@ -24,6 +24,8 @@ def dense(*widths, units):
 
 def opened(name, folder=STORED):
     if name.endswith(".keras"):
+        if folder == STORED and KERAS < (3, 13):
+            pytest.skip("a newer Keras wrote this file, with settings of Dense that this one lacks")
         return keras.saving.load_model(folder / name)
     model = tiprdc.TIPRDC(dense(4, units=3), dense(3, units=2), dense(3, 2, units=4))
     model.compile()

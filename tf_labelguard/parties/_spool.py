@@ -173,7 +173,7 @@ def _without_repeats(page: pa.RecordBatch, merge: bool) -> pa.RecordBatch:
         return page
     if not merge:
         raise InputError("`ids`: the column has repeated values. Give each row its own.")
-    return page.filter(is_first)
+    return page.filter(pa.array(is_first))
 
 
 def _hash_column(digest: Any, column: pa.Array) -> None:

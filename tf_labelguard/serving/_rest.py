@@ -96,6 +96,8 @@ def _array(name: str, values: Any, dtype: tf.DType) -> np.ndarray:
             return as_array(cells, dtype)
         with np.errstate(over="ignore"):
             array = np.array(values, dtype.as_numpy_dtype)
+        if dtype.is_integer and (array.astype(object) != cells).any():  # NumPy 1 wraps around.
+            raise OverflowError
         if dtype.is_floating and not all(type(cell) is _Constant for cell in cells[np.isinf(array)]):
             raise OverflowError
         return array

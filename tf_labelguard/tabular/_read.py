@@ -218,7 +218,7 @@ class TableSource:
             return lambda batch: np.zeros(batch.num_rows, np.float32)
         values = distinct[0].sort()
         chosen = positive_values(label, column_of(values), positive, "--positive", one_class=one_class).values
-        positives = values.filter(chosen == 1)
+        positives = values.filter(pa.array(chosen == 1))
         return lambda batch: np.asarray(pc.is_in(batch.column(label), positives), np.float32)
 
 
