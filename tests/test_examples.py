@@ -18,7 +18,9 @@ def run(capsys, monkeypatch, tmp_path):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         keras.utils.set_random_seed(0)
         runpy.run_path(str(TESTS.parent / "examples" / name))
-        return [float(figure) for figure in re.findall(r"[\d.]+$", capsys.readouterr().out, re.MULTILINE)]
+        return [
+            float(figure) for figure in re.findall(r"\d+(?:\.\d+)?$", capsys.readouterr().out, re.MULTILINE)
+        ]
 
     return run
 
