@@ -150,6 +150,7 @@ def test_bad_columns_get_one_message(staff, capsys, private, message):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(2400)
 def test_on_adult_the_export_hides_sex_and_keeps_income(data_dir, tmp_path):
     columns = "age,workclass,fnlwgt,education,education-num,marital-status,occupation,relationship,race,sex,"
     columns += "capital-gain,capital-loss,hours-per-week,native-country,income"
