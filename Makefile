@@ -38,5 +38,5 @@ install: .venv/installed
 
 .venv/installed: $(BUILD_INPUTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[test,dev]"
 	touch $@
