@@ -26,6 +26,7 @@ def highest_bound(*, fresh_ids=False, unguarded_share=0.0):
     return max(leak.epsilon_lower for leak in suite.results().values())
 
 
+@pytest.mark.long
 def test_it_stays_under_the_stated_epsilon():
     bound = highest_bound()
     assert 0.6 < bound < EPSILON

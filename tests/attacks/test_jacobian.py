@@ -20,6 +20,7 @@ def over_epochs(guard, epochs, rows=24_576, *, redraw=True, shuffle_embeddings=F
     return suite.results(canaries=True)
 
 
+@pytest.mark.long
 def test_each_attacker_gains_by_what_it_knows_and_by_epochs():
     auc = {name: leak.auc for name, leak in over_epochs(sum_kl(16), 3).items()}
     assert auc["spectral"] + 0.04 < auc["jacobian"] < auc["informed"]

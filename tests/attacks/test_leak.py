@@ -23,6 +23,7 @@ def test_constant_scores_read_as_chance():
     assert (leak.auc, leak.tpr_at_1pct_fpr) == (0.5, pytest.approx(0.01))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("positives", [1, 5, 100])
 def test_random_scores_stay_in_the_band(positives):
     rng, labels = np.random.default_rng(0), np.arange(300) < positives

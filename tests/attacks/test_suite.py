@@ -126,6 +126,7 @@ def test_memory_is_flat_with_a_window(rate, monkeypatch):
     assert late < 1.1 * early
 
 
+@pytest.mark.long
 def test_the_probe_forgets():
     def size(batches):
         return len(

@@ -33,6 +33,7 @@ def test_intervals_cover_the_true_auc():
     assert np.mean([each.advantage for each in found]) == pytest.approx(0.383, abs=0.02)
 
 
+@pytest.mark.long
 def test_property_inference():
     planted = audits.audit_property(
         lambda rows: {"<b>": X[rows], "blind": X[rows, 1:]}, X[:, 0] > 0, batch_size=8
@@ -92,6 +93,7 @@ def test_sets_that_cannot_be_compared_are_refused_before_any_query(others, messa
         audits.audit_membership(pytest.fail, MEMBERS, others)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["model", "server"])
 def test_the_command_audits_an_export_or_a_server(tmp_path, monkeypatch, way):
     monkeypatch.setattr("tf_labelguard.audits._socinf._STEPS", 1)

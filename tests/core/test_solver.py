@@ -32,6 +32,7 @@ def test_the_least_power_buys_back_the_target():
 sizes = st.just(0.0) | st.floats(-12, 12).map(lambda exponent: 10**exponent)
 
 
+@pytest.mark.long
 @settings(derandomize=True, max_examples=500, deadline=None)
 @given(sizes, sizes, sizes, st.integers(1, 10_000), st.floats(1e-6, 1 - 1e-6), st.floats(1e-4, 50))
 def test_any_problem_gets_valid_noise(u, v, c, dim, rate, target):

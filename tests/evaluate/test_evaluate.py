@@ -38,6 +38,7 @@ def log(tmp_path):
     return tmp_path / "log.csv"
 
 
+@pytest.mark.long
 def test_with_no_file_it_says_that_the_data_is_synthetic(tmp_path, capsys):
     document, runs = evaluate(tmp_path, "--epochs", 1, guards=["none"])
     assert (document["format"], document["synthetic"]) == (1, True)

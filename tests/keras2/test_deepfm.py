@@ -24,6 +24,7 @@ def is_useful(run):
     return run["auc"] > 0.71
 
 
+@pytest.mark.long
 def test_sum_kl_passes_both_checks_and_each_sabotage_fails_one():
     guarded, broken, zeros = runs("sum-kl", "broken", "zeros")
     assert is_private(guarded) and is_useful(guarded) and not guarded["warnings"]

@@ -40,6 +40,7 @@ def relu_head(guard):
     return send
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("attack", CRAFTED_ATTACKS)
 def test_crafted_embeddings_beat_a_given_floor_and_not_the_default(path, attack):
     rng = np.random.default_rng(0)
@@ -97,6 +98,7 @@ def test_a_given_floor_clips_nothing(path):
     np.testing.assert_allclose(sent, g, atol=1e-2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("jit", [False, True])
 def test_both_paths_clip_alike(jit):
     key, settings = tf.constant(range(10), tf.uint32), _sum_kl.SumKLSettings.checked(None, None, None, None)

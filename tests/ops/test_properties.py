@@ -26,6 +26,7 @@ def batches(draw, least=0):
     return leaky_batch(rows, draw(st.integers(1, 40)), seed=draw(st.integers(0, 99)), positives=positives)
 
 
+@pytest.mark.long
 @settings(quick, max_examples=500)
 @given(magnitudes, magnitudes, magnitudes, st.integers(1, 4096), st.floats(1e-4, 0.9999), st.floats(1e-3, 10))
 def test_the_target_is_met_and_no_power_is_wasted(u, v, gap_sq, dim, rate, target):
@@ -79,6 +80,7 @@ def odd(dtype, *sizes):
     return flat.map(lambda x: tf.constant(x, dtype))
 
 
+@pytest.mark.long
 @settings(quick, max_examples=400)
 @given(st.data())
 def test_kernels_answer_or_refuse_whatever_they_are_given(data):

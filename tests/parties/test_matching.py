@@ -57,6 +57,7 @@ def forms_on_the_wire(ids, heard):
     return [form for form in forms if any(form in direction for direction in heard)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("counts", [(700, 300), (300, 700)])
 def test_an_intersection_trains_on_the_common_rows_and_shows_no_other(tmp_path, counts):
     ours, theirs = named(rows(counts[0])), named(rows(counts[1], first=counts[0] - 250))
@@ -107,6 +108,7 @@ def test_a_row_that_the_log_lacks_is_a_negative(tmp_path):
     assert (result["rows_matched"], result["positives"]) == (640, 201)
 
 
+@pytest.mark.long
 def test_nothing_but_the_guards_output_depends_on_the_log(tmp_path):
     def transcript(name, log):
         with Active(tmp_path / name, log, match="partner", guard="frozen", seed=0) as active:

@@ -35,6 +35,7 @@ def sequence_model():
     return keras.Model({"items": items, "word": word, "price": price}, logit)
 
 
+@pytest.mark.long
 def test_an_unguarded_split_is_the_users_own_model_and_is_served_as_it(tmp_path):
     data, rng = rows(), np.random.default_rng(0)
     items = rng.integers(1, 9, (640, 4)) * (np.arange(4) < rng.integers(1, 5, (640, 1)))
@@ -86,6 +87,7 @@ def test_an_unguarded_split_is_the_users_own_model_and_is_served_as_it(tmp_path)
     assert np.abs(expected - keras.ops.sigmoid(sequence_model().predict_on_batch(request))[:, 0]).min() > 0.01
 
 
+@pytest.mark.long
 def test_a_split_models_guard_gets_the_key_of_out_and_looks_are_charged(tmp_path, no_exports):
     class Head(keras.Model):
         def __init__(self, **options):

@@ -23,6 +23,7 @@ def test_sending_unguarded_gradients_takes_an_explicit_setting():
     assert norm_leak(lg.ActiveParty(built_head(), unguarded=True).train_step(X, Y), Y) > 0.95
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["max-norm", "sum-kl", "label-dp"])
 def test_each_guard_protects_and_resumes_from_its_state(kind):
     def party():

@@ -53,6 +53,7 @@ def damaged_copies(out, copy):
             yield path
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("guard", "match"), [("sum-kl", "partner"), ("label-dp:1", "exact")])
 def test_no_damage_to_one_file_gets_a_step_answered_twice(tmp_path, guard, match):
     options, head = {"guard": guard, "match": match, "checkpoint_every": 2, "epochs": 2}, small_head()

@@ -201,6 +201,7 @@ def test_plaintext_needs_its_flag(capsys):
         lg.parties.serve(small_head(), rows(), ids="id", address="127.0.0.1:0")
 
 
+@pytest.mark.long
 def test_mangled_requests_are_refused_or_are_one_recorded_step(tmp_path):
     rng, refusals, replies = np.random.default_rng(0), set(), {}
     with Active(tmp_path, epochs=100) as active:

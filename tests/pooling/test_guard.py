@@ -27,6 +27,7 @@ def received(model, features, labels, **options):
     return np.concatenate(list(tap.rows().values()), axis=1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_the_partner_learns_and_the_statement_has_the_bounds(jit_compile):
     (features, labels, _), (unseen, truth, _) = click_log(6000), click_log(3000, seed=1)

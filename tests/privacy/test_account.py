@@ -71,6 +71,7 @@ def test_older_weights_and_an_interrupted_fit_refund_nothing(bare, tmp_path):
         assert guard.spent_epsilon == spent
 
 
+@pytest.mark.long
 def test_an_older_file_refunds_nothing_in_this_process_and_warns_in_another(tmp_path, monkeypatch):
     model, _ = without_ids(False)
     model.train_on_batch(X, Y)

@@ -156,6 +156,7 @@ def test_warm_up_is_small_and_blocks_no_model(tmp_path):
     assert request.ByteSize() < 100
 
 
+@pytest.mark.long
 def test_recurrent_layers_are_exported_without_cudnn(tmp_path, monkeypatch):
     model = keras.Sequential([keras.Input([None, 2]), layers.Bidirectional(layers.GRU(2))])
     x = np.ones((2, 3, 2), "f")

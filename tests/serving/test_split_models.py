@@ -49,6 +49,7 @@ def test_the_whole_model_takes_no_ids_and_states_its_privacy(model, tmp_path):
     assert list(card(serving.export(model, tmp_path, [*READ.values()]))["inputs"]) == list(READ)
 
 
+@pytest.mark.long
 def test_the_halves_together_give_the_models_scores(model, tmp_path):
     serving.export(model.partner, tmp_path / "partner", READ, run="a")
     cut = model.partner.predict_on_batch({name: READ[name] for name in model.partner_inputs})

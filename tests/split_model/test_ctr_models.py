@@ -49,6 +49,7 @@ def train(name, guard, epochs):
     return leaks.values(), learnt
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
     ("guard", "epochs", "limit"), [("label-dp:1", 2, 0.731 + SAMPLING_ERROR), ("sum-kl:0.16", 1, 0.68)]
@@ -59,10 +60,12 @@ def test_every_tap_is_within_the_limit_and_the_model_learns(name, guard, epochs,
     assert learnt > 0.65
 
 
+@pytest.mark.long
 def test_the_leak_check_fails_with_no_guard():
     assert min(train("deepfm", "none", 1)[0]) > 0.9
 
 
+@pytest.mark.long
 def test_the_utility_check_fails_on_a_guard_that_sends_zeros():
     with np.errstate(all="ignore"), pytest.MonkeyPatch.context() as patch:
         patch.setitem(globals(), "worst_leak", lambda rows: 0.5)

@@ -167,6 +167,7 @@ def test_text_ids_under_xla_with_the_monitor_and_a_data_set():
     np.testing.assert_allclose(model.predict(rows, verbose=0), model(FEATURES), atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("guard", ["label-dp:1", "sum-kl"])
 @pytest.mark.parametrize("jit", [False, True])
 def test_bad_labels_raise_before_anything_learns(guard, jit):
@@ -272,6 +273,7 @@ def test_two_subclassed_halves(tmp_path):
     assert model.shareable()({"item": features["item"]}).shape == (2 * BATCH, 1)
 
 
+@pytest.mark.long
 def test_eager_steps_on_arrays_with_numpy_text_as_ids():
     model = protected(din)
     model.compile("adam", LOSS, run_eagerly=True)
@@ -284,6 +286,7 @@ def test_eager_steps_on_arrays_with_numpy_text_as_ids():
     assert model.privacy_statement().examples_by_look == (len(BOUGHT),)
 
 
+@pytest.mark.long
 def test_a_sequential_model_on_a_plain_array():
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input([1]), keras.layers.Dense(4, name="cut"), keras.layers.Dense(1)])

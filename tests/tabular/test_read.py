@@ -155,6 +155,7 @@ def test_the_last_row_counts_for_the_kind(read):
     assert (cells(table.columns["x"])[-1], cells(table.columns["z"])[-1]) == (1.5, "many")
 
 
+@pytest.mark.long
 def test_categories_keep_their_rows_across_threads(read):
     users = [str(index * 7919 % 1000) for index in range(300_000)]
     table = read("user_id,n\n" + "".join(f"{user},{index}\n" for index, user in enumerate(users)))
