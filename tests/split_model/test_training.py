@@ -135,6 +135,50 @@ def test_a_callback_of_the_users_may_read_true_figures_or_steer_but_not_both():
     assert model.optimizer.partner.learning_rate == model.optimizer.shadow.learning_rate == 0.5
 
 
+def test_a_rate_cannot_follow_a_true_figure_that_was_read_beside_the_logs(tmp_path):
+    model, history = protected(), keras.callbacks.History()
+    model.compile(keras.optimizers.SGD(0.25), LOSS)
+
+    def rate_after(read):
+        def schedule(epoch, rate):
+            if epoch:
+                read()
+            return 0.125 if epoch else rate
+
+        callbacks = [history, keras.callbacks.LearningRateScheduler(schedule)]
+        fit(model, FEATURES, BOUGHT, epochs=2, callbacks=callbacks)
+        return model.optimizer.partner.learning_rate
+
+    for read in (
+        lambda: history.history["loss"],
+        lambda: model.history.history["loss"],
+        model.get_metrics_result,
+        lambda: model.test_on_batch(FEATURES, BOUGHT),
+        lambda: model.predict(FEATURES, verbose=0),
+    ):
+        with pytest.warns(RuntimeWarning, match="undone"):
+            assert rate_after(read) == 0.25
+    assert rate_after(lambda: (history.history["private_loss"], model.save(tmp_path / "m.keras"))) == 0.125
+    assert type(history.history) is dict
+
+
+@pytest.mark.parametrize("figure", ["loss", "private_loss"])
+def test_only_a_private_figure_can_put_weights_back(figure):
+    model = protected()
+    model.compile(keras.optimizers.SGD(0.25), LOSS)
+    fit(model, FEATURES, BOUGHT)
+    kept, before = model.get_weights(), model.partner.get_weights()
+    roll_back = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda _, logs: logs[figure] and model.set_weights(kept)
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(model, FEATURES, BOUGHT, callbacks=[roll_back])
+    is_back = all(map(np.array_equal, before, model.partner.get_weights()))
+    was_warned = any("undone" in str(each.message) for each in caught)
+    assert (is_back, was_warned) == (figure == "private_loss", figure == "loss")
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -1,6 +1,7 @@
 """Under a guard with a proof, keeps true labels from steering `fit` through its callbacks."""
 
 import contextlib
+import contextvars
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,23 @@ _HARMLESS_KEYS = (*PRIVATE_FIGURES, "learning_rate")
 _HOOKS = [
     name for name in dir(keras.callbacks.Callback) if name.startswith(("on_train", "on_test", "on_epoch"))
 ]
+_RUN_USERS_CODE = (keras.callbacks.LambdaCallback, keras.callbacks.LearningRateScheduler)
+_running: "contextvars.ContextVar[_Fenced | None]" = contextvars.ContextVar("callback", default=None)
+
+
+def note_true_figures() -> None:
+    """The running callback, if any, is reading something that true labels enter."""
+    if (callback := _running.get()) is not None:
+        callback.saw_labels = True
+
+
+def may_replace_weights() -> bool:
+    """Warns and says no inside a callback that has read true figures."""
+    callback = _running.get()
+    if callback is None or not callback.saw_labels:
+        return True
+    callback.warn_once()
+    return False
 
 
 def _steers(callback: keras.callbacks.Callback) -> bool:
@@ -39,12 +57,12 @@ def private_callbacks(guard: Guard, callbacks: Sequence[Any]) -> Iterator[list[A
                         'labels enter, and that breaks the guarantee. Use monitor="val_private_loss".'
                     )
             guard.check_callback(callback)
-        yield [each if _is_keras_own(each) else _Fenced(each) for each in callbacks]
+        histories = [each for each in callbacks if isinstance(each, keras.callbacks.History)]
+        yield [each if _is_keras_own(each) else _Fenced(each, histories) for each in callbacks]
 
 
 def _is_keras_own(callback: Any) -> bool:
-    is_lambda = isinstance(callback, keras.callbacks.LambdaCallback)
-    return type(callback).__module__.startswith("keras.") and not is_lambda
+    return type(callback).__module__.startswith("keras.") and not isinstance(callback, _RUN_USERS_CODE)
 
 
 def wants_private_validation(callbacks: Sequence[Any]) -> bool:
@@ -54,10 +72,9 @@ def wants_private_validation(callbacks: Sequence[Any]) -> bool:
 class _WatchedLogs(dict[str, Any]):
     """Notes whether a figure that true labels enter was read."""
 
-    saw_labels = False
-
     def __getitem__(self, key: str) -> Any:
-        self.saw_labels |= key not in _HARMLESS_KEYS
+        if key not in _HARMLESS_KEYS:
+            note_true_figures()
         return super().__getitem__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -76,16 +93,27 @@ class _WatchedLogs(dict[str, Any]):
         return dict(self.items())
 
 
+@contextlib.contextmanager
+def _watching(history: keras.callbacks.History) -> Iterator[None]:
+    plain = history.history
+    history.history = _WatchedLogs(dict.items(plain))
+    try:
+        yield
+    finally:
+        plain.update(dict.items(history.history))
+        history.history = plain
+
+
 class _Fenced(keras.callbacks.Callback):
     """Runs a user's callback, which may read true figures or steer training, but not both.
 
     An error would itself end training at a step that true labels chose, so the steering is undone instead.
     """
 
-    def __init__(self, callback: keras.callbacks.Callback) -> None:
+    def __init__(self, callback: keras.callbacks.Callback, histories: list[keras.callbacks.History]) -> None:
         super().__init__()
-        self._callback, self._warned = callback, False
-        self._saw_labels = hasattr(callback, "steered_by_labels")  # The monitor sees them without the logs.
+        self._callback, self._histories, self._warned = callback, histories, False
+        self.saw_labels = hasattr(callback, "steered_by_labels")  # The monitor sees them without the logs.
         for hook in _HOOKS:
             if _overrides(callback, hook) or _overrides(callback, hook.replace("train_batch", "batch")):
                 setattr(self, hook, self._fenced(getattr(callback, hook)))
@@ -102,11 +130,14 @@ class _Fenced(keras.callbacks.Callback):
             numbers = [each for each in arguments if each is not None and not isinstance(each, dict)]
             logs = next((each for each in arguments if isinstance(each, dict)), logs)
             watched, before = _WatchedLogs(logs or {}), self._steering()
-            hook(*numbers, watched)
-            self._saw_labels |= watched.saw_labels
+            with contextlib.ExitStack() as stack:
+                for history in filter(None, {*self._histories, getattr(self.model, "history", None)}):
+                    stack.enter_context(_watching(history))
+                stack.callback(_running.reset, _running.set(self))
+                hook(*numbers, watched)
             if logs is not None:
                 logs.update({key: value for key, value in dict.items(watched) if key not in PRIVATE_FIGURES})
-            if self._saw_labels and self._steering() != before:
+            if self.saw_labels and self._steering() != before:
                 self._undo(*before)
 
         return run
@@ -122,12 +153,15 @@ class _Fenced(keras.callbacks.Callback):
         self.model.stop_training = stop_training
         for variable, rate in zip(self._rates(), rates, strict=True):
             variable.assign(rate)
+        self.warn_once()
+
+    def warn_once(self) -> None:
         if not self._warned:
             self._warned = True
             warnings.warn(
                 f"{type(self._callback).__name__} read figures that true labels enter, and then stopped "
-                "training or set a rate. That would break the guarantee, so it was undone. Give it "
-                'monitor="val_private_loss", and read only that.',
+                "training, set a rate or put back weights. That would break the guarantee, so it was undone. "
+                'Give it monitor="val_private_loss", and read only that.',
                 RuntimeWarning,
                 stacklevel=2,
             )

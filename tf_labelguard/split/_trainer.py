@@ -11,7 +11,12 @@ import tensorflow as tf
 
 from tf_labelguard import _checks, _compat
 from tf_labelguard.layers.internal import Guard, Target, backup_dir_of, may_repeat
-from tf_labelguard.split._callbacks import private_callbacks, wants_private_validation
+from tf_labelguard.split._callbacks import (
+    may_replace_weights,
+    note_true_figures,
+    private_callbacks,
+    wants_private_validation,
+)
 from tf_labelguard.split._features import FeatureOwners, as_keras_takes
 from tf_labelguard.split._fitting import Fitting, PrivateLosses, one_pass
 from tf_labelguard.split._label_side import LabelSide
@@ -52,6 +57,18 @@ class SplitTrainer(keras.Model):
         """Those of the user's own model. The partner's reach it in its own step, and the shadow's in its."""
         halves = [self.head] if self._unsaved.in_head_pass else [self.partner, self.head]
         return [tf.cast(loss, tf.float32) for half in halves for loss in half.losses]
+
+    def get_metrics_result(self) -> Any:
+        note_true_figures()
+        return super().get_metrics_result()
+
+    def set_weights(self, weights: Any) -> None:
+        if may_replace_weights():
+            super().set_weights(weights)
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        if may_replace_weights():
+            super().load_weights(*args, **kwargs)
 
     def compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`. The losses need no wrapping."""
@@ -161,6 +178,7 @@ class SplitTrainer(keras.Model):
                 self.test_function = None
             self._unsaved.fitting = to
 
+        note_true_figures()  # Every call that comes here returns some.
         before = self._unsaved.fitting
         switch(fitting)
         try:
@@ -189,6 +207,7 @@ class SplitTrainer(keras.Model):
             self.predict_function: Any = functools.partial(self._predicting, self.predict_function)
 
     def _predicting(self, function: Callable[[Any], Any], data: Any) -> Any:
+        note_true_figures()  # The head has learnt true labels.
         self._unsaved.predicting = True
         try:
             return function(data)
