@@ -194,3 +194,22 @@ def test_bad_labels_under_xla_raise_in_fit_and_at_a_check():
     with pytest.raises(tf.errors.InvalidArgumentError, match="0 or 1"):
         guard.check()
     guard.check()
+
+
+@pytest.mark.parametrize("is_dropped", [True, False])
+@pytest.mark.parametrize("kind", [lg.SumKLNoise, lg.MaxNormAlignment])
+def test_a_guard_whose_result_is_dropped_gives_a_warning(kind, is_dropped, recwarn):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.partner, self.guard, self.head = keras.layers.Dense(8), kind(), keras.layers.Dense(1)
+
+        def call(self, x):
+            cut = self.partner(x)
+            guarded = self.guard(cut)
+            return self.head(cut if is_dropped else guarded)
+
+    model = Model()
+    model.compile("adam", bce())
+    fit(model, X, Y)
+    assert any("does not reach this wrapped loss" in str(each.message) for each in recwarn) == is_dropped

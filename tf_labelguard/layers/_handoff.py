@@ -57,6 +57,7 @@ class Ticket:
         self.losses: dict[int, LossInputs] = {}
         self.penalty: Callable[[Any], tf.Tensor] | None = None  # Of the labels; it joins their loss.
         self.drawn: tuple[tf.Tensor, tf.Tensor | None] | None = None  # A key and a memory, if drawn early.
+        self.gate: tf.Tensor | None = None  # The output of a noise guard at work, in a traced step.
         # Which call of the layer this is, within one step.
         self.use = sum(ticket.owner is owner for ticket in _desk.open_tickets())
         _desk.tickets.add(self)
@@ -109,6 +110,10 @@ _desk = _Desk()
 def guard_has_run() -> bool:
     """Whether a guard or a tap is waiting for its backward pass."""
     return bool(_desk.open_tickets())
+
+
+def waiting_tickets() -> list[Ticket]:
+    return [ticket for ticket in _desk.open_tickets() if ticket.loss is None]
 
 
 def offer(loss: LossInputs, value: tf.Tensor) -> tf.Tensor:

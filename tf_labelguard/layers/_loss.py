@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_labelguard import _checks, _compat
 from tf_labelguard._saving import read_format, register, require_tensorflow, with_format
-from tf_labelguard.layers import _handoff
+from tf_labelguard.layers import _handoff, _routes
 
 _BINARY = ("binary_crossentropy", "binary_focal_crossentropy")
 _ON_PROBABILITIES = ("binary_crossentropy", "categorical_crossentropy", "sparse_categorical_crossentropy")
@@ -38,6 +38,7 @@ class LossWrapper:
     @tf.autograph.experimental.do_not_convert
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
         self._check_caller()
+        _routes.warn_of_unused_guards(y_pred)
         value = self.value(y_true, y_pred, sample_weight)
         return _handoff.offer(self.inputs(y_true, y_pred, weighted=sample_weight is not None), value)
 

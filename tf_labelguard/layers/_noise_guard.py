@@ -176,6 +176,8 @@ class NoiseGuard(Guard):
 
         outputs = tf.custom_gradient(lambda cut: (tf.identity(cut), backward))(inputs)
         _routes.mark_as_gate(outputs)
+        if self.enabled and _routes.is_gate(outputs):
+            ticket.gate = outputs
         if self._penalised:  # On the outputs, so that its gradient passes through the guard.
             if labels is None:
                 ticket.penalty = functools.partial(self._penalty, outputs)

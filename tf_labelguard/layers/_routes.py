@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_labelguard import _compat
 from tf_labelguard._optimizers import inner_optimizers
-from tf_labelguard.layers._handoff import current_graph
+from tf_labelguard.layers._handoff import current_graph, waiting_tickets
 
 _PASS_NO_GRADIENT = ("StopGradient", "ZerosLike", "OnesLike")
 _NEXT_BATCH = "IteratorGetNext"  # Its input is a resource, like a weight's.
@@ -186,6 +186,22 @@ def warn_of_noise_routes(
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+
+def warn_of_unused_guards(predictions: Any) -> None:
+    """A guard whose result was dropped never runs backward, so the loss must look for it."""
+    tickets = [ticket for ticket in waiting_tickets() if ticket.gate is not None]
+    if not tickets:
+        return
+    upstream = {*map(id, _reach(_in_graph(tf.nest.flatten(predictions)), lambda x: x.op.inputs))}
+    used = {id(ticket.owner) for ticket in tickets if id(ticket.gate) in upstream}
+    if names := sorted({type(ticket.owner).__name__ for ticket in tickets if id(ticket.owner) not in used}):
+        warnings.warn(
+            f"The output of {', '.join(names)} does not reach this wrapped loss, so the gradient goes around "
+            "the guard and gives the labels away. Go on with what it returns: cut = guard(cut).",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def is_gate(tensor: tf.Tensor) -> bool:
