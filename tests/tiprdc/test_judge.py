@@ -62,6 +62,17 @@ def test_an_edit_is_sent_with_its_records_seed_so_noise_that_can_be_subtracted_s
     assert edited.best().auc > 0.97
 
 
+def test_every_edit_is_a_change_that_the_extractor_sees():
+    def release(records):
+        return {"features": np.stack([records["rare"] > 0, records["x"]], 1).astype(np.float32)}
+
+    rare = np.where(np.arange(len(U)) % 50 == 0, 7.0, 0.0)
+    inputs = {"constant": 0 * U, "unread": RNG.random(len(U)), "rare": rare, "x": U}
+    receiver = Receiver(release, inputs, takes_seeds=False, seed=0)
+    assert receiver.column_to_edit(list(inputs), TEST) == "rare"
+    assert receiver.edited(TEST, "rare", 2)[:, 2].all()
+
+
 def test_an_error_that_shows_only_on_new_rows_is_found():
     """As with laws that were fitted to the first half of the rows."""
     rng, (fitted, new) = np.random.default_rng(0), np.split(np.arange(len(U)), 2)

@@ -102,7 +102,8 @@ class Job:
                 raise LimitExceeded
             on_progress("Judging an edited record, a second version and several records")
             other_version = _traced(self._recipe.release(chosen["budget"], plan.seed + 1))
-            result["repeats"] = self._repeats(receiver, attacks, order[0], other_version)
+            column = receiver.column_to_edit(order, self._validation)
+            result["repeats"] = self._repeats(receiver, attacks, column, other_version)
             return result
 
         release = releases[chosen["budget"]]
