@@ -20,6 +20,10 @@ _Result = TypeVar("_Result")
 
 
 def _row_count(inputs: Mapping[str, Any]) -> int:
+    if nested := [name for name, values in inputs.items() if isinstance(values, Mapping)]:
+        raise invalid(
+            f"{nested} hold dicts. Give each array under its name in `inputs()`, such as 'user/age'."
+        )
     try:
         lengths = {0 if isinstance(values, str | bytes) else len(values) for values in inputs.values()}
     except TypeError:
@@ -140,7 +144,10 @@ class Client:
     ) -> dict[str, np.ndarray]:
         specs = input_specs(metadata.signature)
         if set(inputs) - metadata.unread != set(specs):
-            raise invalid(f"The model takes {sorted(specs)}, not {sorted(inputs)}.")
+            missing, unknown = set(specs) - set(inputs), set(inputs) - set(specs) - metadata.unread
+            raise invalid(
+                f"The model takes {sorted(specs)}. Missing: {sorted(missing)}. Unknown: {sorted(unknown)}."
+            )
         arrays = {name: _converted(name, inputs[name], spec) for name, spec in specs.items()}
         parts = []
         for start in range(0, _row_count(arrays), self._batch_size):

@@ -35,7 +35,8 @@ def derive_seeds(key: bytes | str, record_ids: Iterable[Any]) -> np.ndarray:
     secret = key.encode() if isinstance(key, str) else key
     if not isinstance(secret, bytes | bytearray) or len(secret) < _LEAST_KEY_BYTES or len(set(secret)) == 1:
         raise ValueError(
-            f"key must be a random secret of at least {_LEAST_KEY_BYTES} bytes. Use secrets.token_bytes(32)."
+            f"key must be a random secret of at least {_LEAST_KEY_BYTES} bytes, not one byte repeated. Use "
+            "secrets.token_bytes(32)."
         )
     if isinstance(record_ids, str | bytes) or not isinstance(record_ids, Iterable):
         raise ValueError("record_ids must hold one ID for each record. Put a single ID in a list.")
