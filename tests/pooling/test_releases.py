@@ -175,3 +175,11 @@ def test_a_stored_release_of_format_1_is_reused(holder):
 def test_pooling_needs_no_tensorflow():
     script = "import sys, tf_labelguard.pooling; assert not {'tensorflow', 'keras'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_rows_that_share_an_id_and_not_their_groups_are_warned_of(recwarn):
+    twice = np.tile(IDS, 2)
+    pool_labels({"ad": twice % 20}, LABELS[twice], ids=twice, sum_kl=1)
+    assert not recwarn.list
+    with pytest.warns(RuntimeWarning, match="570 of 600 rows have the ID of an earlier row"):
+        pool_labels({"ad": IDS % 20}, LABELS, ids=0 * IDS, sum_kl=1)

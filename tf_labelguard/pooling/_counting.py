@@ -5,6 +5,7 @@ column, each column is counted apart, and an ID is counted once.
 """
 
 import hashlib
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -65,7 +66,16 @@ class TokenSpool:
             part, start = examples[start : start + len(records)], start + len(records)
             part["id"], part["label"] = records["id"], records["label"]
             part["tokens"] = row_hashes(records["tokens"])
-        _, positions = np.unique(examples["id"], return_index=True)
+        ids, positions = np.unique(examples["id"], return_index=True)
+        if len(ids) < self.rows:
+            first_tokens = examples["tokens"][positions][np.searchsorted(ids, examples["id"])]
+            if others := np.count_nonzero(first_tokens != examples["tokens"]):
+                warnings.warn(
+                    f"{others:,} of {self.rows:,} rows have the ID of an earlier row with other groups, and "
+                    "only an ID's first row is counted. Give each example an ID of its own.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         return examples[positions], positions
 
     def vocabularies(self, chosen: np.ndarray | None) -> list[np.ndarray]:
