@@ -167,8 +167,8 @@ def _built_in(class_name: str, strength_keyword: str | None = None, **fixed: Any
 
 
 _SHARED = ("seed", "path", "distance_correlation")
-_KEYED = (*_SHARED, "key_file", "account_dir", "max_epsilon", "ledger_ids")
-_POOLED = (*_SHARED, "key_file", "account_dir", "max_epsilon", "first_label_stands")
+_KEYED = (*_SHARED, "key_file", "account_dir", "max_epsilon", "revision", "ledger_ids")
+_POOLED = (*_SHARED, "key_file", "account_dir", "max_epsilon", "revision", "first_label_stands")
 
 register("none", yardstick=True)(_built_in("LeakageTap"))
 register("frozen", yardstick=True)(_built_in("SendZeros"))

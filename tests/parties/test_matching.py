@@ -9,6 +9,8 @@ from unittest import mock
 
 import keras
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from party_support import WIDTH, Active, Partner, numbers_of, reports, rows
 
@@ -106,6 +108,53 @@ def test_a_row_that_the_log_lacks_is_a_negative(tmp_path):
         result = active.result()
     assert received == {each: each in converted for each in received}
     assert (result["rows_matched"], result["positives"]) == (640, 201)
+
+
+@pytest.mark.parametrize(
+    ("match", "data", "notice"),
+    [
+        ("partner", {"id": [f"c{each}" for each in range(50)], "y": np.ones(50)}, "Only 0 of the log's 50"),
+        ("partner", {"id": np.arange(640), "y": np.ones(640)}, "100% of the partner's rows"),
+        ("intersect", {"id": np.arange(400, 1400), "y": np.arange(1000) < 240}, "100% of the common rows"),
+        ("partner", {"id": np.arange(50), "y": np.ones(50)}, None),
+    ],
+)
+def test_the_label_holder_hears_of_a_match_that_looks_wrong_before_the_first_step(
+    tmp_path, match, data, notice
+):
+    with Active(tmp_path, data, match=match) as active:
+        Partner(active, match=match)
+    assert [notice in each for each in active.notices] == ([True] if notice else [])
+
+
+def test_a_log_whose_ids_were_rounded_is_refused(tmp_path):
+    (tmp_path / "log.csv").write_text("id\n17\n1.15292E+18\n")
+    pq.write_table(pa.table({"id": [17.0, 2.0**60]}), tmp_path / "log.parquet")
+    for log in tmp_path.glob("log.*"):
+        with pytest.raises(InputError, match="were rounded"):
+            Active(tmp_path / "out", log, label=None, match="partner").__enter__()
+
+
+@pytest.mark.long
+def test_a_revision_mends_a_run_on_the_wrong_log_and_is_charged(tmp_path):
+    def run(log, **options):
+        with Active(
+            tmp_path, {"id": log}, label=None, match="partner", guard="label-dp:9", **options
+        ) as active:
+            received = reports(Partner(active, match="partner", warm_start="warm_start" in options).finish())
+            found = np.mean([report for each, report in received.items() if each < 200])
+            return round(found), active.result()["privacy"]["epsilon"]
+
+    assert run([f"c{each}" for each in range(200)]) == (0, 9)
+    assert run(np.arange(200), run_name="mended") == (0, 9)
+    assert run(np.arange(200), revision=1, warm_start=True) == (1, 18)
+
+
+def test_missing_values_are_named_before_training(tmp_path):
+    cut, price = keras.Input([WIDTH]), keras.Input([1], name="price")
+    head = keras.Model([cut, price], keras.layers.Dense(1)(keras.layers.concatenate([cut, price])))
+    with Active(tmp_path, {**rows(), "price": np.r_[np.nan, np.ones(639)]}, head) as active:
+        assert any("missing in 'price'" in each for each in active.notices)
 
 
 @pytest.mark.long

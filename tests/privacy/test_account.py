@@ -237,3 +237,21 @@ def test_a_million_ids_cost_one_epsilon(tmp_path):
     assert (reports(party, labels | 1, start + np.arange(len(labels))) == last).all()
     assert party.privacy_statement().examples_by_look == (1_000_000,)
     assert party.guard.spent_epsilon == 1
+
+
+@pytest.mark.parametrize("guard", ["label-dp:1", "pooled:0.758"])
+def test_a_key_that_comes_without_its_account_says_so_from_then_on(guard, tmp_path):
+    def assumptions_after_a_run(key_file):
+        ad = keras.Input([], dtype="int64", name="ad")
+        model = keras.Model(ad, keras.layers.Dense(1)(keras.layers.Embedding(4, 2, name="cut")(ad)))
+        groups = {"groups": "ad"} if "pooled" in guard else {}
+        model = lg.protect(model, cut="cut", guard=guard, ids="id", key_file=key_file, **groups)
+        model.compile("sgd", keras.losses.BinaryCrossentropy(from_logits=True))
+        fit(model, {"ad": IDS % 4, "id": IDS}, Y)
+        return " ".join(model.privacy_statement().assumptions)
+
+    assert "begun after" not in assumptions_after_a_run(tmp_path / "labels.key")
+    copy = shutil.copy(tmp_path / "labels.key", tmp_path / "copy.key")
+    with pytest.warns(UserWarning, match="had no account"):
+        assert "begun after" in assumptions_after_a_run(copy)
+    assert "begun after" in assumptions_after_a_run(copy)

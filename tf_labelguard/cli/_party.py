@@ -95,6 +95,13 @@ def register(commands: Commands) -> None:
     add(
         "--looks", metavar="COL", help="how often each row's label was looked at before, for late conversions"
     )
+    add(
+        "--revision",
+        metavar="N",
+        type=within(int, 0, 2**31),
+        default=0,
+        help="another number draws all private labels anew, and spends the budget again",
+    )
     add("--run-name", metavar="NAME", default="", help="another name begins another run, with the same key")
     add("--epochs", metavar="N", type=COUNT, default=6, help="default: 6")
     add("--batch-size", metavar="N", type=within(int, 64, 2**19), default=1024, help="default: 1024")
@@ -181,7 +188,8 @@ def _print_result(result: dict[str, Any]) -> None:
         print(
             f"The head that the partner may keep has the AUC {auc}, and is in {result['shareable_export']}."
         )
-    print("Leak AUC:", ", ".join(f"{name} {auc:.2f}" for name, auc in run["leak_auc"].items()))
+    leaks = ", ".join(f"{name} {auc:.2f}" for name, auc in run["leak_auc"].items())
+    print(f"Leak AUC: {leaks}. That is on true labels, so it includes what the features predict.")
     fields = dataclasses.fields(PrivacyStatement)
     print(PrivacyStatement(**{field.name: result["privacy"][field.name] for field in fields}))
 
@@ -196,7 +204,17 @@ def _run_active(arguments: argparse.Namespace) -> None:
     def on_listen(port: int) -> None:
         print(f"Listening on {arguments.address.rpartition(':')[0]}:{port}", flush=True)
 
-    names = ("label", "positive", "looks", "run_name", "epochs", "batch_size", "checkpoint_every", "seed")
+    names = (
+        "label",
+        "positive",
+        "looks",
+        "revision",
+        "run_name",
+        "epochs",
+        "batch_size",
+        "checkpoint_every",
+        "seed",
+    )
     options |= {name: getattr(arguments, name) for name in names}
     with _errors_with_flags():
         options |= active_half(arguments)

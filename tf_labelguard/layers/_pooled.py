@@ -33,6 +33,7 @@ from tf_labelguard.privacy.internal import (
 _SETTINGS = ("sum_kl", "key_file", "account_dir", "max_epsilon", "revision", "first_label_stands")
 _NO_GROUPS = "Pooled labels need groups=, the partner's columns to count by, such as its user and its ad."
 _NO_KEY_FILE = "Without key_file, only this model's own releases are counted, and not those of other runs."
+_WITH_KEY_FILE = "Each example keeps any ID, and every run that uses the key also uses its account folder."
 _GROUPS_ARE_THEIRS = "The groups are the partner's own, and the gradient does not hide them."
 _SEVERAL_MACHINES = (tf.distribute.MultiWorkerMirroredStrategy, tf.distribute.ParameterServerStrategy)
 
@@ -232,7 +233,7 @@ class PooledLabels(ShadowGuard):
             return statement
         statement = statement.with_cost(self._settle())
         assumptions = [_GROUPS_ARE_THEIRS, *self._unsaved.account.notes()]
-        assumptions += [_NO_KEY_FILE] * (self.key_file is None)
+        assumptions.append(_NO_KEY_FILE if self.key_file is None else _WITH_KEY_FILE)
         return replace(statement, assumptions=(*statement.assumptions, *assumptions))
 
     def get_config(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from tf_labelguard.parties._exports import export_head
 from tf_labelguard.parties._groups import ReceivedTokens
 from tf_labelguard.parties._halves import Half, HalfBuilder
 from tf_labelguard.parties._ids import CHUNK_IDS, IdSet, is_test
+from tf_labelguard.parties._label_checks import positives_among, warn_of_matched_rows
 from tf_labelguard.parties._learner import HeldOutLogits, Learner, Terms
 from tf_labelguard.parties._matching import load_examples, save_examples
 from tf_labelguard.parties._record import Record, has_answers
@@ -28,7 +29,7 @@ from tf_labelguard.parties._runs import ENCODER, KEY, RESULT, RUN, Runs, sequenc
 from tf_labelguard.parties._schedule import BatchSchedule, BlockSchedule, TextOrder, TextOrderSchedule
 from tf_labelguard.parties._spool import Spool
 from tf_labelguard.parties._store import CHECKPOINT, Store
-from tf_labelguard.privacy.internal import Keyring, load_key
+from tf_labelguard.privacy.internal import Keyring
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class ActiveRuns:
     def begin(self, run_id: str, protocol: int, examples: IdSet, groups: Sequence[str]) -> "ActiveRun":
         terms, parent = self.terms, self._parent()
         if has_key := terms.has_proof and terms.seed is None:
-            load_key(str(self.key_file), may_create=True)
+            Keyring(self.key_file, terms.account_dir).secret()
         settings = RunSettings(
             run=run_id,
             protocol=protocol,
@@ -123,6 +124,7 @@ class ActiveRuns:
             raise _protocol.Disagreement("The examples' ID numbers are too uneven to be hashes of real IDs.")
         if warning := _history.repeats_warning(self.earlier(None), terms.has_proof):
             self.notify(warning)
+        warn_of_matched_rows(examples, self.spool, terms.match, self.notify)
         fitted = (
             parent.document(ENCODER)
             if parent
@@ -329,7 +331,7 @@ class ActiveRun:
 
     def _on_tested(self, scores: HeldOutLogits) -> None:
         runs, learner = self._runs, self._open()[0]
-        positives = sum(int(np.sum(runs.spool.labels(part), dtype=int)) for part in self._examples.chunks())
+        positives = positives_among(self._examples, runs.spool)
         counts = {
             "rows": len(runs.spool.ids),
             "rows_matched": self.settings.rows,

@@ -62,8 +62,8 @@ class Caller:
             self._channel.close()
             self._channel = self._connect()
         raise InputError(
-            f"No answer from {self._address} for {self._timeout:g} s. Check that the active party runs, "
-            "then run the same command to resume."
+            f"No answer from {self._address} for {self._timeout:g} s. Check that the active party runs and "
+            "shows no error, then run the same command to resume."
         )
 
     def _rejects_us(self) -> bool:

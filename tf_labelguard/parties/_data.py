@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 
 from tf_labelguard._errors import InputError
@@ -16,6 +17,8 @@ from tf_labelguard.parties._ids import id_texts
 from tf_labelguard.parties._spool import Chunk, Spool, open_spool
 from tf_labelguard.tabular import InputSpec, Table, read_table
 from tf_labelguard.tabular.internal import arrow_inputs, listing, open_table
+
+_ROUNDED_ID = r"^-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def spooled(source: Any, columns: Columns, folder: Path, notify: Callable[[str],
     chunks = (
         _file_chunks(source, columns, notify) if isinstance(source, Files) else _own_chunks(source, columns)
     )
-    checked = (_fitting(chunk, columns.inputs) for chunk in chunks)
+    checked = _checked(chunks, columns, notify)
     with (
         contextlib.closing(chunks),
         open_spool(checked, folder, merge_repeats=columns.is_conversion_log) as spool,
@@ -81,11 +84,25 @@ def spooled(source: Any, columns: Columns, folder: Path, notify: Callable[[str],
         yield spool
 
 
-def _fitting(chunk: Chunk, inputs: Mapping[str, InputSpec] | None) -> Chunk:
+def _checked(chunks: Iterator[Chunk], columns: Columns, notify: Callable[[str], None]) -> Iterator[Chunk]:
     """Finds a value that the model cannot take before training starts, and not hours into it."""
-    if inputs:
-        arrow_inputs(pa.RecordBatch.from_pydict(chunk.features), inputs)
-    return chunk
+    with_gaps: set[str] = set()
+    for chunk in chunks:
+        # Repeats are merged in a log, so IDs that were rounded together would pass unseen.
+        if columns.is_conversion_log and pc.any(pc.match_substring_regex(chunk.ids, _ROUNDED_ID)).as_py():
+            raise InputError(
+                f"`ids`: the column {columns.ids!r} holds IDs that were rounded, as floats or by a "
+                "spreadsheet. Save them as integers or text."
+            )
+        if columns.inputs:
+            fed = arrow_inputs(pa.RecordBatch.from_pydict(chunk.features), columns.inputs)
+            with_gaps |= {name for name, x in fed.items() if x.dtype.kind == "f" and np.isnan(x).any()}
+        yield chunk
+    if with_gaps:
+        notify(
+            f"Values are missing in {listing(sorted(with_gaps))}, and reach the model as NaN. Unless it "
+            "replaces them, it will learn NaN and the run is lost: stop now and fill them in."
+        )
 
 
 def _file_chunks(files: Files, columns: Columns, notify: Callable[[str], None]) -> Any:

@@ -43,6 +43,7 @@ class Terms:
     warm_start: bool
     run_name: str
     looks: str | None
+    revision: int
     groups: Sequence[str]  # Those that the partner must name, if the user says.
     source: str
     watched_rows: ClassVar[int] = 200_000
@@ -87,7 +88,7 @@ class Terms:
         """Runs that differ in this are different runs."""
         is_named = isinstance(self.guard, guards.GuardSpec)
         guard = (self.guard.name, self.guard.strength) if is_named else self.guard_name
-        rows = self.match, self.looks
+        rows = (self.match, self.looks, self.revision) if self.revision else (self.match, self.looks)
         return guard, self.epochs, self.batch_size, self.seed, *rows, self.warm_start, self.run_name
 
 
@@ -123,7 +124,9 @@ class Learner:
             )
         else:
             layout: dict[str, Any] = {"cut_tensors": len(cut.tensors), "shadow_inputs": half.shadow_inputs}
-            guard = guards.make(terms.guard, {**secret, "first_label_stands": True})
+            guard = guards.make(
+                terms.guard, {**secret, "first_label_stands": True, "revision": terms.revision}
+            )
             self._party = ActiveParty(half.model, guard=guard, **layout, **options)
         self._monitor.attach(self._party.guard)
         self._is_watched = True

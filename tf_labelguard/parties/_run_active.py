@@ -44,6 +44,7 @@ def serve(
     shadow_inputs: Sequence[str] = (),
     cut_tensors: int | None = None,
     looks: str | None = None,
+    revision: int = 0,
     groups: Sequence[str] = (),
     match: str = "exact",
     warm_start: bool = False,
@@ -80,6 +81,8 @@ def serve(
         shadow_inputs: For a head alone, those of its own inputs that may shape the gradient under label DP.
         cut_tensors: For a head that you built alone, how many of its first inputs are the cut: 1 by default.
         looks: A column that says how often each row's label was looked at before, for late conversions.
+        revision: For a head alone, another number randomises or pools every label anew, and spends the budget
+            again. Raise it after a run on wrong labels, or to train on another label with the same IDs.
         groups: Under pooled labels, the columns that the partner must name. By default any will do.
         match: Which rows are trained on. "exact": both sides hold the same IDs. "intersect": the common
             ones, found by private set intersection. "partner": all the partner's, and `data` is a log of
@@ -130,6 +133,7 @@ def serve(
         warm_start=bool(warm_start),
         run_name=str(run_name),
         looks=looks,
+        revision=_checks.count("revision", revision, least=0),
         groups=_setup.as_names(groups),
         source=Path(source.path).name if isinstance(source, Files) else "",
     )
@@ -139,7 +143,7 @@ def serve(
     with open_runs(Path(out)) as stored, spooled(source, columns, stored.folder, notify) as spool:
         check_labels(spool, match, notify)
         runs = ActiveRuns(stored, spool, blueprint, terms, notify)
-        warn_of_giveaways(spool, runs.feature_names, notify)
+        warn_of_giveaways(spool, spool.feature_names, notify)
         if isinstance(source, Files) and isinstance(blueprint, TableHalf):
             migrate_active(runs, blueprint, source, ids)
         host, known_peer = Host(runs), Peer(peer, stored.folder, notify) if tls else None
@@ -156,7 +160,7 @@ class _Conversation:
         self, listener: Listener, host: Host, runs: ActiveRuns, peer: Peer | None, timeout: float
     ) -> None:
         self._listener, self._host, self._runs, self._peer = listener, host, runs, peer
-        self._timeout, self._disagreement = timeout, ""
+        self._timeout, self._disagreement, self._last_refusal = timeout, "", ""
 
     def hold(self, on_step: Callable[[int, int], None]) -> ActiveRun:
         """Until a run is finished, or no request has been accepted for too long."""
@@ -167,6 +171,8 @@ class _Conversation:
                 on_step(*(shown := progress))
                 host.run.get_ready()
             outcome = self._listener.answer_next(answers, _POLL_SECONDS)
+            if outcome is not False:
+                self._last_refusal = "" if outcome is True else str(outcome)
             if outcome is True:
                 heard_at = time.monotonic()
             elif isinstance(outcome, _protocol.Disagreement):
@@ -201,11 +207,13 @@ class _Conversation:
 
     def _silence(self) -> InputError:
         causes = f" {self._disagreement}" if self._disagreement else ""
+        if self._last_refusal and self._last_refusal != self._disagreement:
+            causes += f" Its last request was refused: {self._last_refusal}"
         if strangers := self._listener.strangers:
             causes += (
                 f" A certificate for {strangers!a:.300} was turned away; if it is the partner's, give `peer`."
             )
         return InputError(
-            f"The passive party sent nothing usable for {self._timeout:g} s. Check its address and both "
+            f"The passive party sent nothing usable for {self._timeout:g} s. Check its address and any "
             f"certificates, then run the same command to resume.{causes}"
         )

@@ -61,8 +61,8 @@ def same_model() -> Iterator[None]:
         raise
     except ValueError as error:
         raise InputError(
-            "The stored weights are those of another model, optimizer or kind of guard. Give the same as "
-            f"before, or leave out `warm_start`. ({error})"
+            "The stored weights are those of another model, optimizer, kind of guard or `shadow_inputs`. "
+            f"Give the same as before, or leave out `warm_start`. ({error})"
         ) from error
 
 
@@ -134,6 +134,8 @@ def check_terms(terms: Any, blueprint: HalfBuilder, notify: Callable[[str], None
         )
     if terms.looks and (terms.needs_groups or not terms.has_proof):
         raise InputError("`looks` is for label DP, the guard with a proof for each row. Leave it out.")
+    if terms.revision and (isinstance(terms.guard, SplitModel) or not terms.guard.takes("revision")):
+        raise InputError("`revision` is for a guard with a proof. For a SplitModel, give it to lg.protect.")
     if terms.groups and not terms.needs_groups:
         raise InputError("`groups` are for pooled labels. Leave them out, or choose `guard=pooled`.")
     if blueprint.cut.most_bytes(terms.batch_size) > _protocol.MOST_BYTES:

@@ -192,6 +192,10 @@ class Account:
         self._charges, self._notes, self._ledger_names = charges, notes, ledgers
 
 
+def was_begun(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in (".lock", "account.json"))
+
+
 def open_lock(folder: Path) -> Any:
     """Creates the folder if need be. Raises OSError where no account can be kept."""
     if not folder.is_dir():

@@ -18,7 +18,8 @@ _ROUNDED = (
 SHARED_IDS = (
     "Many rows share an ID, or an ID's label went back to 0, so ids= seems to name users and not examples. "
     "All rows of an ID send the report of its first row. That is private, but the partner learns less. "
-    "Give each example an ID of its own; a user with m examples then spends m times epsilon."
+    "Give each example an ID of its own; a user with m examples then spends m times epsilon. If the "
+    "labels were corrected, or are of another event, give the guard another revision= or task=."
 )
 _ENOUGH_SIGNS = 20
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from tf_labelguard._errors import InputError
 from tf_labelguard.ops.internal import seeded_words
 from tf_labelguard.privacy import _key_file
-from tf_labelguard.privacy._account import Account, open_lock
+from tf_labelguard.privacy._account import Account, open_lock, was_begun
 from tf_labelguard.privacy._randomizer import fingerprint
 
 OTHER_KEY = (
@@ -23,6 +23,10 @@ _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 _IN_MEMORY = (
     "No folder could hold the account, so other runs with this key are not counted, and a label that "
     "changed between runs can show."
+)
+_BEGUN_LATE = (
+    "The account was begun after its key was made, so earlier runs with this key count only as far as "
+    "loaded weights hold them, and a label that changed since can show."
 )
 # Guards of one process that share a key share its tables too.
 _accounts: "weakref.WeakValueDictionary[tuple[Path, int], Account]" = weakref.WeakValueDictionary()
@@ -58,6 +62,8 @@ class Keyring:
             return seeded_words(self.seed, replica=0).tobytes()
         if self.key_file is None:
             return self._passing_secret
+        if not known and not os.path.exists(self.key_file) and Path(self.key_file).parent.is_dir():
+            _can_hold_account(self._beside(self.key_file))  # First, so that a key with none has lost it.
         secret = _key_file.load(os.fspath(self.key_file), may_create=not known)
         if known and known != fingerprint(secret):
             raise ValueError(OTHER_KEY)
@@ -72,10 +78,14 @@ class Keyring:
             self._opened[place] = self._open(*place)
         return self._opened[place]
 
+    def _beside(self, key_file: str) -> Path:
+        return Path(self.account_dir or f"{os.path.realpath(key_file)}.account")
+
     def _open(self, key_file: str, key_print: int) -> Account:
-        beside = Path(self.account_dir or f"{os.path.realpath(key_file)}.account")
+        beside = self._beside(key_file)
         state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
         spare = state / "tf_labelguard" / f"{key_print:x}.account"
+        begun = [folder for folder in (beside, spare) if was_begun(folder)]
         if _can_hold_account(beside):
             folder = beside
         elif self.account_dir is not None:
@@ -91,7 +101,15 @@ class Keyring:
             warnings.warn(f"{_IN_MEMORY} Name a lasting folder with account_dir=.", stacklevel=2)
             (account := Account()).note(_IN_MEMORY)
             return account
-        return _accounts.setdefault((folder, key_print), Account(folder))
+        account = _accounts.setdefault((folder, key_print), Account(folder))
+        if beside not in begun and folder not in begun:
+            account.note(_BEGUN_LATE)
+            warnings.warn(
+                f"{key_file} had no account in {folder}. {_BEGUN_LATE} If the key has one elsewhere, stop "
+                "and put that folder here.",
+                stacklevel=2,
+            )
+        return account
 
 
 def _can_hold_account(folder: Path, start_from: Path | None = None) -> bool:

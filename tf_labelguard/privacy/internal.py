@@ -2,7 +2,6 @@
 
 from tf_labelguard.privacy._account import Account, Cost
 from tf_labelguard.privacy._accountant import Accountant, read, write
-from tf_labelguard.privacy._key_file import load as load_key
 from tf_labelguard.privacy._keyring import Keyring
 from tf_labelguard.privacy._pipeline import (
     DebiasedCrossentropy,
@@ -31,7 +30,6 @@ __all__ = [
     "check_negative_rate",
     "downsample",
     "fingerprint",
-    "load_key",
     "open_pool",
     "randomize_labels",
     "read",
