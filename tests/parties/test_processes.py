@@ -67,7 +67,7 @@ class Processes:
         self.running[side].start()
 
     def answered(self):
-        return max((int(path.stem) for path in self.out.glob("active/state/*/*.step")), default=-1)
+        return max((int(path.stem) for path in self.out.glob("active/state/0*/*.step")), default=-1)
 
     def weights(self):
         for process in self.running.values():
