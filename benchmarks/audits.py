@@ -1,23 +1,46 @@
-"""The audits on real data, beside controls with no leak: `audits.py membership|controls`."""
+"""The audits on real data: `audits.py properties|membership|recommender|controls`."""
 
 import os
-import resource
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import public_data
+from markdown_table import print_header, print_row
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 from tf_labelguard import audits, guards
 from tf_labelguard.audits._records import Records, Vectoriser
-from tf_labelguard.audits.property_table import ObservedModel
+from tf_labelguard.audits.property_table import ObservedModel, audit_table
 from tf_labelguard.evaluate import Task
 from tf_labelguard.reference import Recipe, WideAndDeep
-from tf_labelguard.tabular import class_labels, raw_columns
+from tf_labelguard.tabular import Table, binary_labels, class_labels, raw_columns
 
 ADULT = public_data.adult()
+# As in `labelguard audit property`: a prior on the ID tables would move every row of them at each step.
+MODEL = WideAndDeep(Recipe(wide_shrinkage=0, deep_shrinkage=0))
+
+
+def with_interval(found: audits.Audit | audits.Finding) -> str:
+    return "{:.3f} ({:.3f} to {:.3f})".format(found.auc, *found.interval)
+
+
+def interactions() -> np.ndarray:
+    path = Path(os.environ["LABELGUARD_DATA"], "movielens-small-ratings.csv.gz")
+    return np.loadtxt(path, int, delimiter=",", skiprows=1, usecols=(0, 1)).T
+
+
+def properties() -> None:
+    without_race = Table(ADULT.rows, {name: x for name, x in ADULT.columns.items() if name != "race"})
+    task = Task.of(without_race, "income", positive=">50K")
+    specs = [*map(guards.parse, ("none", "max-norm", "sum-kl:0.16", "label-dp:1"))]
+    has_property = binary_labels(ADULT, "race", "White").values == 1
+    audit = audit_table(MODEL, task, has_property, specs, batch_size=32, seed=0, on_progress=print)
+    settings = audit.tables["Single-batch AUC by setting"]
+    print_header(*(title[0].upper() + title[1:] for title in settings[0]))
+    for setting, *figures in map(dict.values, settings):
+        print_row(f"`{setting}`", *(f"{figure:.2f}" for figure in figures))
+    print(audit.tables["The property"], audit.tables["Membership through embedding rows"])
 
 
 def membership() -> None:
@@ -27,35 +50,55 @@ def membership() -> None:
     members, others, spare, _ = np.split(
         np.random.default_rng(0).permutation(ADULT.rows), [3000, 9000, 12_000]
     )
-    for name, rows, trees in (("control", spare, 100), *((f"{n} trees", members, n) for n in (10, 100, 600))):
-        model = HistGradientBoostingClassifier(max_iter=trees, random_state=0).fit(
-            encode(records.take(rows)), y[rows]
-        )
-        start, sets = (
-            time.perf_counter(),
-            ((records.take(part).columns, y[part]) for part in (members, others)),
-        )
+    targets = [("Control, trained on other rows", spare, 100)]
+    targets += [(f"{trees} trees", members, trees) for trees in (10, 100, 600)]
+    titles = "Strongest attack", "With `decimals=1`", "With `label_only=True`", "SocInf", "SocInf's accuracy"
+    print_header("Target", "Train-test gap", *titles)
+    for name, rows, trees in targets:
+        model = HistGradientBoostingClassifier(max_iter=trees, random_state=0)
+        model.fit(encode(records.take(rows)), y[rows])
+        sets = ((records.take(part).columns, y[part]) for part in (members, others))
         audit = audits.audit_membership(
             lambda x, model=model: model.predict_proba(encode(Records.of(x))), *sets
         )
-        print(name, audit.advice, audit.tables, f"SocInf accuracy {audit.attacks['SocInf'].accuracy:.3f}")
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-        print(f"{time.perf_counter() - start:.0f} s, {peak} MiB")
+        limited = audit.tables["AUC under each export option"][1:]
+        figures = [max(option[attack] for attack in audit.attacks) for option in limited]
+        figures += [audit.attacks["SocInf"].auc, audit.attacks["SocInf"].accuracy]
+        gap = audit.tables["The target"][0]["gap"]
+        print_row(name, f"{gap:.2f}", with_interval(audit), *(f"{figure:.3f}" for figure in figures))
+
+
+def recommender() -> None:
+    audit = audits.audit_recommender(*interactions())
+    randomised = audit.tables["AUC by setting"][1]
+    print_header("Attack", "As served", "With popularity randomisation")
+    for name, finding in audit.attacks.items():
+        print_row(name.capitalize(), with_interval(finding), f"{randomised[name]:.3f}")
+    hit_rates = (f"{setting['others']:.3f}" for setting in audit.tables["Hit rate at 100"])
+    print_row("*The hit rate for non-members*", *hit_rates)
+
+
+def print_control(name: str, draws: list[audits.Audit]) -> None:
+    alarms = sum(any(attack.interval[0] > 0.5 for attack in audit.attacks.values()) for audit in draws)
+    print_row(name, f"{np.mean([audit.auc for audit in draws]):.3f}", f"{alarms} of {len(draws)}")
 
 
 def controls() -> None:
-    """A property drawn at random, and members drawn at random from users who all get the same list."""
     task = Task.of(ADULT, "income", positive=">50K")
-    blueprint = WideAndDeep(Recipe(wide_shrinkage=0, deep_shrinkage=0)).blueprint(task, task.split(0))
-    model = ObservedModel(blueprint, task.split(0), guards.parse("none"), 0)
-    coin = np.random.default_rng(0).random(ADULT.rows) < 0.5
-    print(audits.audit_property(model.observe, coin).advice)
-    path = Path(os.environ["LABELGUARD_DATA"], "movielens-small-ratings.csv.gz")
-    log = np.loadtxt(path, int, delimiter=",", skiprows=1, usecols=(0, 1)).T
-    users = np.random.default_rng(0).permutation(np.unique(log[0]))[:200].tolist()
-    lists = dict.fromkeys(users, np.argsort(-np.bincount(log[1]))[:100].tolist())
-    print(audits.audit_recommender(*log, lists=lists, members=users[:100]).advice)
+    model = ObservedModel(MODEL.blueprint(task, task.split(0)), task.split(0), guards.parse("none"), 0)
+    log = interactions()
+    popular = np.argsort(-np.bincount(log[1]))[:100].tolist()
+    random_properties, random_members = [], []
+    for seed in range(20):
+        coin = np.random.default_rng(seed).random(ADULT.rows) < 0.5
+        random_properties.append(audits.audit_property(model.observe, coin))
+        users = np.random.default_rng(seed).permutation(np.unique(log[0]))[:200].tolist()
+        lists = dict.fromkeys(users, popular)
+        random_members.append(audits.audit_recommender(*log, lists=lists, members=users[:100]))
+    print_header("Control", "Strongest attack's mean AUC", "False alarms")
+    print_control("A property drawn at random", random_properties)
+    print_control("Members drawn at random, and one list for all", random_members)
 
 
 for name in sys.argv[1:]:
-    {"membership": membership, "controls": controls}[name]()
+    {part.__name__: part for part in (properties, membership, recommender, controls)}[name]()

@@ -37,13 +37,14 @@ def compare(
         model.fit(x[train], u[train], verbose=0, **fit)
         seeds = np.random.default_rng(0).integers(2**63, size=(len(x), 2))
         shared[name] = model.release()({"x": x, "noise_seed": seeds})["features"].numpy()
-    print_header("Features", "Attacker", "Task", "Reconstruction error")
+    are_images = x.ndim == 4
+    print_header("Features", "Attacker", "Task", *["Reconstruction error"] * are_images)
     for name, z in shared.items():
         aucs = [max(tiprdc.judge(z[train], t[train], z[test], t[test]).values()) for t in (u, y)]
         rebuilt = ""
-        if x.ndim == 4 and name.startswith(("Enc", "TIP")):
+        if are_images and name.startswith(("Enc", "TIP")):
             rebuilt = f"{baselines.reconstruction_error(z, x, train, test):.2f}"
-        print_row(name, f"{aucs[0]:.3f}", f"{aucs[1]:.3f}", rebuilt)
+        print_row(name, f"{aucs[0]:.3f}", f"{aucs[1]:.3f}", *[rebuilt] * are_images)
 
 
 def faces() -> None:
@@ -57,10 +58,8 @@ def faces() -> None:
     paper, default = Recipe.paper(pretrain_steps=80), Recipe(decay_steps=480, learning_rate=2e-3)
     networks = tiprdc.for_images(x.shape[1:], recipe=paper, scale=1 / 16, features=None)
     models = {
-        "TIPRDC, paper": TIPRDC(*networks, budget=0.9, recipe=paper),
-        "TIPRDC, bottleneck": TIPRDC(
-            *tiprdc.for_images(x.shape[1:], scale=1 / 16, features=16), recipe=default
-        ),
+        "TIPRDC, as published": TIPRDC(*networks, budget=0.9, recipe=paper),
+        "TIPRDC, default": TIPRDC(*tiprdc.for_images(x.shape[1:], scale=1 / 16, features=16), recipe=default),
     }
     compare(x, x, u, y, models, epochs=60, batch_size=64)
 
@@ -78,10 +77,10 @@ def reviews() -> None:
     paper = Recipe.paper(pretrain_steps=35)
     default = Recipe(decay_steps=700)
     models = {
-        "TIPRDC, paper": TIPRDC(
+        "TIPRDC, as published": TIPRDC(
             *tiprdc.for_text(500, 32, recipe=paper, scale=0.05, features=None), budget=0.9, recipe=paper
         ),
-        "TIPRDC, bottleneck": TIPRDC(*tiprdc.for_text(500, 32, scale=0.16), recipe=default),
+        "TIPRDC, default": TIPRDC(*tiprdc.for_text(500, 32, scale=0.16), recipe=default),
     }
     compare(x, bags, u, y, models, epochs=10, batch_size=128)
 

@@ -80,10 +80,10 @@ def cost() -> None:
         ).utility.test_auc
 
     best, frozen = test_auc("none"), test_auc("frozen")
-    print(f"none {best:.3f}, frozen {frozen:.3f}")
-    for floor in FLOORS:
-        guarded = test_auc("sum-kl", noise_floor=floor)
-        print(f"floor {floor}: {guarded:.3f}, {(guarded - frozen) / (best - frozen):.0%} of the gain")
+    guarded = {name: test_auc("sum-kl", noise_floor=floor) for floor, name in FLOORS.items()}
+    print_header("Guard", "Test AUC", "Gain kept")
+    for name, auc in {"None": best, **guarded, "No gradient": frozen}.items():
+        print_row(name, f"{auc:.3f}", f"{(auc - frozen) / (best - frozen):.0%}")
 
 
 def crafted_run(blueprint: Any, split: Any, attack: str, floor: int | None, seed: int) -> attacks.Leak | None:
@@ -117,19 +117,24 @@ def crafted() -> None:
             print_row(f"`{attack}`", name, *(f"{x.auc:.2f} ± {x.standard_error:.2f}" for x in leaks if x))
 
 
-def level() -> None:
+def auc_of_the_level(rows: int, other_rows_scale: float) -> float:
     """One row a batch has a saturated prediction, and the partner reads its label from the noise's size."""
     rng = np.random.default_rng(0)
-    for name, others in (("alike", 1.0), ("silent", 0.0)):
-        sizes, truth = [], []
-        for _ in range(400):
-            labels = rng.random(1024) < 0.2
-            gradients = others * (0.2 - labels)[:, None] * rng.normal(1, 0.3, (1024, 32))
-            gradients[0] = 1000 * (1e-6 - labels[0]) * rng.normal(size=32)
-            sizes.append(np.linalg.norm(lg.ops.sum_kl_noise(gradients, labels)))
-            truth.append(labels[0])
-        leak = measure(np.array(sizes), np.array(truth))
-        print(f"other rows {name}: AUC {leak.auc:.2f}")
+    sizes, truth = [], []
+    for _ in range(1000):
+        labels = rng.random(rows) < 0.2
+        gradients = other_rows_scale * (0.2 - labels)[:, None] * rng.normal(1, 0.3, (rows, 32))
+        gradients[0] = 1000 * (1e-6 - labels[0]) * rng.normal(size=32)
+        sizes.append(np.linalg.norm(lg.ops.sum_kl_noise(gradients, labels)))
+        truth.append(labels[0])
+    return measure(np.array(sizes), np.array(truth)).auc
+
+
+def level() -> None:
+    batches = (64, 256, 1024)
+    print_header("The other rows' gradients", *(f"Batch {rows:,}" for rows in batches))
+    for name, scale in (("Are similar", 1.0), ("Are zero", 0.0)):
+        print_row(name, *(f"{auc_of_the_level(rows, scale):.2f}" for rows in batches))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import tensorflow as tf
+from markdown_table import print_header, print_row
 
 import tf_labelguard as lg
 
@@ -21,12 +22,13 @@ def main() -> None:
         return tape.gradient(guarded, cut, cut * (0.1 - tf.cast(labels, tf.float32))[:, None])
 
     cut = tf.random.normal([1024, 16], 1)
+    print_header("Steps", "Resident memory, MiB")
     for count in range(1, 100_001):
         step(cut)
         monitor.step()
-        if count % 20_000 == 0 or count == 5000:
+        if count in (5000, 20_000, 100_000):
             resident = re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-            print(f"step {count:,}: {int(resident) / 1024:.1f} MiB resident")
+            print_row(f"{count:,}", f"{int(resident) / 1024:.1f}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ features and what it received. The yardstick is the same learner given the repor
 
 import keras
 import numpy as np
+from markdown_table import print_header, print_row
 from public_data import adult
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
@@ -65,12 +66,10 @@ def recovered(evidence: np.ndarray, secret: np.ndarray) -> float:
 
 
 (hidden_from_shadow, reports), (shown_to_shadow, _) = received([]), received(["ours"])
-print(
-    "| Our column | From the reports alone | From the gradients | With `shadow_inputs` |\n|---|---|---|---|"
-)
+print_header("Our column", "From the reports alone", "From the gradients", "With `shadow_inputs`")
 for name in OURS:
     aucs = (
         recovered(evidence, as_two_classes(name))
         for evidence in (reports, hidden_from_shadow, shown_to_shadow)
     )
-    print(f"| `{name}` | " + " | ".join(f"{auc:.3f}" for auc in aucs) + " |")
+    print_row(f"`{name}`", *(f"{auc:.3f}" for auc in aucs))

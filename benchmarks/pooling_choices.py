@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+from markdown_table import print_header, print_row
 from scipy.optimize import brentq, minimize
 from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
@@ -39,7 +40,7 @@ def cases() -> dict[str, Case]:
 
     return {
         "MovieLens": case(ratings, "rating", ">=4.5", ("userId", "timestamp")),
-        "MovieLens, 1.4%": case(ratings, "rating", "<=0.5", ("userId", "timestamp")),
+        "MovieLens, 1.4% positive": case(ratings, "rating", "<=0.5", ("userId", "timestamp")),
         "Bank": case(bank, "y", None, ("month", "contact")),
         "Generated": case(tabular.click_log(200_000, 0), "click", None, ("user_id", "ad_id")),
     }
@@ -79,13 +80,13 @@ def score(case: Case, seed: int, *, cross: bool = False, bins: bool = False, sha
 
 def row(name: str, **options: float) -> None:
     means = (np.mean([score(case, seed, **options) for seed in SEEDS]) for case in CASES.values())
-    print(f"| {name} | {' | '.join(f'{mean:.3f}' for mean in means)} |", flush=True)
+    print_row(name, *(f"{mean:.3f}" for mean in means))
 
 
 warnings.filterwarnings("ignore", "seed=")
 CASES = cases()
-print(f"| Variant | {' | '.join(CASES)} |")
-row("As built")
+print_header("Variant", *CASES)
+row("The default")
 with mock.patch.object(_fit, "_MOST_STEPS", (sum(_fit._MOST_STEPS),)):
     row("A fixed prior")
 with mock.patch.object(_noise, "column_weights", lambda sizes, rows: [1.0] * len(sizes)):

@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from markdown_table import print_header, print_row
 
 from tf_labelguard import guards, tabular
 from tf_labelguard.evaluate import Task
@@ -30,27 +31,28 @@ def generated() -> Task:
 
 
 def measure(task: Task, names: list[str], settings: Settings) -> None:
-    figures: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
+    served: dict[str, list[float]] = {name: [] for name in names}
+    shareable: dict[str, list[float | None]] = {name: [] for name in names}
     for seed in settings.seeds:
         split = task.split(seed)
         blueprint = WideAndDeep().blueprint(task, split)
-        for spec in map(guards.parse, names):
+        for name, spec in zip(names, map(guards.parse, names), strict=True):
             groups = task.group_tokens() if spec.needs_groups else None
             utility = train(blueprint, split, spec, settings, seed, groups=groups).utility
-            figures[spec.text].append((utility.test_auc, utility.shareable_auc or np.nan))
-            print(seed, spec.text, utility, file=sys.stderr, flush=True)
-    served = {name: np.array(runs)[:, 0] for name, runs in figures.items()}
-    for name, runs in figures.items():
-        auc, shareable = np.mean(runs, axis=0)
-        line = f"{name}: AUC {auc:.3f}, shareable {shareable:.3f}, lost {served['none'].mean() - auc:.3f}"
-        if "frozen" in served:
-            kept = (served[name] - served["frozen"]) / (served["none"] - served["frozen"])
-            line += f", gain kept {kept.mean():.1%} ({kept.min():.1%} to {kept.max():.1%})"
-        print(line, flush=True)
+            served[name].append(utility.test_auc)
+            shareable[name].append(utility.shareable_auc)
+    best = np.array(served["none"])
+    print_header("Guard", "Test AUC", "Shareable", "AUC lost", *["Gain kept"] * ("frozen" in names))
+    for name, aucs in served.items():
+        cells = [f"{np.mean(aucs):.3f}", f"{np.mean(shareable[name]):.3f}" if all(shareable[name]) else ""]
+        cells.append(f"{np.mean(best - aucs):.3f}")
+        if "frozen" in names:
+            kept = np.subtract(aucs, served["frozen"]) / (best - served["frozen"])
+            cells.append(f"{kept.mean():.1%} ({kept.min():.1%} to {kept.max():.1%})")
+        print_row(f"`{name}`", *cells)
 
 
 for case in sys.argv[1:]:
-    print(case)
     if case == "generated":
         measure(generated(), GUARDS[:3], Settings(2, 8192, (0,)))
     elif case == "rare":

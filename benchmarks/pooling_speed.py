@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
+from markdown_table import print_header, print_row
 from scipy.special import expit
 
 from tf_labelguard.pooling import Pool
@@ -28,7 +29,7 @@ labeller = Pool().soft_labeller(batches(), sum_kl=0.758)
 for groups, _, _ in batches():
     labeller(groups)
 usage = resource.getrusage(resource.RUSAGE_SELF)
-print(
-    f"{ROWS:,} rows, {sum(map(len, labeller.tokens)):,} tokens: {time.perf_counter() - start:.0f} s, "
-    f"{usage.ru_utime + usage.ru_stime:.0f} s of processor time, peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB"
-)
+seconds = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+print_header("Rows", "Tokens", "Seconds", "Processor seconds", "Peak, GB")
+counts = (f"{count:,.0f}" for count in (ROWS, sum(map(len, labeller.tokens)), *seconds))
+print_row(*counts, f"{usage.ru_maxrss * 1024 / 1e9:.2f}")
