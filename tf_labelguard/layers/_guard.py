@@ -196,6 +196,7 @@ class Guard(keras.layers.Layer):
                 "There is no proof. The guard is judged by the attacks that we know, and its noise averages "
                 "away when an example is sent again."
             )
+            assumptions += self._known_leaks()
         return PrivacyStatement(
             mechanism=self._describe() if self.enabled else "none",
             positive_rate=positive_rate,
@@ -244,6 +245,10 @@ class Guard(keras.layers.Layer):
 
     def _describe(self) -> str:
         return type(self).__name__
+
+    def _known_leaks(self) -> tuple[str, ...]:
+        """What a guard without a proof is known to let through, a sentence or two for each."""
+        return ()
 
     def _notify(self, crossing: Crossing) -> None:
         for observer in self._runtime.observers:

@@ -7,7 +7,14 @@ import tensorflow as tf
 from tf_labelguard import _checks
 from tf_labelguard._saving import register
 from tf_labelguard.layers._noise_guard import NoiseGuard
-from tf_labelguard.ops.internal import ALIGNMENTS, MAX_NORM_MEMORY_SIZE, Guarded, guard_max_norm, per_row
+from tf_labelguard.ops.internal import (
+    ALIGNMENTS,
+    MAX_NORM_LEAKS,
+    MAX_NORM_MEMORY_SIZE,
+    Guarded,
+    guard_max_norm,
+    per_row,
+)
 
 
 @register
@@ -56,6 +63,9 @@ class MaxNormAlignment(NoiseGuard):
         if not self.enabled:
             return super().remedy(attack)
         return "Max-norm stops only the norm attack. Use SumKLNoise() or LabelDP."
+
+    def _known_leaks(self) -> tuple[str, ...]:
+        return MAX_NORM_LEAKS
 
     def _describe(self) -> str:
         return f"max-norm alignment, to {'the longest row' if self.align == 'all' else 'the positives'}"

@@ -18,6 +18,7 @@ from tf_labelguard.ops.internal import (
     ELEMENTS,
     Cell,
     Guarded,
+    announce_leaks,
     as_rows,
     as_tensor,
     binary_labels,
@@ -53,6 +54,7 @@ class NoiseGuard(Guard):
     """
 
     _needs_labels = True
+    _can_leak = True
 
     def perturb(self, gradients: tf.Tensor, labels: tf.Tensor | None) -> tf.Tensor:
         """Returns what to send, for the true `gradients` as (rows, width) and a float 0 or 1 for each row."""
@@ -237,6 +239,8 @@ class NoiseGuard(Guard):
         labels = binary_labels(loss.labels, clean, path) if loss else None
         sent, report = clean, double([0, math.nan, 0])
         if self.enabled:
+            if self._can_leak and self._runtime.seed is None:  # A seed has a warning of its own.
+                announce_leaks(type(self).__name__, self._known_leaks())
             key, memory = fixed or (self._key(path), self._recall(width, use))
             if memory is None:
                 memory = tf.zeros([self._memory_size(tf.shape(clean)[1])], tf.float64)

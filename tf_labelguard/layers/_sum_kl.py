@@ -1,24 +1,12 @@
 """The sumKL guard."""
 
-from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from tf_labelguard._saving import register
 from tf_labelguard.layers._noise_guard import NoiseGuard
-from tf_labelguard.ops.internal import Guarded, SumKLSettings, class_memory_size, guard_sum_kl
-from tf_labelguard.privacy.internal import PrivacyStatement
-
-_NOISE_LEVEL = (
-    "The noise level comes from the batch. A partner who makes every row but one predictable can read that "
-    "row's label from it."
-)
-_NOT_CLIPPED = (
-    "The partner sends honest embeddings. With noise_floor given no row is clipped, so crafted embeddings "
-    "give their rows' labels away."
-)
-_NO_FLOOR = "With noise_floor=0 the residual attack reads nearly every label."
+from tf_labelguard.ops.internal import Guarded, SumKLSettings, class_memory_size, guard_sum_kl, sum_kl_leaks
 
 
 @register
@@ -97,13 +85,8 @@ class SumKLNoise(NoiseGuard):
             return "Leave out noise_floor, or raise it."
         return "Lower sum_kl, or use LabelDP."
 
-    def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
-        statement = super().privacy_statement(positive_rate=positive_rate)
-        if not self.enabled:
-            return statement
-        limits = [_NOISE_LEVEL if self._settings.hardened else _NOT_CLIPPED]
-        limits += [_NO_FLOOR] * (self.noise_floor == 0)
-        return replace(statement, assumptions=(*statement.assumptions, *limits))
+    def _known_leaks(self) -> tuple[str, ...]:
+        return sum_kl_leaks(self._settings)
 
     def _describe(self) -> str:
         strength = f"sumKL {self.sum_kl:g}" if self.sum_kl else f"power_scale {self.power_scale:g}"

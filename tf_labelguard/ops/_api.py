@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_labelguard import _checks
 from tf_labelguard.ops import _auc, _keys, _max_norm, _sum_kl
 from tf_labelguard.ops._inputs import as_rows, as_tensor, binary_labels, per_row, require, shaped_like
+from tf_labelguard.ops._known_leaks import MAX_NORM_LEAKS, announce_leaks, sum_kl_leaks
 from tf_labelguard.ops._path import active_path
 
 
@@ -52,6 +53,8 @@ def sum_kl_noise(
     y = binary_labels(labels, rows, path)
     if path == "portable" or tf.executing_eagerly():
         _sum_kl.require_both_classes(y)
+    if seed is None:
+        announce_leaks("sum_kl_noise", sum_kl_leaks(settings))
     guarded = _sum_kl.guard(rows, y, settings, _key(_keys.check_seed(seed), path), None, path)
     return shaped_like(guarded.gradients, gradients)
 
@@ -91,6 +94,8 @@ def max_norm_noise(
             p = tf.cast(as_tensor("predictions", predictions), tf.float32)
             p = per_row(p, rows, "There must be one prediction for each row.")
             require(~tf.reduce_any((p < 0) | (p > 1)), "predictions must be probabilities, not logits.")
+    if seed is None:
+        announce_leaks("max_norm_noise", MAX_NORM_LEAKS)
     guarded = _max_norm.guard(rows, y, p, _key(_keys.check_seed(seed), path), None, path)
     return shaped_like(guarded.gradients, gradients)
 

@@ -17,6 +17,7 @@ from tf_labelguard.ops._inputs import (
     shaped_like,
 )
 from tf_labelguard.ops._keys import KeyStream, check_seed, secret_key, seeded_words
+from tf_labelguard.ops._known_leaks import MAX_NORM_LEAKS, announce_leaks, sum_kl_leaks
 from tf_labelguard.ops._max_norm import ALIGNMENTS
 from tf_labelguard.ops._max_norm import MEMORY_SIZE as MAX_NORM_MEMORY_SIZE
 from tf_labelguard.ops._max_norm import guard as guard_max_norm
@@ -31,6 +32,7 @@ from tf_labelguard.ops._sum_kl import guard as guard_sum_kl
 __all__ = [
     "ALIGNMENTS",
     "ELEMENTS",
+    "MAX_NORM_LEAKS",
     "MAX_NORM_MEMORY_SIZE",
     "PATHS",
     "Cell",
@@ -40,6 +42,7 @@ __all__ = [
     "StepErrors",
     "SumKLSettings",
     "active_path",
+    "announce_leaks",
     "as_rows",
     "as_tensor",
     "binary_labels",
@@ -64,6 +67,7 @@ __all__ = [
     "secret_key",
     "seeded_words",
     "shaped_like",
+    "sum_kl_leaks",
     "sum_over_replicas",
     "under_xla",
     "warn_if_weak",
