@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+REFERENCE := build/reference
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard cc_ops/*/*)
 
 .PHONY: demo test test-long test-install test-lowest test-guards test-versions lint bench protocol reference install
@@ -31,8 +32,9 @@ lint: install
 protocol: install
 	$(BIN)/python -m grpc_tools.protoc -I tf_labelguard/parties -o tf_labelguard/parties/party.binpb party.proto
 
-reference:
-	$(PYTHON) tools/reference.py
+reference: install
+	$(BIN)/pdoc --docformat google --no-show-source --output-directory $(REFERENCE) \
+		tf_labelguard tf_labelguard.tabular tf_labelguard.keras2
 
 install: .venv/installed
 

@@ -7,18 +7,17 @@ import public_data
 from markdown_table import print_header, print_row
 
 import tf_labelguard as lg
-from tf_labelguard.evaluate import internal
+from tf_labelguard.evaluate._compare import parse_guards, plan, run_comparison
+from tf_labelguard.evaluate._results import Settings
 
 GUARDS = ["label-dp:1", "max-norm"]
 
 results = []
 for seed in range(20):
     task = public_data.conversions(40_000, seed)
-    settings = internal.plan(
-        task, internal.Settings(1, 1024, (seed,), max_leak=0.75, attacked_rows=4000), None
-    )
-    specs = internal.parse_guards(GUARDS)
-    results.append(internal.run_comparison(lg.reference.WideAndDeep(), task, specs, settings, source=""))
+    settings = plan(task, Settings(1, 1024, (seed,), max_leak=0.75, attacked_rows=4000), None)
+    specs = parse_guards(GUARDS)
+    results.append(run_comparison(lg.reference.WideAndDeep(), task, specs, settings, source=""))
     print(results[-1], flush=True)
 
 recommended = Counter(best.spec.text for result in results if (best := result.recommended()))

@@ -24,7 +24,8 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from tf_labelguard import tiprdc
 from tf_labelguard.tabular import class_labels, raw_columns
-from tf_labelguard.tiprdc.internal import Job, Plan
+from tf_labelguard.tiprdc._table_recipes import Plan
+from tf_labelguard.tiprdc._tables import Job
 
 Records = dict[str, np.ndarray]
 Release = Callable[[Records], np.ndarray]

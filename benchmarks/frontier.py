@@ -9,8 +9,11 @@ from pathlib import Path
 import public_data
 from markdown_table import print_header, print_row
 
-from tf_labelguard._files import write_json, write_text
-from tf_labelguard.evaluate import _plots, internal
+from tf_labelguard._base._files import write_json, write_text
+from tf_labelguard.evaluate import _plots
+from tf_labelguard.evaluate._compare import parse_guards, plan, run_comparison
+from tf_labelguard.evaluate._data import with_roles
+from tf_labelguard.evaluate._results import Settings
 from tf_labelguard.reference import WideAndDeep
 
 MEASURED = ["none", "frozen", "max-norm", "sum-kl:0.16"]
@@ -28,10 +31,10 @@ PLANS = {
 
 name = sys.argv[1]
 further, groups, epochs, batch_size = PLANS[name]
-task = internal.with_roles(getattr(public_data, name)(), (), groups)
-wanted = internal.Settings(epochs, batch_size, (0,), max_leak=0.75, attacked_rows=30_000)
-specs = internal.parse_guards([*MEASURED, *further])
-result = internal.run_comparison(WideAndDeep(), task, specs, internal.plan(task, wanted, None), source=name)
+task = with_roles(getattr(public_data, name)(), (), groups)
+wanted = Settings(epochs, batch_size, (0,), max_leak=0.75, attacked_rows=30_000)
+specs = parse_guards([*MEASURED, *further])
+result = run_comparison(WideAndDeep(), task, specs, plan(task, wanted, None), source=name)
 for folder in map(Path, sys.argv[2:]):
     write_json(folder / f"{name}.json", result.document())
     write_text(folder / f"{name}.html", result.html())

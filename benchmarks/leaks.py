@@ -14,10 +14,10 @@ from markdown_table import print_header, print_row
 
 import tf_labelguard as lg
 from tf_labelguard import attacks, guards
-from tf_labelguard.attacks.internal import measure
+from tf_labelguard.attacks._leak import measure
 from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
-from tf_labelguard.evaluate.internal import Settings
+from tf_labelguard.evaluate._results import Settings
 from tf_labelguard.evaluate.training import train
 from tf_labelguard.reference import WideAndDeep
 

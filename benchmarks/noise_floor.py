@@ -7,7 +7,7 @@ from markdown_table import print_header, print_row
 
 from tf_labelguard import guards
 from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
-from tf_labelguard.evaluate.internal import Settings
+from tf_labelguard.evaluate._results import Settings
 from tf_labelguard.evaluate.training import Watch, train
 from tf_labelguard.reference import Recipe, WideAndDeep
 

@@ -11,7 +11,7 @@ from markdown_table import print_header, print_row
 
 from tf_labelguard import guards, tabular
 from tf_labelguard.evaluate import Task
-from tf_labelguard.evaluate.internal import Settings
+from tf_labelguard.evaluate._results import Settings
 from tf_labelguard.evaluate.training import train
 from tf_labelguard.reference import WideAndDeep
 

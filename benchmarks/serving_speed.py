@@ -14,7 +14,7 @@ from tensorflow_serving.apis import predict_pb2
 from timing import ratio, take_turns
 
 from tf_labelguard import serving, tiprdc
-from tf_labelguard.serving.internal import TableInputs
+from tf_labelguard.serving._table_inputs import TableInputs
 from tf_labelguard.tabular import Encoder, raw_columns
 
 CALLS = 40

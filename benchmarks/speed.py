@@ -19,7 +19,7 @@ from reports_way import reports_way
 from timing import ratio, take_turns
 
 import tf_labelguard as lg
-from tf_labelguard.ops.internal import distance_correlation_penalty
+from tf_labelguard.ops._distance_correlation import penalty as distance_correlation_penalty
 
 Op = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 OPS: dict[str, Op] = {

@@ -28,7 +28,7 @@ main_job() {
 }
 
 run_tests() {
-  cp -r "$root"/{README.md,pyproject.toml,.github,benchmarks,cc_ops,docs,examples,serving,tests,tools} .
+  cp -r "$root"/{README.md,pyproject.toml,.github,benchmarks,cc_ops,docs,examples,serving,tests,CHANGELOG.md} .
   ln -s env/lib/*/site-packages/tf_labelguard .  # For the tests that read the source.
   env/bin/python --version
   "$uv" pip freeze --quiet --python env/bin/python | grep -E '^(tensorflow|keras|numpy|duckdb|protobuf)=='
@@ -55,7 +55,7 @@ case "$1" in
     ;;
   guards)
     install "$wheel[test]"
-    run_tests tests/core tests/ops tests/layers "${@:2}"
+    run_tests tests/core tests/ops tests/guards "${@:2}"
     ;;
   *)
     echo "Give install, lowest or guards." >&2

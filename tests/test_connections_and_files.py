@@ -6,9 +6,9 @@ import grpc
 import pytest
 from certificates import make_certificates
 
-from tf_labelguard._errors import InputError
-from tf_labelguard._files import check_writable, create_secret, write_text
-from tf_labelguard._tls import Tls, _is_this_machine, open_channel
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._files import check_writable, create_secret, write_text
+from tf_labelguard._base._tls import Tls, _is_this_machine, open_channel
 
 
 @pytest.mark.parametrize("encrypted", [False, True])

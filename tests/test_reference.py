@@ -1,20 +1,20 @@
-"""docs/reference.md follows the source, every public name is explained, and every example runs."""
+"""Every public name is explained, every docstring's example runs, and the reference builds."""
 
 import importlib
 import importlib.util
 import inspect
-import sys
+import re
+import subprocess
+import textwrap
 
 import pytest
 from support import TESTS
 
-from tf_labelguard import guards
+import tf_labelguard as lg
+from tf_labelguard.guards import _registry
 
-_spec = importlib.util.spec_from_file_location("reference_tool", TESTS.parent / "tools" / "reference.py")
-sys.modules[_spec.name] = reference = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(reference)
-
-EXAMPLES = reference.examples()
+IMPORTS = "import keras\nimport numpy as np\nimport tensorflow as tf\nimport tf_labelguard as lg"
+EXAMPLE = re.compile(r"^Example:\n((?:(?: {4}.*)?(?:\n|$))+)", re.MULTILINE)
 MUST_HAVE_AN_EXAMPLE = {
     *("lg.protect", "lg.SplitModel", "lg.LabelDP", "lg.PooledLabels", "lg.SumKLNoise", "lg.MaxNormAlignment"),
     *("lg.NoiseGuard", "lg.with_labels", "lg.LeakageMonitor", "lg.pool_labels", "lg.randomize_labels"),
@@ -24,36 +24,44 @@ MUST_HAVE_AN_EXAMPLE = {
 }
 
 
-def test_the_page_is_current():
-    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "Run `make reference`."
+def public_objects(module, prefix):
+    for name in getattr(module, "__all__", ()):
+        found = getattr(module, name)
+        if inspect.ismodule(found):
+            yield from public_objects(found, name)
+        elif callable(found):
+            yield f"{prefix}.{name}", found
+
+
+PUBLIC = dict(public_objects(lg, "lg")) | dict(public_objects(lg.tabular, "tabular"))
+if importlib.util.find_spec("tf_keras"):
+    PUBLIC |= dict(public_objects(lg.keras2, "keras2"))
+EXAMPLES = {
+    title: textwrap.dedent(match[1])
+    for title, found in PUBLIC.items()
+    if (match := EXAMPLE.search(inspect.cleandoc(found.__doc__ or "")))
+}
+TITLES = {code: title for title, code in EXAMPLES.items()}.values()  # An object may have two names.
 
 
 def test_every_public_name_has_a_docstring():
-    assert [entry.title for entry in reference.entries() if not entry.definition.docstring] == []
+    assert [title for title, found in PUBLIC.items() if not found.__doc__] == []
 
 
 def test_the_main_entry_points_have_examples():
     assert MUST_HAVE_AN_EXAMPLE - set(EXAMPLES) == set()
 
 
-@pytest.mark.parametrize("package", reference.public_modules())
-def test_the_page_has_what_an_import_gives(package):
-    """The tool follows imports in the source, so check it against Python's own answer."""
-    if package.endswith("keras2"):
-        pytest.importorskip("tf_keras")
-    module = importlib.import_module(package)
-    objects = {name: getattr(module, name) for name in module.__all__}
-    listed = {entry.name: entry.definition for entry in reference.entries() if entry.package == package}
-    assert set(listed) == {name for name, found in objects.items() if not inspect.ismodule(found)}
-    for name, definition in listed.items():
-        if callable(objects[name]):
-            assert inspect.cleandoc(objects[name].__doc__) == definition.docstring
-
-
-@pytest.mark.parametrize("title", EXAMPLES)
+@pytest.mark.parametrize("title", list(TITLES))
 def test_example(title, tmp_path, monkeypatch):
-    if title.startswith("keras2."):
-        pytest.importorskip("tf_keras")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(guards, "_ENTRIES", dict(guards._ENTRIES))  # Some examples register a guard.
-    exec(f"{reference.IMPORTS}\n{EXAMPLES[title]}", {})
+    monkeypatch.setattr(_registry, "_ENTRIES", dict(_registry._ENTRIES))  # Some examples register a guard.
+    exec(f"{IMPORTS}\n{EXAMPLES[title]}", {})
+
+
+@pytest.mark.long
+def test_the_reference_builds(tmp_path):
+    pytest.importorskip("pdoc")
+    command = ["make", "--old-file=install", "reference", f"REFERENCE={tmp_path}"]
+    subprocess.run(command, cwd=TESTS.parent, check=True)
+    assert "partner's half" in (tmp_path / "tf_labelguard.html").read_text().replace("&#39;", "'")

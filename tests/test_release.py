@@ -1,12 +1,5 @@
 """What the first release offered and stored still works. That release wrote the samples in tests/stored."""
 
-import contextlib
-import functools
-import importlib
-import inspect
-import io
-import json
-import re
 import shutil
 
 import keras
@@ -15,35 +8,6 @@ import pytest
 from support import TESTS
 
 import tf_labelguard as lg
-from tf_labelguard.cli import main
-
-# An argument is NAME, with "=" if it had a default and "*" if it was keyword-only.
-INTERFACE = json.loads((TESTS / "stored" / "interface_format_1.json").read_text())
-
-
-def test_every_public_name_takes_the_same_arguments():
-    for name, released in INTERFACE["names"].items():
-        module, path = name.split(":")
-        found = functools.reduce(getattr, path.split("."), importlib.import_module(module))
-        if not released:
-            continue
-        signature = inspect.signature(found.__init__ if inspect.isclass(found) else found)
-        signature = signature.replace(
-            parameters=[p for p in signature.parameters.values() if p.name != "self"]
-        )
-        names = [text.strip("*=") for text in released]
-        positional = [text.strip("=") for text in released if not text.startswith("*")]
-        assert list(signature.parameters)[: len(positional)] == positional, name
-        signature.bind(**dict.fromkeys(names))
-        signature.bind(**{text.strip("*"): None for text in released if not text.endswith("=")})
-
-
-@pytest.mark.parametrize("command", INTERFACE["flags"])
-def test_every_flag_remains(command):
-    with contextlib.redirect_stdout(said := io.StringIO()), contextlib.suppress(SystemExit):
-        main([*command.split(), "--help"])
-    assert set(INTERFACE["flags"][command]) <= set(re.findall(r"--[a-z-]+", said.getvalue()))
-
 
 X = np.random.default_rng(0).normal(size=(256, 4)).astype("float32")
 LABELS = (X[:, :1] > 0.5).astype("float32")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
-from tf_labelguard._solver import SumKLSolution, solve_sum_kl
+from tf_labelguard._base._solver import SumKLSolution, solve_sum_kl
 
 if TYPE_CHECKING:
     from tf_labelguard import (
@@ -24,21 +24,18 @@ if TYPE_CHECKING:
         serving,
         tiprdc,
     )
-    from tf_labelguard.layers import (
-        DebiasedCrossentropy,
-        Guard,
-        LabelDP,
-        LeakageTap,
-        MaxNormAlignment,
-        NoiseGuard,
-        PooledLabels,
-        SumKLNoise,
-        randomize_labels,
-        with_labels,
-    )
+    from tf_labelguard.guards._guard import Guard
+    from tf_labelguard.guards._label_dp import LabelDP
+    from tf_labelguard.guards._loss import with_labels
+    from tf_labelguard.guards._max_norm import MaxNormAlignment
+    from tf_labelguard.guards._noise_guard import NoiseGuard
+    from tf_labelguard.guards._pooled import PooledLabels
+    from tf_labelguard.guards._sum_kl import SumKLNoise
+    from tf_labelguard.guards._tap import LeakageTap
     from tf_labelguard.monitor import LeakageMonitor
     from tf_labelguard.parties import ActiveParty, PassiveParty
     from tf_labelguard.privacy import PrivacyStatement, pool_labels
+    from tf_labelguard.privacy._pipeline import DebiasedCrossentropy, randomize_labels
     from tf_labelguard.split import SplitModel, protect
 
 __all__ = [
@@ -88,23 +85,33 @@ _PACKAGES = (
     "tabular",
     "tiprdc",
 )
-_NOT_IN_LAYERS = {
+_MODULE_OF = {
     "ActiveParty": "parties",
+    "DebiasedCrossentropy": "privacy",
+    "Guard": "guards._guard",
+    "LabelDP": "guards._label_dp",
     "LeakageMonitor": "monitor",
+    "LeakageTap": "guards._tap",
+    "MaxNormAlignment": "guards._max_norm",
+    "NoiseGuard": "guards._noise_guard",
     "PassiveParty": "parties",
+    "PooledLabels": "guards._pooled",
     "PrivacyStatement": "privacy",
     "SplitModel": "split",
+    "SumKLNoise": "guards._sum_kl",
     "pool_labels": "privacy",
     "protect": "split",
+    "randomize_labels": "privacy",
+    "with_labels": "guards._loss",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name in __all__:
-        package = _NOT_IN_LAYERS.get(name, "layers")
-        return getattr(importlib.import_module(f"{__name__}.{package}"), name)
+    if name in _MODULE_OF:
+        importlib.import_module("keras")  # First, because the hook below needs each module whole.
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -112,5 +119,11 @@ def __dir__() -> list[str]:
     return __all__
 
 
-# `keras.saving.load_model` finds only registered classes, whichever package is imported first.
-wrapt.register_post_import_hook(lambda _: importlib.import_module(f"{__name__}.split.internal"), "keras")
+def _register_with_keras(_: Any) -> None:
+    """`keras.saving.load_model` finds only registered classes, whichever package is imported first."""
+    guard_modules = ("_label_dp", "_loss", "_max_norm", "_pooled", "_sum_kl", "_tap", "_yardsticks")
+    for module in ("split", *(f"guards.{name}" for name in guard_modules)):
+        importlib.import_module(f"{__name__}.{module}")
+
+
+wrapt.register_post_import_hook(_register_with_keras, "keras")

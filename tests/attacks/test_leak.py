@@ -5,7 +5,8 @@ from scipy.stats import binom, norm
 from sklearn.metrics import roc_curve
 
 from tf_labelguard.attacks import Leak
-from tf_labelguard.attacks.internal import auc_with_error, measure
+from tf_labelguard.attacks._auc import auc_with_error
+from tf_labelguard.attacks._leak import measure
 
 
 @pytest.mark.parametrize("decimals", [0, 1, 8])

@@ -5,7 +5,8 @@ import pytest
 from attacks.stand_ins import World, sum_kl, unguarded
 
 from tf_labelguard.attacks import ATTACKS, AttackSuite, Batch
-from tf_labelguard.attacks.internal import ACCUMULATED_ATTACKS, measure
+from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS
+from tf_labelguard.attacks._leak import measure
 
 ROWS = 700
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from attacks.stand_ins import World, pure_noise
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.audits._gradients import audit_gradients
 
 GOOD = {"gradients": np.eye(4), "labels": np.array([0, 1, 0, 1])}

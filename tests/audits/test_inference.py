@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from stored_results import lost_keys
 
 from tf_labelguard import audits, serving
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.audits._finding import findings
 from tf_labelguard.cli import main
 

@@ -6,7 +6,8 @@ from scipy import stats
 
 from tf_labelguard import guards
 from tf_labelguard.attacks import FeatureLeak
-from tf_labelguard.attacks.internal import auc, measure
+from tf_labelguard.attacks._auc import auc
+from tf_labelguard.attacks._leak import measure
 from tf_labelguard.evaluate import Comparison, Run, Split
 from tf_labelguard.evaluate._canaries import plan_canaries, with_canaries
 from tf_labelguard.evaluate._judgement import Advantage

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from stored_results import lost_keys
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.attacks import GRADIENT_ATTACKS
 from tf_labelguard.cli import main
 from tf_labelguard.evaluate import Task

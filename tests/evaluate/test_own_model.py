@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import tf_labelguard as lg
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.cli import main
 
 MODEL = """
@@ -53,7 +53,7 @@ COMMAND = ["evaluate", "log.parquet", "--label=bought", "--epochs=1", "--json=ou
 def files(tmp_path, monkeypatch):
     """The label follows whether the site is written 007 or 7."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(lg.guards, "_ENTRIES", dict(lg.guards._ENTRIES))
+    monkeypatch.setattr(lg.guards._registry, "_ENTRIES", dict(lg.guards._registry._ENTRIES))
     rng = np.random.default_rng(0)
     sites = rng.choice(["007", "7"], 5000)
     columns = {

@@ -11,7 +11,8 @@ import tf_keras
 from support import run_python
 
 import tf_labelguard as lg
-from tf_labelguard import _compat, keras2
+from tf_labelguard import keras2
+from tf_labelguard._base import _compat
 
 X, Y = np.ones((4, 2), "float32"), np.float32([[0], [1], [0], [1]])
 PARTY = {"ids": "id", "address": "127.0.0.1:0", "plaintext": True}

@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties import _intersection
 from tf_labelguard.parties._intersection import Intersection
 

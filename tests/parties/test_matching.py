@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from party_support import WIDTH, Active, Partner, numbers_of, reports, rows
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties import _intersection, _protocol
 
 pytestmark = pytest.mark.usefixtures("no_exports")

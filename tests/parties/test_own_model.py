@@ -13,7 +13,7 @@ from party_support import WIDTH, Active, Partner, command, numbers_of, reports, 
 from support import TESTS, run_python
 
 import tf_labelguard as lg
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.cli import main
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._ids import IdSet

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from party_support import Active, Killed, Partner, numbers_of, rows, run_both
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties import _groups, _protocol
 from tf_labelguard.parties._caller import Caller
 from tf_labelguard.parties._ids import is_test

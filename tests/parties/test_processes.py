@@ -22,7 +22,7 @@ from tf_labelguard.cli import main
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._ids import IdSet
 from tf_labelguard.parties._schedule import BlockSchedule
-from tf_labelguard.serving.internal import Loaded
+from tf_labelguard.serving._loaded import Loaded
 
 EXAMPLES = TESTS.parent / "examples"
 MODEL = """
@@ -45,9 +45,7 @@ class Processes:
 
     def __init__(self, folder, out, *options):
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(
-            ["tf_labelguard.parties.internal", "tf_labelguard.cli._party_halves"]
-        )
+        self.context.set_forkserver_preload(["tf_labelguard.parties", "tf_labelguard.cli._party_halves"])
         self.out, self.running, address = folder / out, {}, free_address()
         both = [f"--model={folder}/model.py:build", "--cut=deep,wide", "--seed=0"]
         self.commands = {

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from party_support import Active, Killed, Partner, reports, rows, small_head, small_partner
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties._caller import Caller
 from tf_labelguard.parties._record import Answered, Record
 from tf_labelguard.parties._store import Store

@@ -5,13 +5,13 @@ import pytest
 import tensorflow as tf
 from party_support import numbers_of
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties import _protocol, _schedule, _spool
 from tf_labelguard.parties._batches import Batches
 from tf_labelguard.parties._data import Columns, spooled
 from tf_labelguard.parties._ids import is_test
 from tf_labelguard.tabular import InputSpec
-from tf_labelguard.tabular.internal import arrow_inputs
+from tf_labelguard.tabular._inputs import arrow_inputs
 
 INPUTS = {"id": InputSpec("int64"), "word": InputSpec("string"), "items": InputSpec("int32", (3,))}
 COLUMNS = Columns("id", INPUTS, "y", is_labelled=True)

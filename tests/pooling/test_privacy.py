@@ -7,7 +7,7 @@ import pytest
 from dp_accounting.pld import common, privacy_loss_distribution
 from scipy import stats
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.pooling import Pool, _noise, bounds, keyed_tokens, pool_labels
 from tf_labelguard.pooling._release import CountRelease
 

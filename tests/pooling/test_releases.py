@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import TESTS
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.pooling import Pool, _noise, _pool, pool_labels
 
 IDS = np.arange(600)

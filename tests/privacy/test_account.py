@@ -15,7 +15,7 @@ from split import click_data, fit
 from support import TESTS, run_python
 
 import tf_labelguard as lg
-from tf_labelguard.privacy.internal import Account, Cost
+from tf_labelguard.privacy._account import Account, Cost
 
 X, Y = click_data(256)
 IDS, LABELS = np.arange(256), Y[:, 0]

@@ -9,7 +9,7 @@ from keras import layers
 
 import tf_labelguard as lg
 from tf_labelguard import serving
-from tf_labelguard.serving.internal import Loaded
+from tf_labelguard.serving._loaded import Loaded
 
 RNG = np.random.default_rng(0)
 ROWS = {"items": RNG.integers(9, size=(64, 3)), "example_id": np.arange(64), "price": RNG.random((64, 1))}

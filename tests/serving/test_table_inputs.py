@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import tensorflow as tf
 from exports import people
 
-from tf_labelguard.serving.internal import TableInputs
+from tf_labelguard.serving._table_inputs import TableInputs
 from tf_labelguard.tabular import Column, Encoder, Table, raw_columns, read_table
 
 

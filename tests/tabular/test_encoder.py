@@ -4,7 +4,7 @@ import zlib
 import numpy as np
 import pytest
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular import Column, Encoder, Table
 
 

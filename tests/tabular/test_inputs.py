@@ -5,9 +5,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular import InputSpec, model_inputs, read_table
-from tf_labelguard.tabular.internal import arrow_inputs, open_table
+from tf_labelguard.tabular._inputs import arrow_inputs
+from tf_labelguard.tabular._read import open_table
 
 
 @pytest.fixture(params=["table", "stream"])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular import binary_labels, class_labels
 
 

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather, orc
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular import Encoder, binary_labels, read_table, time_order
-from tf_labelguard.tabular.internal import category_text
+from tf_labelguard.tabular._spellings import category_text
 
 PLAIN = "x,city,y\n1.5,Oslo,0\n2,Zürich,1\n,Oslo,0\n"
 EXPECTED = {"x": [1.5, 2, None], "city": ["Oslo", "Zürich", "Oslo"], "y": [0, 1, 0]}

@@ -3,9 +3,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular import Encoder, binary_labels, read_table
-from tf_labelguard.tabular.internal import fit_encoder, open_table, table_of
+from tf_labelguard.tabular._arrow import table_of
+from tf_labelguard.tabular._read import open_table
+from tf_labelguard.tabular._stream_encoder import fit_encoder
 
 NAMES = ["user_id", "price", "at", "code", "empty"]
 

@@ -9,7 +9,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from support import folded_auc
 
 from tf_labelguard import serving, tiprdc
-from tf_labelguard.serving.internal import Loaded
+from tf_labelguard.serving._loaded import Loaded
 from tf_labelguard.tiprdc._codes import Coder, Coding, as_column
 from tf_labelguard.tiprdc._transport import _move
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tf_labelguard import _checks
+from tf_labelguard._base import _checks
 from tf_labelguard.attacks._batch import Batch
 from tf_labelguard.attacks._leak import Leak
 from tf_labelguard.attacks._linalg import Matrix, tame

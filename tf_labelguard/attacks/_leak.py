@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from tf_labelguard import _checks
+from tf_labelguard._base import _checks
 from tf_labelguard.attacks._auc import Ranking, chance_level, rate_bounds
 
 FALSE_POSITIVE_RATES = {"tpr_at_1pct_fpr": 0.01, "tpr_at_0_1pct_fpr": 0.001}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 
 REQUIRED = ("gradients", "labels")
 OPTIONAL = ("clean", "embeddings", "ids", "canaries", "if_negative", "if_positive")

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import stats
 from sklearn.metrics import roc_curve
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 
 _ROC_POINTS = 200
 LEAST_SCORED = 20  # Of each kind.

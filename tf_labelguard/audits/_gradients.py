@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.attacks import ATTACKS, Leak, leak_report
-from tf_labelguard.attacks.internal import CATALOGUE, EMBEDDING_ATTACKS, INFORMED_ATTACKS
+from tf_labelguard.attacks._catalogue import CATALOGUE, EMBEDDING_ATTACKS, INFORMED_ATTACKS
 from tf_labelguard.audits._dump import read_dump
 
 

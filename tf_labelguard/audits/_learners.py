@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from tf_labelguard._fitting import quietly
+from tf_labelguard._base._fitting import quietly
 
 
 def attack_model(features: np.ndarray, truth: np.ndarray, seed: int) -> Any:

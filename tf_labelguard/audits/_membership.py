@@ -6,9 +6,9 @@ import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.neural_network import MLPClassifier
 
-from tf_labelguard import _checks
-from tf_labelguard._errors import InputError
-from tf_labelguard._fitting import quietly
+from tf_labelguard._base import _checks
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._fitting import quietly
 from tf_labelguard.audits import _socinf
 from tf_labelguard.audits._finding import Rows, aucs, findings
 from tf_labelguard.audits._learners import attack_model

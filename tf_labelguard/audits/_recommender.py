@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_labelguard import _checks
-from tf_labelguard._errors import InputError
+from tf_labelguard._base import _checks
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.audits._finding import LEAST_SCORED, Finding, aucs, findings
 from tf_labelguard.audits._learners import attack_model
 from tf_labelguard.audits._recommenders import RECOMMENDERS, item_vectors

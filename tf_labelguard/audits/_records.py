@@ -11,8 +11,8 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import OneHotEncoder, QuantileTransformer
 
-from tf_labelguard._errors import InputError
-from tf_labelguard._fitting import quietly
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._fitting import quietly
 
 _SIGMAS = 4.9  # A false alarm under one in a million.
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from tf_labelguard._html import page
-from tf_labelguard._svg import svg
+from tf_labelguard._base._html import page
+from tf_labelguard._base._svg import svg
 from tf_labelguard.audits._finding import Finding, Rows
 
 

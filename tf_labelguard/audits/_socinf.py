@@ -3,7 +3,7 @@
 import numpy as np
 from sklearn.cluster import KMeans
 
-from tf_labelguard._fitting import quietly
+from tf_labelguard._base._fitting import quietly
 from tf_labelguard.audits._learners import attack_model
 from tf_labelguard.audits._records import Records, is_text
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.audits._records import Records
 
 
@@ -44,7 +44,8 @@ def _function(target: Any) -> Callable[[Any], Any]:
     if callable(target):
         return target
     from tf_labelguard.serving import Client
-    from tf_labelguard.serving.internal import Loaded, versions
+    from tf_labelguard.serving._loaded import Loaded
+    from tf_labelguard.serving._versions import versions
 
     if isinstance(target, Client):
         return _by_signature(target.inputs(), target.predict)

@@ -12,13 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard import guards, tiprdc
-from tf_labelguard.attacks.internal import auc
+from tf_labelguard.attacks._auc import auc
 from tf_labelguard.audits._finding import aucs
 from tf_labelguard.audits._property import audit_embedding_rows, audit_property, halves
 from tf_labelguard.audits._result import Audit
 from tf_labelguard.evaluate import Blueprint, Split, TableModel, Task
 from tf_labelguard.evaluate.training import EXAMPLE_ID, Trainer, seeded_guard
-from tf_labelguard.serving.internal import TableInputs
+from tf_labelguard.serving._table_inputs import TableInputs
 from tf_labelguard.split import SplitModel
 from tf_labelguard.tabular import Column, Encoder, Table, raw_columns
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from tf_labelguard._errors import InputError, LimitExceeded
+from tf_labelguard._base._errors import InputError, LimitExceeded
 from tf_labelguard.cli._signals import Stopped, stop_on_signals
 
 __all__ = ["main"]

@@ -3,12 +3,12 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from tf_labelguard._files import check_writable, write_json
+from tf_labelguard._base._files import check_writable, write_json
 from tf_labelguard.cli import _audit_inference
 from tf_labelguard.cli._arguments import Commands
 
 if TYPE_CHECKING:
-    from tf_labelguard.audits.internal import GradientAudit
+    from tf_labelguard.audits._gradients import GradientAudit
 
 
 def register(commands: Commands) -> None:
@@ -38,7 +38,7 @@ def register(commands: Commands) -> None:
 
 
 def _run_gradients(arguments: argparse.Namespace) -> None:
-    from tf_labelguard.audits.internal import audit_gradients
+    from tf_labelguard.audits._gradients import audit_gradients
 
     if arguments.json is not None:
         check_writable(arguments.json, source=arguments.file)

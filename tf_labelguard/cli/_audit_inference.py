@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tf_labelguard._errors import InputError, LimitExceeded
-from tf_labelguard._files import check_writable, write_json, write_text
+from tf_labelguard._base._errors import InputError, LimitExceeded
+from tf_labelguard._base._files import check_writable, write_json, write_text
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
 from tf_labelguard.cli._model_options import add_guard_file_option, load_guard_files
 from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list, load_table, read_file
@@ -91,7 +91,7 @@ def _run(audit: Callable[[argparse.Namespace], "Audit"], arguments: argparse.Nam
             check_writable(path, source=getattr(arguments, source, None))
     quiet_tensorflow()
     result = audit(arguments)
-    from tf_labelguard.audits.internal import text_tables
+    from tf_labelguard.audits._report import text_tables
 
     for title, rows in text_tables(result.attacks, result.tables).items():
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -106,9 +106,9 @@ def _run(audit: Callable[[argparse.Namespace], "Audit"], arguments: argparse.Nam
 
 
 def _property(arguments: argparse.Namespace) -> "Audit":
-    from tf_labelguard.audits.internal import halves
+    from tf_labelguard.audits._property import halves
     from tf_labelguard.evaluate import Task
-    from tf_labelguard.evaluate.internal import parse_guards
+    from tf_labelguard.evaluate._compare import parse_guards
     from tf_labelguard.tabular import Table, class_labels
 
     load_guard_files(arguments)
@@ -139,7 +139,7 @@ def _membership(arguments: argparse.Namespace) -> "Audit":
 
     from tf_labelguard.audits import audit_membership
     from tf_labelguard.tabular import raw_columns
-    from tf_labelguard.tabular.internal import shared_classes
+    from tf_labelguard.tabular._labels import shared_classes
 
     if bool(arguments.model) == bool(arguments.server) or bool(arguments.server) != bool(arguments.name):
         raise InputError("Name the target: --model DIR, or --server HOST:PORT with --name.")

@@ -5,8 +5,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from tf_labelguard._errors import InputError
-from tf_labelguard._files import check_writable, write_json, write_text
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._files import check_writable, write_json, write_text
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
 from tf_labelguard.cli._model_options import add_model_options, load_guard_files, model_builder
 from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list, load_table
@@ -107,53 +107,67 @@ def _table(
 
 def _model_and_task(arguments: argparse.Namespace) -> "tuple[TableModel | None, Task]":
     """The model is None for the reference model, so that bad input is refused before TensorFlow loads."""
-    from tf_labelguard.evaluate import Task, internal
+    from tf_labelguard.evaluate import Task
+    from tf_labelguard.evaluate._compare import (
+        users_model,
+    )
+    from tf_labelguard.evaluate._data import task_for_inputs
 
     labelling = {"positive": arguments.positive, "time": arguments.time}
     build = model_builder(arguments)
     if build is None:
         return None, Task.of(*_table(arguments), partner=arguments.partner, **labelling)
-    model = internal.users_model(build, arguments.cut, partner_inputs=arguments.partner)
+    model = users_model(build, arguments.cut, partner_inputs=arguments.partner)
     table, label = _table(arguments, model.specs)
     sides = model.partner_inputs, model.own_inputs
-    return model, internal.task_for_inputs(table, model.specs, *sides, label=label, **labelling)
+    return model, task_for_inputs(table, model.specs, *sides, label=label, **labelling)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     quiet_tensorflow()
     from tf_labelguard.cli._evaluate_output import progress_bars, show
-    from tf_labelguard.evaluate import internal
+    from tf_labelguard.evaluate._compare import (
+        check_limits,
+        choose_guards,
+        giveaways_of,
+        parse_guards,
+        plan,
+        run_comparison,
+        source_name,
+    )
+    from tf_labelguard.evaluate._data import with_roles
+    from tf_labelguard.evaluate._results import Settings
 
     synthetic, max_leak = arguments.file is None, arguments.max_leak
     _check_outputs(arguments)
     load_guard_files(arguments)
-    specs = internal.parse_guards(arguments.guard) if arguments.guard else None
+    specs = parse_guards(arguments.guard) if arguments.guard else None
     if arguments.report and max_leak is None and arguments.canaries != 0:
         max_leak = _REPORT_MAX_LEAK
-    internal.check_limits(max_leak, arguments.canaries)
+    check_limits(max_leak, arguments.canaries)
     model, task = _model_and_task(arguments)
-    task = internal.with_roles(task, arguments.shadow_inputs, arguments.groups)
-    specs = internal.choose_guards(task, specs, sweep=bool(arguments.report))
-    wanted = internal.Settings(
+    task = with_roles(task, arguments.shadow_inputs, arguments.groups)
+    specs = choose_guards(task, specs, sweep=bool(arguments.report))
+    wanted = Settings(
         epochs=arguments.epochs,
         batch_size=arguments.batch_size,
         seeds=tuple(range(arguments.seed, arguments.seed + arguments.seeds)),
         max_leak=max_leak,
-        attacked_rows=_DEMO_ROWS if synthetic else internal.Settings.attacked_rows,
+        attacked_rows=_DEMO_ROWS if synthetic else Settings.attacked_rows,
     )
-    settings, giveaways = internal.plan(task, wanted, arguments.canaries), internal.giveaways_of(task)
+    settings, giveaways = plan(task, wanted, arguments.canaries), giveaways_of(task)
     for note in (*(() if synthetic else task.table.notes), *giveaways):
         print(note, file=sys.stderr)
 
     from tf_labelguard.reference import WideAndDeep
 
     with progress_bars(specs) as advance:
-        comparison = internal.run_comparison(
+        comparison = run_comparison(
             model or WideAndDeep(),
             task,
             specs,
             settings,
-            source="A synthetic click log" if synthetic else internal.source_name(arguments.file),
+            source="A synthetic click log" if synthetic else source_name(arguments.file),
             synthetic=synthetic,
             giveaways=giveaways,
             on_progress=advance,

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tf_labelguard._errors import InputError, LimitExceeded
-from tf_labelguard._files import check_writable, write_json, write_text
+from tf_labelguard._base._errors import InputError, LimitExceeded
+from tf_labelguard._base._files import check_writable, write_json, write_text
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
 from tf_labelguard.cli._table_options import add_table_options, comma_list, read_file
 
@@ -78,7 +78,9 @@ def _run(arguments: argparse.Namespace) -> None:
     inputs = [name for name in table.columns if name not in (*private, arguments.task)]
 
     quiet_tensorflow()
-    from tf_labelguard.tiprdc.internal import Job, Plan, trade_off
+    from tf_labelguard.tiprdc._plot import trade_off
+    from tf_labelguard.tiprdc._table_recipes import Plan
+    from tf_labelguard.tiprdc._tables import Job
 
     lambdas = set(arguments.lambdas or _LAMBDAS)
     if arguments.recipe == "transport":
@@ -113,7 +115,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
 
 def _show(result: dict[str, Any]) -> None:
-    from tf_labelguard.tabular.internal import listing
+    from tf_labelguard.tabular._table import listing
 
     has_lambda = result["recipe"]["name"] != "transport"
     rows = [(f"lambda {point['budget']:g}, validation", point) for point in result["sweep"] if has_lambda]

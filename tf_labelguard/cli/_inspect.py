@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from tf_labelguard._files import check_writable, write_json
+from tf_labelguard._base._files import check_writable, write_json
 from tf_labelguard.cli._arguments import Commands
 from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, load_table
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.cli._table_options import comma_list
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def model_builder(arguments: argparse.Namespace) -> "Callable[[], keras.Model] |
         make = _function(path, function)
 
     def build() -> "keras.Model":
-        from tf_labelguard.evaluate.internal import require_one_logit
+        from tf_labelguard.evaluate._one_logit import require_one_logit
 
         return require_one_logit(_run_users_code(make, path))
 

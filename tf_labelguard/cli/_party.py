@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tf_labelguard import guards
-from tf_labelguard._errors import InputError
-from tf_labelguard._files import check_writable, write_json
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._files import check_writable, write_json
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
 from tf_labelguard.cli._model_options import add_model_options, load_guard_files
 from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list
@@ -129,7 +129,7 @@ def _errors_with_flags() -> Iterator[None]:
 
 def _shared_options(arguments: argparse.Namespace) -> dict[str, Any]:
     quiet_tensorflow()
-    from tf_labelguard._tls import Tls
+    from tf_labelguard._base._tls import Tls
 
     if arguments.json is not None:
         check_writable(arguments.json, source=arguments.file)
@@ -149,7 +149,7 @@ def _shared_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _files(arguments: argparse.Namespace) -> Any:
-    from tf_labelguard.parties.internal import Files
+    from tf_labelguard.parties._data import Files
 
     return Files(arguments.file, arguments.columns, arguments.drop, arguments.categorical)
 

@@ -8,7 +8,8 @@ import keras
 
 from tf_labelguard import reference
 from tf_labelguard.cli._model_options import load_model
-from tf_labelguard.parties.internal import CutSpec, CutTensor, EncodedGroup, TableHalf
+from tf_labelguard.parties._cut import CutSpec, CutTensor
+from tf_labelguard.parties._halves import EncodedGroup, TableHalf
 from tf_labelguard.split import SplitModel, protect
 
 _RECIPE = reference.Recipe()

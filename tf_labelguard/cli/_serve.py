@@ -28,7 +28,7 @@ def register(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     quiet_tensorflow()
     from tf_labelguard.serving import Server
-    from tf_labelguard.serving.internal import address
+    from tf_labelguard.serving._server import address
 
     log = logging.getLogger("tf_labelguard.serving")
     log.addHandler(logging.StreamHandler())

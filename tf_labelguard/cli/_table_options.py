@@ -4,7 +4,7 @@ import argparse
 import csv
 from typing import TYPE_CHECKING, Any
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 
 if TYPE_CHECKING:
     from tf_labelguard.tabular import Table
@@ -53,7 +53,7 @@ def read_file(arguments: argparse.Namespace, **options: Any) -> "Table":
 
 def load_table(arguments: argparse.Namespace, **options: Any) -> "Table":
     """Also requires --label."""
-    from tf_labelguard.tabular.internal import listing
+    from tf_labelguard.tabular._table import listing
 
     table = read_file(arguments, **options)
     if arguments.label is None:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tf_labelguard import _checks
 from tf_labelguard import guards as registry
-from tf_labelguard._errors import InputError
+from tf_labelguard._base import _checks
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.evaluate import _data, _sweep
 from tf_labelguard.evaluate._blueprint import TableModel
 from tf_labelguard.evaluate._canaries import CanaryPlan, plan_canaries, with_canaries

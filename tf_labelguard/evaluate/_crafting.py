@@ -12,7 +12,7 @@ from tf_labelguard.attacks import CRAFTED_ATTACKS, Leak, crafted_leak
 from tf_labelguard.evaluate._blueprint import Blueprint
 from tf_labelguard.evaluate._task import Split
 from tf_labelguard.evaluate._trainer import Trainer
-from tf_labelguard.layers import Guard
+from tf_labelguard.guards._guard import Guard
 from tf_labelguard.split import SplitModel
 
 _TARGET_SHARE, _LEAST_TARGET_RATE = 0.02, 0.05  # As `crafted_leak` has them, at the least.

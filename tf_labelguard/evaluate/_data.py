@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.evaluate._task import Task
 from tf_labelguard.tabular import (
     Column,

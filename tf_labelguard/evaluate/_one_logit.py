@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tf_labelguard import _checks
-from tf_labelguard._errors import InputError
+from tf_labelguard._base import _checks
+from tf_labelguard._base._errors import InputError
 
 
 def require_one_logit(model: Any) -> Any:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
-from tf_labelguard._svg import svg
+from tf_labelguard._base._svg import svg
 from tf_labelguard.evaluate._findings import Findings
 from tf_labelguard.evaluate._results import Run, counted_attacks
 

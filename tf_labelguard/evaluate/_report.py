@@ -1,6 +1,6 @@
 """The comparison as an HTML page."""
 
-from tf_labelguard._html import page
+from tf_labelguard._base._html import page
 from tf_labelguard.evaluate import _plots, _tables
 from tf_labelguard.evaluate._findings import Findings
 

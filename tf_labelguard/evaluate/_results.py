@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special, stats
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.attacks import FeatureLeak, Leak
-from tf_labelguard.attacks.internal import EMBEDDING_ATTACKS, INFORMED_ATTACKS, auc
+from tf_labelguard.attacks._auc import auc
+from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS, INFORMED_ATTACKS
 from tf_labelguard.guards import GuardSpec
 
 

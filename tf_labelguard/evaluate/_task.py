@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular import Table, binary_labels, split_rows, time_order
 
 _MOST_UNBINNED_VALUES = 32

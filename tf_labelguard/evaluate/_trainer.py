@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard.evaluate._watch import Traffic
-from tf_labelguard.layers import Crossing
+from tf_labelguard.guards._step_parts import Crossing
 from tf_labelguard.split import SplitModel
 
 EXAMPLE_ID = "labelguard_example_id"

@@ -8,13 +8,13 @@ import keras
 import numpy as np
 
 from tf_labelguard import guards
-from tf_labelguard.attacks.internal import auc
+from tf_labelguard.attacks._auc import auc
 from tf_labelguard.evaluate._blueprint import Blueprint
 from tf_labelguard.evaluate._results import Scores, Settings, Utility
 from tf_labelguard.evaluate._task import Split
 from tf_labelguard.evaluate._trainer import EXAMPLE_ID, Trainer
 from tf_labelguard.evaluate._watch import Watch
-from tf_labelguard.layers import Guard
+from tf_labelguard.guards._guard import Guard
 
 _GROUPS = "labelguard_groups"
 _AVERAGED_EPOCHS, _MOST_AVERAGED_STEPS = 0.5, 50

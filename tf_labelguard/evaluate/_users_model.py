@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from tf_labelguard import _checks
-from tf_labelguard._errors import InputError
+from tf_labelguard._base import _checks
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.evaluate._blueprint import Blueprint
 from tf_labelguard.evaluate._one_logit import require_one_logit
 from tf_labelguard.evaluate._task import Split, Task

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_labelguard.attacks import ATTACKS, AttackSuite, Batch, FeatureLeak, Leak, feature_leaks
-from tf_labelguard.attacks.internal import ACCUMULATED_ATTACKS
+from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS
 from tf_labelguard.evaluate._results import Settings
 from tf_labelguard.evaluate._task import Split
 

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from tf_labelguard import _checks, _compat
+from tf_labelguard._base import _checks, _compat
 from tf_labelguard.keras2._layers import GuardLayer
 
 

@@ -8,9 +8,12 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from tf_labelguard import _checks, _compat, layers
-from tf_labelguard._saving import read_format
-from tf_labelguard.layers.internal import is_float, is_gate, joined, split_like, weights_beside
+from tf_labelguard._base import _checks, _compat
+from tf_labelguard._base._saving import read_format
+from tf_labelguard.guards import _max_norm, _sum_kl, _tap
+from tf_labelguard.guards._noise_guard import NoiseGuard
+from tf_labelguard.guards._routes import is_gate, weights_beside
+from tf_labelguard.guards._tensors import is_float, joined, split_like
 from tf_labelguard.privacy import PrivacyStatement
 
 register = tf_keras.saving.register_keras_serializable(package="tf_labelguard")
@@ -23,14 +26,14 @@ _MOST_NAMES = 6
 class _WrappedGuard:
     """State that Keras 2 must neither track nor save."""
 
-    guard: layers.NoiseGuard
+    guard: NoiseGuard
     warns_if_eager: bool = True
 
 
 class GuardLayer(tf_keras.layers.Layer):
     """Takes one tensor, or a list or dict of them, which are guarded together as one row for each example."""
 
-    _guard_class: type[layers.NoiseGuard]
+    _guard_class: type[NoiseGuard]
 
     def __init__(self, **settings: Any) -> None:
         options = {name: settings.pop(name) for name in _LAYER_OPTIONS if name in settings}
@@ -39,7 +42,7 @@ class GuardLayer(tf_keras.layers.Layer):
         self._unsaved = _WrappedGuard(self._guard_class(name=self.name.replace("/", "_"), **settings))
 
     @property
-    def guard(self) -> layers.NoiseGuard:
+    def guard(self) -> NoiseGuard:
         """The Keras 3 guard that does the work. It holds the settings, and `last_path`."""
         return self._unsaved.guard
 
@@ -145,7 +148,7 @@ class SumKLNoise(GuardLayer):
         guarded_deep, guarded_wide = lg.keras2.SumKLNoise(sum_kl=0.16)([deep, wide])
     """
 
-    _guard_class = layers.SumKLNoise
+    _guard_class = _sum_kl.SumKLNoise
 
 
 @register
@@ -159,7 +162,7 @@ class MaxNormAlignment(GuardLayer):
         guarded_deep, guarded_wide = lg.keras2.MaxNormAlignment()([deep, wide])
     """
 
-    _guard_class = layers.MaxNormAlignment
+    _guard_class = _max_norm.MaxNormAlignment
 
 
 @register
@@ -173,4 +176,4 @@ class LeakageTap(GuardLayer):
         guarded_deep, guarded_wide = lg.keras2.LeakageTap()([deep, wide])
     """
 
-    _guard_class = layers.LeakageTap
+    _guard_class = _tap.LeakageTap

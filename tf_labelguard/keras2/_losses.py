@@ -6,10 +6,12 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from tf_labelguard import _checks, _compat, privacy
-from tf_labelguard._saving import read_format, with_format
+from tf_labelguard import privacy
+from tf_labelguard._base import _checks, _compat
+from tf_labelguard._base._saving import read_format, with_format
+from tf_labelguard.guards._handoff import guard_has_run
+from tf_labelguard.guards._loss import LossWrapper
 from tf_labelguard.keras2._layers import register
-from tf_labelguard.layers.internal import LossWrapper, guard_has_run
 
 
 def _refuse_keras_3_caller(name: str) -> None:

@@ -4,10 +4,10 @@ from typing import Any
 
 import tf_keras
 
-from tf_labelguard import _checks, _compat
+from tf_labelguard._base import _checks, _compat
+from tf_labelguard.guards._guard import Guard
 from tf_labelguard.keras2._layers import GuardLayer
-from tf_labelguard.layers import Guard
-from tf_labelguard.monitor.internal import Monitor
+from tf_labelguard.monitor._monitor import Monitor
 
 
 class LeakageMonitor(Monitor, tf_keras.callbacks.Callback):

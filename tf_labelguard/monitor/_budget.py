@@ -4,10 +4,12 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from tf_labelguard import _checks
+from tf_labelguard._base import _checks
 from tf_labelguard.attacks import Leak
-from tf_labelguard.attacks.internal import EMBEDDING_ATTACKS, FIGURES, Window
-from tf_labelguard.layers.internal import Guard
+from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS
+from tf_labelguard.attacks._leak import FIGURES
+from tf_labelguard.attacks._pool import Window
+from tf_labelguard.guards._guard import Guard
 from tf_labelguard.monitor._cut import Reading
 
 _MOST_PER_CLASS, _MOST_ROWS = 8192, 262_144

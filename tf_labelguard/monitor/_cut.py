@@ -8,11 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_labelguard.attacks import AttackSuite, Batch, Leak
-from tf_labelguard.attacks.internal import OutlierAttack, Window, chance_level
-from tf_labelguard.layers.internal import Crossing
+from tf_labelguard.attacks._auc import chance_level
+from tf_labelguard.attacks._outliers import OutlierAttack
+from tf_labelguard.attacks._pool import Window
+from tf_labelguard.guards._step_parts import Crossing
 from tf_labelguard.monitor._recorder import SAMPLE_ROWS, Counts, Recorder, Sample
 from tf_labelguard.monitor._report import Report
-from tf_labelguard.ops.internal import PerReplica, under_xla
+from tf_labelguard.ops._cell import PerReplica
+from tf_labelguard.ops._path import under_xla
 
 CRAFTED = "crafted"  # The attack on rows that the partner's embeddings single out.
 WIDEST = 256  # Wider rows are projected to this, which bounds the attacks' cost.

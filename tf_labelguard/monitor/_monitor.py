@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from tf_labelguard import _checks, _compat
+from tf_labelguard._base import _checks, _compat
 from tf_labelguard.attacks import GRADIENT_ATTACKS, AttackSuite
-from tf_labelguard.attacks.internal import ACCUMULATED_ATTACKS, INFORMED_ATTACKS, Window
-from tf_labelguard.layers.internal import Crossing, Guard
+from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS, INFORMED_ATTACKS
+from tf_labelguard.attacks._pool import Window
+from tf_labelguard.guards._guard import Guard
+from tf_labelguard.guards._step_parts import Crossing
 from tf_labelguard.monitor._budget import Breach, Budget, LeakBudgetExceeded, checked_limits
 from tf_labelguard.monitor._cut import CRAFTED, WIDEST, Cut
 from tf_labelguard.monitor._report import Report, worst_of

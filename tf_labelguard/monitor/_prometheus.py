@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tf_labelguard import _checks
+from tf_labelguard._base import _checks
 from tf_labelguard.monitor._report import Report
 
 _PER_ATTACK = {

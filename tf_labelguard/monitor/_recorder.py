@@ -5,10 +5,15 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.attacks.internal import CLEAR_SIGMAS
-from tf_labelguard.layers.internal import Crossing
+from tf_labelguard.attacks._pooling import CLEAR_SIGMAS
+from tf_labelguard.guards._step_parts import Crossing
 from tf_labelguard.monitor._crafting import singled_out
-from tf_labelguard.ops.internal import Cell, double, norm_pairs, replica_count, sum_over_replicas, under_xla
+from tf_labelguard.ops._auc import norm_pairs
+from tf_labelguard.ops._batch import double
+from tf_labelguard.ops._cell import Cell
+from tf_labelguard.ops._path import under_xla
+from tf_labelguard.ops._replicas import replica_count
+from tf_labelguard.ops._replicas import summed as sum_over_replicas
 
 SAMPLE_ROWS = 2048
 _LEAST_BUFFERED_ROWS = 32

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard import _checks
+from tf_labelguard._base import _checks
 from tf_labelguard.ops import _auc, _keys, _max_norm, _sum_kl
 from tf_labelguard.ops._inputs import as_rows, as_tensor, binary_labels, per_row, require, shaped_like
 from tf_labelguard.ops._known_leaks import MAX_NORM_LEAKS, announce_leaks, sum_kl_leaks

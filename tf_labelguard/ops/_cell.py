@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard._compat import replica_id
+from tf_labelguard._base._compat import replica_id
 
 # TensorFlow frees a resource of this name with its last handle, and never shares it.
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"

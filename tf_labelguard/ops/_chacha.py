@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from tf_labelguard._compat import under_xla
+from tf_labelguard._base._compat import under_xla
 
 ELEMENTS, ROWS = 0, 1  # The two streams of one key.
 _CONSTANTS = (0x61707865, 0x3320646E, 0x79622D32, 0x6B206574)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard._compat import under_xla
+from tf_labelguard._base._compat import under_xla
 from tf_labelguard.ops._cell import Cell, PerReplica
 
 

@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard import _checks
+from tf_labelguard._base import _checks
 from tf_labelguard.ops._cell import Cell, replica_id
 
 _secret_keys: "weakref.WeakSet[KeyStream]" = weakref.WeakSet()

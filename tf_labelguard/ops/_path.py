@@ -9,8 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_labelguard import _checks
-from tf_labelguard._compat import under_xla
+from tf_labelguard._base import _checks
+from tf_labelguard._base._compat import under_xla
 
 PATHS = ("auto", "native", "portable")
 

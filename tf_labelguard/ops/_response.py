@@ -5,7 +5,7 @@ import warnings
 
 import tensorflow as tf
 
-from tf_labelguard import _checks
+from tf_labelguard._base import _checks
 from tf_labelguard.ops import _chacha, _path
 
 _ROUNDS = 20

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tf_labelguard import _checks
-from tf_labelguard._solver import DEFAULT_SUM_KL
+from tf_labelguard._base import _checks
+from tf_labelguard._base._solver import DEFAULT_SUM_KL
 from tf_labelguard.ops import _chacha, _clipping, _path, _replicas
 from tf_labelguard.ops._batch import Guarded, Scaled, double, make_report, scaled
 from tf_labelguard.ops._class_memory import ENOUGH_ROWS, Moments, top_up

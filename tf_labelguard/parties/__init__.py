@@ -1,6 +1,6 @@
 """The two sides of a real split: over the network with `serve` and `connect`, or in your own transport."""
 
-from tf_labelguard._tls import Tls
+from tf_labelguard._base._tls import Tls
 from tf_labelguard.parties._active import ActiveParty
 from tf_labelguard.parties._passive import PassiveParty
 from tf_labelguard.parties._run_active import serve

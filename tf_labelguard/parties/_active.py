@@ -7,14 +7,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard import _checks, _compat
-from tf_labelguard.layers.internal import Guard, LeakageTap
+from tf_labelguard._base import _checks, _compat
+from tf_labelguard.guards._guard import Guard
+from tf_labelguard.guards._tap import LeakageTap
 from tf_labelguard.monitor import LeakageMonitor
 from tf_labelguard.parties import _state
 from tf_labelguard.parties._checks import checked_cut
 from tf_labelguard.parties._tracing import compiled, over_replicas
-from tf_labelguard.privacy.internal import PrivacyStatement
-from tf_labelguard.split.internal import LabelSide, SplitModel, SplitOptimizer, make_guard
+from tf_labelguard.privacy._statement import PrivacyStatement
+from tf_labelguard.split._label_side import LabelSide
+from tf_labelguard.split._model import SplitModel, make_guard
+from tf_labelguard.split._optimizer import SplitOptimizer
 
 
 class ActiveParty:

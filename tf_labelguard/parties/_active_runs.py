@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties import _history, _protocol
 from tf_labelguard.parties._answerer import Answerer
 from tf_labelguard.parties._batches import Batches, ModelBatch
@@ -29,7 +29,7 @@ from tf_labelguard.parties._runs import ENCODER, KEY, RESULT, RUN, Runs, sequenc
 from tf_labelguard.parties._schedule import BatchSchedule, BlockSchedule, TextOrder, TextOrderSchedule
 from tf_labelguard.parties._spool import Spool
 from tf_labelguard.parties._store import CHECKPOINT, Store
-from tf_labelguard.privacy.internal import Keyring
+from tf_labelguard.privacy._keyring import Keyring
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from tf_labelguard._errors import InputError
-from tf_labelguard._tls import Tls, open_channel
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._tls import Tls, open_channel
 from tf_labelguard.parties import _protocol
 
 _ATTEMPT_SECONDS = 60  # Then the same bytes go out again, in case the line has gone silent.

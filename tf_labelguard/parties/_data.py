@@ -12,11 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties._ids import id_texts
 from tf_labelguard.parties._spool import Chunk, Spool, open_spool
 from tf_labelguard.tabular import InputSpec, Table, read_table
-from tf_labelguard.tabular.internal import arrow_inputs, listing, open_table
+from tf_labelguard.tabular._inputs import arrow_inputs
+from tf_labelguard.tabular._read import open_table
+from tf_labelguard.tabular._table import listing
 
 _ROUNDED_ID = r"^-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 

@@ -15,15 +15,18 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from tf_labelguard import _compat
-from tf_labelguard._errors import InputError
+from tf_labelguard._base import _compat
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties._batches import Encode
 from tf_labelguard.parties._cut import CutSpec
 from tf_labelguard.parties._schedule import BatchSchedule
 from tf_labelguard.parties._spool import Spool
-from tf_labelguard.serving.internal import TableInputs
+from tf_labelguard.serving._table_inputs import TableInputs
 from tf_labelguard.tabular import Encoder, Features, InputSpec, raw_columns
-from tf_labelguard.tabular.internal import arrow_inputs, fit_encoder, listing, table_of
+from tf_labelguard.tabular._arrow import table_of
+from tf_labelguard.tabular._inputs import arrow_inputs
+from tf_labelguard.tabular._stream_encoder import fit_encoder
+from tf_labelguard.tabular._table import listing
 
 EXAMPLE_ROWS = 8
 

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties._record import has_answers
 from tf_labelguard.parties._runs import RUN
 from tf_labelguard.parties._store import Store
-from tf_labelguard.privacy.internal import Cost, PrivacyStatement
+from tf_labelguard.privacy._account import Cost
+from tf_labelguard.privacy._statement import PrivacyStatement
 
 _MATCH_ASSUMPTIONS = {
     "intersect": "That an ID is among our rows, which the partner learns, tells nothing of its label.",

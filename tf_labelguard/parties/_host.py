@@ -13,7 +13,7 @@ from tf_labelguard.parties._ids import IdSet
 from tf_labelguard.parties._listener import Answers
 from tf_labelguard.parties._matching import Matching, begin_matching
 from tf_labelguard.parties._protocol import Disagreement, Refusal
-from tf_labelguard.tabular.internal import listing
+from tf_labelguard.tabular._table import listing
 
 _SPELLING = "Check that both sides spell their IDs alike: case, spaces and leading zeros count."
 

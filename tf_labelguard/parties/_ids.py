@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 
 BUCKETS = 256
 NUMBER = np.dtype("<u8")

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from nacl import bindings, exceptions
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 
 CHUNK = 4096
 MOST_IDS = 200_000_000

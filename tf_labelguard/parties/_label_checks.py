@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties._ids import IdSet
 from tf_labelguard.parties._setup import check_rows
 from tf_labelguard.parties._spool import Spool
 from tf_labelguard.tabular import find_giveaways
-from tf_labelguard.tabular.internal import table_of
+from tf_labelguard.tabular._arrow import table_of
 
 _NEARLY_ALL = 0.8
 _MOST = 0.5

@@ -24,7 +24,7 @@ from tf_labelguard.parties._tracing import compiled
 from tf_labelguard.privacy import PrivacyStatement
 from tf_labelguard.split import SplitModel
 from tf_labelguard.tabular import InputSpec
-from tf_labelguard.tabular.internal import arrow_inputs
+from tf_labelguard.tabular._inputs import arrow_inputs
 
 _LOOKS = "/looks"  # No Keras input can have this name.
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import grpc
 from google.protobuf.message import DecodeError
 
-from tf_labelguard._errors import InputError
-from tf_labelguard._tls import Tls
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._tls import Tls
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._peer import Peer, names_of
 

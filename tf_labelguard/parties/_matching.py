@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._ids import CHUNK_IDS, NUMBER, IdSet
 from tf_labelguard.parties._intersection import Intersection

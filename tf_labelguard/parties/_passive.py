@@ -8,11 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard import _checks, _compat
+from tf_labelguard._base import _checks, _compat
 from tf_labelguard.parties import _state
 from tf_labelguard.parties._checks import checked_matrix
 from tf_labelguard.parties._tracing import compiled
-from tf_labelguard.split.internal import SplitModel, partner_gradients, run_partner
+from tf_labelguard.split._model import SplitModel
+from tf_labelguard.split._partner_side import partner_gradients, run_partner
 
 
 class PassiveParty:

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._caller import Caller, Refused
 from tf_labelguard.parties._data import Files

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf_labelguard._files import sync_folder
+from tf_labelguard._base._files import sync_folder
 from tf_labelguard.parties._store import CHECKPOINT, Store
 
 _COUNT = "answered"

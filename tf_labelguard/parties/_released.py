@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
-from tf_labelguard._files import create_secret
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._files import create_secret
 from tf_labelguard.guards import parse
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._history import EarlierRun

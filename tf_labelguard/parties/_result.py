@@ -9,9 +9,9 @@ from scipy import special
 
 from tf_labelguard import _core
 from tf_labelguard.attacks import Leak
-from tf_labelguard.attacks.internal import EMBEDDING_ATTACKS
+from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS
 from tf_labelguard.parties._learner import HeldOutLogits, Terms
-from tf_labelguard.privacy.internal import PrivacyStatement
+from tf_labelguard.privacy._statement import PrivacyStatement
 
 FORMAT = 1
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tf_labelguard import _checks
-from tf_labelguard._errors import InputError
-from tf_labelguard._tls import Tls
+from tf_labelguard._base import _checks
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._tls import Tls
 from tf_labelguard.parties import _protocol, _setup
 from tf_labelguard.parties._active_runs import ActiveRun, ActiveRuns
 from tf_labelguard.parties._data import Columns, Files, as_source, spooled

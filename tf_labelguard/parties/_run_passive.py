@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 
-from tf_labelguard import _checks
-from tf_labelguard._errors import InputError
-from tf_labelguard._tls import Tls
+from tf_labelguard._base import _checks
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._tls import Tls
 from tf_labelguard.parties import _protocol, _setup
 from tf_labelguard.parties._batches import Batches
 from tf_labelguard.parties._caller import Caller

@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from tf_labelguard._errors import InputError
-from tf_labelguard._files import sync_folder, write_error
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._files import sync_folder, write_error
 from tf_labelguard.parties._store import CHECKPOINT, Store
 
 RUN, RESULT, EXAMPLES, ENCODER = "run.json", "result.json", "examples", "encoder.json"

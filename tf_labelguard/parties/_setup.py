@@ -8,17 +8,19 @@ from typing import Any
 
 import keras
 
-from tf_labelguard import _checks, _compat, guards
-from tf_labelguard._errors import InputError
-from tf_labelguard._optimizers import fresh_copy
-from tf_labelguard._tls import Tls
-from tf_labelguard.evaluate.internal import require_one_logit
+from tf_labelguard import guards
+from tf_labelguard._base import _checks, _compat
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._optimizers import fresh_copy
+from tf_labelguard._base._tls import Tls
+from tf_labelguard.evaluate._one_logit import require_one_logit
 from tf_labelguard.parties import _protocol
 from tf_labelguard.parties._cut import CutSpec
 from tf_labelguard.parties._halves import HalfBuilder, OwnModel, TableHalf, in_structure
 from tf_labelguard.parties._spool import Spool
-from tf_labelguard.split.internal import SplitModel, names_of
-from tf_labelguard.tabular.internal import listing
+from tf_labelguard.split._graph import names_of
+from tf_labelguard.split._model import SplitModel
+from tf_labelguard.tabular._table import listing
 
 _DEFAULT_GUARD = "label-dp:1"
 _MOST_TIMEOUT = 10**8

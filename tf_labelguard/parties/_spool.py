@@ -16,8 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tf_labelguard._errors import InputError
-from tf_labelguard._files import write_error
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._files import write_error
 from tf_labelguard.parties._ids import BUCKETS, NUMBER, IdSet, buckets_of, id_numbers, is_test
 
 _PAGE_ROWS = 2**16

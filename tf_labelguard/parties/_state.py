@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_labelguard._optimizers import fresh_copy
-from tf_labelguard.split.internal import SplitOptimizer
+from tf_labelguard._base._optimizers import fresh_copy
+from tf_labelguard.split._optimizer import SplitOptimizer
 
 # In format 1 the head and the shadow had one optimizer, and a state held no format.
 _FORMAT = 2

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_labelguard import _compat
+from tf_labelguard._base import _compat
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

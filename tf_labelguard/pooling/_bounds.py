@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from scipy.special import expit, ndtr
 
-from tf_labelguard import _checks
+from tf_labelguard._base import _checks
 
 DELTA = 1e-6
 """The delta at which the epsilon of pooled labels is stated."""

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.pooling._release import BATCH_CELLS, EXAMPLE, INDEX
 from tf_labelguard.pooling._tokens import as_tokens, distinct, find, row_hashes, token_columns
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.pooling._noise import GRID
 from tf_labelguard.pooling._release import CountRelease
 from tf_labelguard.pooling._tokens import distinct, find, token_columns

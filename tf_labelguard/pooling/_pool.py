@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tf_labelguard import _checks
-from tf_labelguard._errors import InputError
-from tf_labelguard._files import sync_folder
+from tf_labelguard._base import _checks
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._files import sync_folder
 from tf_labelguard.pooling import _noise
 from tf_labelguard.pooling._counting import TokenSpool, binary, example_ids
 from tf_labelguard.pooling._fit import SoftLabeller, fit

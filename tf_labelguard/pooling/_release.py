@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
-from tf_labelguard._files import sync_folder, write_json
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._files import sync_folder, write_json
 
 _FORMAT = 1
 BATCH_CELLS = 2**20

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 
 MOST_COLUMNS = 256
 _WHOLE_NUMBER = re.compile(rb"(0|-?[1-9][0-9]{0,19})(?:\.0+)?")

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf_labelguard._errors import InputError
-from tf_labelguard._files import sync_folder, write_json
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._files import sync_folder, write_json
 from tf_labelguard.pooling import bounds
 from tf_labelguard.privacy._ledger import ReportLedger
 

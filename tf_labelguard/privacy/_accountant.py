@@ -13,7 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.ops.internal import Cell, PerReplica, require
+from tf_labelguard.ops._cell import Cell, PerReplica
+from tf_labelguard.ops._inputs import require
 from tf_labelguard.privacy import _ledger_format_1
 from tf_labelguard.privacy._account import Account, over_cap, within
 from tf_labelguard.privacy._keyring import OTHER_KEY

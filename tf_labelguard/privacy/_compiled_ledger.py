@@ -6,7 +6,8 @@ import weakref
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.ops.internal import Cell, require
+from tf_labelguard.ops._cell import Cell
+from tf_labelguard.ops._inputs import require
 from tf_labelguard.privacy._ledger import MOST_LOAD, ReportLedger, slots_for
 
 _LEAST_ROOM = 10_000_000

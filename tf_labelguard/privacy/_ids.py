@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.ops.internal import as_tensor, require
+from tf_labelguard.ops._inputs import as_tensor, require
 
 _WHOLE_NUMBER = r"\s*(0|-?[1-9][0-9]{0,19})(?:\.0*)?\s*"
 _MOVES_VALUES = ("Identity", "Reshape", "Squeeze", "ExpandDims", "StridedSlice", "Cast")

@@ -5,7 +5,7 @@ import os
 import secrets
 from pathlib import Path
 
-from tf_labelguard._files import create_secret
+from tf_labelguard._base._files import create_secret
 
 _FORMAT = 1
 

@@ -9,8 +9,8 @@ import warnings
 import weakref
 from pathlib import Path
 
-from tf_labelguard._errors import InputError
-from tf_labelguard.ops.internal import seeded_words
+from tf_labelguard._base._errors import InputError
+from tf_labelguard.ops._keys import seeded_words
 from tf_labelguard.privacy import _key_file
 from tf_labelguard.privacy._account import Account, open_lock, was_begun
 from tf_labelguard.privacy._randomizer import fingerprint

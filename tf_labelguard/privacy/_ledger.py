@@ -18,8 +18,8 @@ from typing import Protocol
 import numpy as np
 
 from tf_labelguard import _core
-from tf_labelguard._errors import InputError
-from tf_labelguard._files import write_bytes
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._files import write_bytes
 
 MOST_LOAD = 0.7
 _MAGIC, _FORMAT = b"LGREPORT", 1

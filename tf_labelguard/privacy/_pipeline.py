@@ -8,15 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_labelguard import _checks, _compat
-from tf_labelguard._saving import read_format, register, require_tensorflow, with_format
-from tf_labelguard.ops.internal import (
-    active_path,
-    epsilon_from,
-    response_loss,
-    secret_key,
-    warn_if_weak,
-)
+from tf_labelguard._base import _checks, _compat
+from tf_labelguard._base._saving import read_format, register, require_tensorflow, with_format
+from tf_labelguard.ops._keys import secret_key
+from tf_labelguard.ops._path import active_path
+from tf_labelguard.ops._response import epsilon_from, warn_if_weak
+from tf_labelguard.ops._response import loss as response_loss
 from tf_labelguard.privacy._accountant import Accountant
 from tf_labelguard.privacy._keyring import Keyring
 from tf_labelguard.privacy._plausibility import warn_unless_randomised

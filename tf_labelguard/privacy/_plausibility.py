@@ -6,7 +6,7 @@ import warnings
 
 import tensorflow as tf
 
-from tf_labelguard import _compat
+from tf_labelguard._base import _compat
 
 _NOT_RANDOMISED = (
     "DebiasedCrossentropy got a training batch with too few positives for labels randomised at its epsilon. "

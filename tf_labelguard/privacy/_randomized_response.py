@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard import _checks, _compat
-from tf_labelguard.ops.internal import Cell, PerReplica, as_tensor, per_row, replica_count, require
+from tf_labelguard._base import _checks, _compat
+from tf_labelguard.ops._cell import Cell, PerReplica
+from tf_labelguard.ops._inputs import as_tensor, per_row, require
+from tf_labelguard.ops._replicas import replica_count
 from tf_labelguard.privacy import _ids, _ledger_format_1
 from tf_labelguard.privacy._account import Cost, over_cap, within
 from tf_labelguard.privacy._accountant import Accountant, charge_name, from_all_replicas, read

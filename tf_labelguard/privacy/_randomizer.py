@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.ops.internal import Cell, keyed_draws, respond
+from tf_labelguard.ops._cell import Cell
+from tf_labelguard.ops._response import keyed_draws, respond
 from tf_labelguard.privacy._tasks import LabelTask
 
 _LEDGER_TAG = -1

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_labelguard.ops.internal import as_tensor, per_row, require
+from tf_labelguard.ops._inputs import as_tensor, per_row, require
 
 _BAD_LABELS = (
     "Labels must be 0 or 1, class numbers or one-hot rows: not -1/+1, soft or NaN. Convert them. "

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard import _checks
+from tf_labelguard._base import _checks
 
 
 @dataclass(frozen=True)

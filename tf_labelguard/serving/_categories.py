@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_labelguard.tabular.internal import PADDING, WHOLE_NUMBER, category_text
+from tf_labelguard.tabular._spellings import PADDING, WHOLE_NUMBER, category_text
 
 _SEPARATOR = "\uffff"  # Unicode reserves it for such use.
 _MOST_MARKS = 4  # On one letter. More are matched only in the order of NFC and NFD.

@@ -20,7 +20,7 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from tf_labelguard._tls import Tls, open_channel
+from tf_labelguard._base._tls import Tls, open_channel
 from tf_labelguard.serving import _rest
 from tf_labelguard.serving._metadata import Metadata
 from tf_labelguard.serving._status import CODE_OF_STATUS, Code, ServingError, invalid

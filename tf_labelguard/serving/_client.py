@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard import _checks
-from tf_labelguard._tls import Tls
+from tf_labelguard._base import _checks
+from tf_labelguard._base._tls import Tls
 from tf_labelguard.serving._channels import GrpcChannel, RestChannel
 from tf_labelguard.serving._metadata import Metadata, check_run, input_specs
 from tf_labelguard.serving._seeds import SEED_INPUT, UNSET_SEED, is_unset, seeds_from_text

@@ -11,10 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard import _checks
-from tf_labelguard._compat import all_layers
-from tf_labelguard._errors import InputError
-from tf_labelguard._files import write_json
+from tf_labelguard._base import _checks
+from tf_labelguard._base._compat import all_layers
+from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._files import write_json
 from tf_labelguard.serving import _graph_check, _saved_model, _versions, _warm_up
 from tf_labelguard.serving._blunting import Blunting
 from tf_labelguard.serving._loaded import Loaded

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_labelguard import _compat
+from tf_labelguard._base import _compat
 
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _kernels = functools.cache(_compat.kernels_of)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.ops.internal import require
+from tf_labelguard.ops._inputs import require
 
 SEED_INPUT = "noise_seed"
 TEXT_SIGNATURE = "text_seeds"

@@ -12,8 +12,8 @@ import grpc
 from google.protobuf.message import DecodeError
 from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2, predict_pb2
 
-from tf_labelguard import _checks
-from tf_labelguard._errors import InputError
+from tf_labelguard._base import _checks
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.serving._rest_server import RestServer
 from tf_labelguard.serving._service import Service
 from tf_labelguard.serving._status import ServingError

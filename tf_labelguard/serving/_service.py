@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.serving._loaded import Loaded
 from tf_labelguard.serving._status import Code, ServingError, invalid
 from tf_labelguard.serving._versions import version_paths

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_labelguard.serving._categories import CategoryLookup
 from tf_labelguard.tabular import Encoder
-from tf_labelguard.tabular.internal import BOUND, LARGEST
+from tf_labelguard.tabular._encoder import BOUND, LARGEST
 
 
 class TableInputs(keras.layers.Layer):

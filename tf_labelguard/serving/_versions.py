@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from tf_labelguard._files import sync_folder
+from tf_labelguard._base._files import sync_folder
 
 _DRAFT = ".draft-"
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import keras
 
-from tf_labelguard._optimizers import inner_optimizers
-from tf_labelguard.layers.internal import PRIVATE_FIGURES, Guard
+from tf_labelguard._base._optimizers import inner_optimizers
+from tf_labelguard.guards._guard import PRIVATE_FIGURES, Guard
 
 _PRIVATE_TWIN = {"loss": "private_loss", "val_loss": "val_private_loss"}
 _HARMLESS_KEYS = (*PRIVATE_FIGURES, "learning_rate")

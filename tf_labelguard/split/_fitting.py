@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.layers.internal import FitWatch, may_repeat
+from tf_labelguard.guards._guard import FitWatch
+from tf_labelguard.guards._supervisor import may_repeat
 
 _ROWS_AT_ONCE = 65_536
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_labelguard import _compat
+from tf_labelguard._base import _compat
 
 
 def names_of(structure: Any) -> list[str]:

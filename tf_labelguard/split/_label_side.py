@@ -6,17 +6,11 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_labelguard import _compat
-from tf_labelguard.layers.internal import (
-    Boundary,
-    Guard,
-    HeadPass,
-    Target,
-    dense,
-    detached,
-    is_float,
-    require_apart,
-)
+from tf_labelguard._base import _compat
+from tf_labelguard.guards._guard import Guard
+from tf_labelguard.guards._shadow import require_apart
+from tf_labelguard.guards._step_parts import Boundary, HeadPass, Target
+from tf_labelguard.guards._tensors import dense, detached, is_float
 from tf_labelguard.split._graph import input_like, listed, names_of
 from tf_labelguard.split._layers import WithMask, WithoutMask
 from tf_labelguard.split._optimizer import SplitOptimizer

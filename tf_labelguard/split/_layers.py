@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_labelguard._saving import register
+from tf_labelguard._base._saving import register
 
 
 @register

@@ -8,10 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_labelguard import _checks, _compat, guards
-from tf_labelguard._saving import read_format, register, require_tensorflow, with_format
-from tf_labelguard.layers.internal import Guard, is_float, refuse_keras_2_call
-from tf_labelguard.privacy.internal import PrivacyStatement
+from tf_labelguard import guards
+from tf_labelguard._base import _checks, _compat
+from tf_labelguard._base._saving import read_format, register, require_tensorflow, with_format
+from tf_labelguard.guards._guard import Guard, refuse_keras_2_call
+from tf_labelguard.guards._tensors import is_float
+from tf_labelguard.privacy._statement import PrivacyStatement
 from tf_labelguard.split._features import FeatureOwners
 from tf_labelguard.split._graph import input_like, listed, names_of
 from tf_labelguard.split._label_side import LabelSide

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_labelguard._optimizers import fresh_copy
+from tf_labelguard._base._optimizers import fresh_copy
 
 _Variables = Callable[[], Sequence[keras.Variable]]
 

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_labelguard.layers.internal import Target, WithLabels
+from tf_labelguard.guards._loss import WithLabels
+from tf_labelguard.guards._step_parts import Target
 from tf_labelguard.split._graph import listed
 
 

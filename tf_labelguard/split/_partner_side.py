@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_labelguard import _compat
-from tf_labelguard.layers.internal import is_float
+from tf_labelguard._base import _compat
+from tf_labelguard.guards._tensors import is_float
 
 
 def run_partner(partner: keras.layers.Layer, features: Any, *, training: bool) -> tuple[Any, tf.Tensor]:

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_labelguard import _checks, _compat
-from tf_labelguard.layers.internal import Guard
+from tf_labelguard._base import _checks, _compat
+from tf_labelguard.guards._guard import Guard
 from tf_labelguard.split._graph import input_like, listed, names_of, nodes_behind, replay
 from tf_labelguard.split._layers import MaskOf, WithMask
 from tf_labelguard.split._model import SplitModel, as_names

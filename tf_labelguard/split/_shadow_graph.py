@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
-from tf_labelguard import _compat
-from tf_labelguard.layers.internal import fresh_copy
+from tf_labelguard._base import _compat
+from tf_labelguard.guards._shadow import fresh_copy
 from tf_labelguard.split._graph import input_like, replay
 from tf_labelguard.split._layers import StandIn
 

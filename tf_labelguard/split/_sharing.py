@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from tf_labelguard import _compat
-from tf_labelguard.layers.internal import learnt_weights
+from tf_labelguard._base import _compat
+from tf_labelguard.guards._shadow import learnt_weights
 
 
 def _shared_layer_error(name: str) -> ValueError:

@@ -9,8 +9,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_labelguard import _checks, _compat
-from tf_labelguard.layers.internal import Guard, Target, backup_dir_of, may_repeat
+from tf_labelguard._base import _checks, _compat
+from tf_labelguard.guards._guard import Guard
+from tf_labelguard.guards._step_parts import Target
+from tf_labelguard.guards._supervisor import backup_dir_of, may_repeat
 from tf_labelguard.split._callbacks import (
     may_replace_weights,
     note_true_figures,

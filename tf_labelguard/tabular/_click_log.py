@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular._table import Column, Table
 
 _CLICK_RATE = 0.1

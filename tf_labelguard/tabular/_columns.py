@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal, NamedTuple
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular import _spellings as spellings
 from tf_labelguard.tabular._database import Database
 from tf_labelguard.tabular._inputs import InputSpec

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import duckdb
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 
 Database = duckdb.DuckDBPyConnection
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular._arrow import arrow_column, is_list, is_text
 from tf_labelguard.tabular._spellings import WHOLE_NUMBER
 from tf_labelguard.tabular._table import Table, require_names

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular._table import Column, Table, listing, raw_columns
 
 _PAIRS: list[tuple[float | str, float | str]] = [  # Negative, positive.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular._database import Database, limit_memory, literal, plain_errors
 from tf_labelguard.tabular._layout import DELIMITERS, Layout, explain_failure, find_layout
 from tf_labelguard.tabular._parts import Part

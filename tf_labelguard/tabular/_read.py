@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tf_labelguard import _checks
-from tf_labelguard._errors import InputError
+from tf_labelguard._base import _checks
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular._arrow import column_of
 from tf_labelguard.tabular._columns import ColumnJudge, ColumnSql
 from tf_labelguard.tabular._database import Database, connect, plain_errors

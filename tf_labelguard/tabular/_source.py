@@ -13,7 +13,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 
 _CHUNK = 1 << 20
 _SPACES_ONLY = re.compile(r"^ +$", re.MULTILINE)

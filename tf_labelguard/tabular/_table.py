@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tf_labelguard._errors import InputError
+from tf_labelguard._base._errors import InputError
 
 Kind = Literal["numeric", "categorical", "time"]
 

@@ -1,6 +1,6 @@
 """Feature extractors that hide a private attribute (Li, Duan, Yang, Chen and Yang 2020)."""
 
-from tf_labelguard.serving.internal import seeds_as_text
+from tf_labelguard.serving._seeds import seeds_as_text
 from tf_labelguard.tiprdc import baselines
 from tf_labelguard.tiprdc._architectures import Networks, for_images, for_tables, for_text
 from tf_labelguard.tiprdc._judge import judge, judge_release

@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
-from tf_labelguard._fitting import quietly
-from tf_labelguard.attacks.internal import measure
+from tf_labelguard._base._fitting import quietly
+from tf_labelguard.attacks._leak import measure
 
 Draw = Callable[
     [np.ndarray], np.ndarray

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard._errors import InputError
-from tf_labelguard.serving.internal import CategoryLookup
+from tf_labelguard._base._errors import InputError
+from tf_labelguard.serving._categories import CategoryLookup
 from tf_labelguard.tabular import Column
-from tf_labelguard.tabular.internal import category_text
+from tf_labelguard.tabular._spellings import category_text
 
 _BINS = 16
 _MOST_LEVELS = 100

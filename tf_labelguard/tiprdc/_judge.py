@@ -10,8 +10,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
-from tf_labelguard._fitting import quietly
-from tf_labelguard.serving.internal import SEED_INPUT
+from tf_labelguard._base._fitting import quietly
+from tf_labelguard.serving._seeds import SEED_INPUT
 from tf_labelguard.tiprdc._attackers import attack, attack_from_new_rows, stronger
 from tf_labelguard.tiprdc._receiver import Extractor, Receiver
 from tf_labelguard.tiprdc._transport import Transport

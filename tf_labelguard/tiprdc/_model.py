@@ -9,9 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard import _checks
-from tf_labelguard._saving import read_format, register, require_tensorflow, with_format
-from tf_labelguard.ops.internal import nan_unless, replica_id, require
+from tf_labelguard._base import _checks
+from tf_labelguard._base._saving import read_format, register, require_tensorflow, with_format
+from tf_labelguard.ops._cell import replica_id
+from tf_labelguard.ops._inputs import nan_unless, require
 from tf_labelguard.tiprdc._recipe import Recipe
 from tf_labelguard.tiprdc._release import Release, SeedOnlyRelease
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from tf_labelguard._svg import svg
+from tf_labelguard._base._svg import svg
 
 
 def trade_off(result: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_labelguard.serving.internal import SEED_INPUT
+from tf_labelguard.serving._seeds import SEED_INPUT
 
 Extractor = Callable[[Mapping[str, np.ndarray]], Mapping[str, Any]]  # A release, or an export's `predict`.
 _CHUNK_ROWS = 4096

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tf_labelguard import _checks
+from tf_labelguard._base import _checks
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import adjusted_mutual_info_score
 
-from tf_labelguard._fitting import quietly
+from tf_labelguard._base._fitting import quietly
 from tf_labelguard.tiprdc._attackers import AttackerFigures, class_columns
 from tf_labelguard.tiprdc._codes import Coding, as_column
 from tf_labelguard.tiprdc._table_recipes import TableSample

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.serving.internal import TableInputs
+from tf_labelguard.serving._table_inputs import TableInputs
 from tf_labelguard.tabular import Encoder, Table, raw_columns
 from tf_labelguard.tiprdc._architectures import for_tables
 from tf_labelguard.tiprdc._model import TIPRDC

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard import serving
-from tf_labelguard._errors import InputError, LimitExceeded
-from tf_labelguard.serving.internal import SEED_INPUT
+from tf_labelguard._base._errors import InputError, LimitExceeded
+from tf_labelguard.serving._seeds import SEED_INPUT
 from tf_labelguard.tabular import Table, split_rows
 from tf_labelguard.tiprdc._attackers import (
     Attack,

@@ -1,0 +1,1 @@
+"""What every package needs: errors, checks, stored files, IDs, and the private names of Keras."""

@@ -1,0 +1,303 @@
+"""The interface of every guard."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_labelguard._base import _checks, _compat
+from tf_labelguard._base._saving import read_format, require_tensorflow, with_format
+from tf_labelguard.guards._step_parts import Boundary, Crossing, HeadPass, Reply, Target
+from tf_labelguard.ops._cell import Cell, PerReplica
+from tf_labelguard.ops._errors import StepErrors
+from tf_labelguard.ops._keys import KeyStream, check_seed, secret_key, seeded_words
+from tf_labelguard.ops._path import PATHS, active_path
+from tf_labelguard.privacy._statement import PrivacyStatement
+
+PRIVATE_FIGURES = ("epsilon", "private_loss", "val_private_loss")
+_TRACED_FOR_INFERENCE = (
+    "This graph was traced for inference, so it has no label guard and must not be trained. "
+    "Call the Keras model with training=True. To resume training, load a .keras file, not an export."
+)
+_BARE = (
+    "The guard is a bare layer, and sees only the tensors that it is called on. Nothing else of the "
+    "partner's reaches a loss; lg.protect would check that."
+)
+_SEEDED = "The partner does not know the seed. With seed= the noise is predictable, so it is not secret."
+
+
+@dataclass(eq=False)
+class _Runtime:
+    """State that Keras must neither track nor save."""
+
+    seed: int | None
+    cells: PerReplica = field(default_factory=PerReplica)
+    observers: list[Callable[[Crossing], None]] = field(default_factory=list)
+    errors: StepErrors = field(default_factory=StepErrors)
+    last_path: str | None = None
+    boundary: Boundary | None = None  # Of a model that the library took apart.
+    bare_tensors: dict[str, tf.TensorSpec] = field(default_factory=dict)
+
+
+class FitWatch:
+    """Follows one call of `fit` for a guard."""
+
+    def __init__(self, guard: "Guard") -> None:
+        self._guard = guard
+
+    def begin_pass(self) -> None:
+        """Rows may come again from here on. Raises if the guard can tell already that they must not."""
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Encloses each step that `fit` takes."""
+        yield
+        self._guard.check()
+
+    def end_epoch(self) -> dict[str, float]:
+        """Returns figures for the logs, which no true label enters."""
+        self._guard.check()
+        return {}
+
+    def close(self) -> None:
+        """Training has ended, in whatever way."""
+
+
+class Guard(keras.layers.Layer):
+    """What stands between the labels and the partner. To write your own, subclass `NoiseGuard`.
+
+    The training step calls `connect` once. For each batch it calls `admit`, runs the served head, and calls
+    `reply`. The partner receives what `reply` returns, and nothing else.
+
+    Args:
+        enabled: False passes the gradient on untouched.
+        path: "auto", "native" or "portable".
+        seed: Makes the noise predictable, so only for tests and experiments. It is never saved.
+        distance_correlation: The weight of a penalty on what the cut itself tells of the label.
+    """
+
+    def __init__(
+        self,
+        *,
+        enabled: bool = True,
+        path: str = "auto",
+        seed: int | None = None,
+        distance_correlation: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        require_tensorflow()
+        super().__init__(**{**kwargs, "autocast": False})
+        if not isinstance(enabled, bool):
+            raise ValueError(f"enabled must be True or False, but is {enabled!r}.")
+        self.enabled = enabled
+        self.distance_correlation = _checks.number("distance_correlation", distance_correlation, zero=True)
+        self._wanted_path = _checks.choice("path", path, PATHS)
+        self.supports_masking = True
+        self._runtime = _Runtime(check_seed(seed))
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_keras_2_call(self, (args, kwargs))
+        return super().__call__(*args, **kwargs)
+
+    @property
+    def has_proof(self) -> bool:
+        """Whether a theorem bounds the leak. True labels may then steer no part of training."""
+        return False
+
+    @property
+    def last_path(self) -> str | None:
+        """The path of the latest backward pass to be traced or run eagerly: "native" or "portable"."""
+        return self._runtime.last_path
+
+    @property
+    def wrapped_head(self) -> keras.layers.Layer | None:
+        """The head that this guard holds as a bare layer, if it is of that kind."""
+        return None
+
+    @property
+    def shareable_head(self) -> keras.layers.Layer | None:
+        """A head that the partner may keep at no further cost, if the guard trains one."""
+        return None
+
+    def connect(self, boundary: Boundary) -> None:
+        self._runtime.boundary = boundary
+        self.built = True
+
+    def prepare(self, batches: Callable[[], Iterable[tuple[Sequence[Target], Mapping[str, Any]]]]) -> None:
+        """For a guard that must see all training rows before the first step.
+
+        `batches()` starts one pass over them, and gives the arguments of `admit` for each batch.
+        """
+
+    def check_targets(self, targets: Sequence[Target]) -> None:
+        """Raises if this guard cannot protect all the labels that are not public."""
+
+    def admit(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Any:
+        """Checks a batch's labels and pays for them, outside XLA. Returns the tensors that `reply` needs.
+
+        `row_names` holds the batch's "ids", "looks" and "groups", where the user named them.
+        """
+        return ()
+
+    def reply(self, head: HeadPass) -> Reply:
+        raise NotImplementedError(f"{type(self).__name__} must implement reply, or subclass lg.NoiseGuard.")
+
+    def private_loss(
+        self, cut: Sequence[tf.Tensor], own: Mapping[str, Any], targets: Sequence[Target], admitted: Any
+    ) -> tf.Tensor:
+        """A guard with a proof gives the loss of a batch without training, and with no true label in it."""
+        raise NotImplementedError(f"{type(self).__name__} has no private loss.")
+
+    def watch_fit(self, *, may_repeat: bool, backup_dir: str | None) -> FitWatch:
+        """`may_repeat` says that an epoch might hold an example twice, as a data set can."""
+        return FitWatch(self)
+
+    def check_callback(self, callback: keras.callbacks.Callback) -> None:
+        """Raises if the callback would let true labels steer training, and this guard has a proof."""
+        if self.has_proof and (reason := _steered_by_labels(callback)):
+            raise ValueError(reason)
+
+    def check(self) -> None:
+        """Raises the error of a step that ran under XLA, which cannot raise. `fit` calls this itself."""
+        self._runtime.errors.raise_first()
+
+    def collecting_errors(self) -> contextlib.AbstractContextManager[list[Any]]:
+        """Checks that are traced inside are this guard's to raise. It yields their ops."""
+        return self._runtime.errors.collecting()
+
+    def remedy(self, attack: str) -> str:
+        """What to do when this attack reads too much."""
+        if not self.enabled:
+            return "This cut has no guard. Use lg.protect, or put SumKLNoise() or LabelDP there."
+        return "Choose a stronger setting, or use label DP."
+
+    def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
+        """What this guard guarantees so far, and on which assumptions."""
+        boundary = self._runtime.boundary or Boundary(self._runtime.bare_tensors)
+        assumptions = [] if self._runtime.boundary else [_BARE]
+        assumptions += [_SEEDED] * (self._runtime.seed is not None)
+        if not self.enabled:
+            assumptions = ["There is no guard, so the gradient gives every label away."]
+        elif not self.has_proof:
+            assumptions.append(
+                "There is no proof. The guard is judged by the attacks that we know, and its noise averages "
+                "away when an example is sent again."
+            )
+            assumptions += self._known_leaks()
+        return PrivacyStatement(
+            mechanism=self._describe() if self.enabled else "none",
+            positive_rate=positive_rate,
+            tensors=tuple(f"{name} {_shape_text(spec)}" for name, spec in boundary.tensors.items()),
+            inputs=(*boundary.partner_inputs, *boundary.own_inputs),
+            public=tuple(boundary.public),
+            assumptions=tuple(assumptions),
+        )
+
+    def add_observer(self, observer: Callable[[Crossing], None]) -> None:
+        """`observer` is called with each `Crossing` as a step is traced, or run eagerly."""
+        self._runtime.observers.append(observer)
+
+    def remove_observer(self, observer: Callable[[Crossing], None]) -> None:
+        self._runtime.observers.remove(observer)
+
+    def running_state(self) -> dict[str, np.ndarray]:
+        """One replica's running statistics and a seeded stream's place, which no Keras file holds."""
+        state = {}
+        for name, made in self._runtime.cells.items():
+            if name == "key":
+                state["guard/draws"] = made.counter.read().numpy()
+            elif isinstance(name, tuple):
+                state["guard/memory/{}/{}".format(*name)] = made.read().numpy()
+        return state
+
+    def restore_running_state(self, state: Mapping[str, np.ndarray]) -> None:
+        for name, value in state.items():
+            if name == "guard/draws" and self._runtime.seed is not None:
+                self._seeded_stream(self._runtime.seed).counter.write(value)
+            elif name.startswith("guard/memory/"):
+                place = tuple(map(int, name.split("/")[2:]))
+                self._runtime.cells.get(place, functools.partial(Cell, value)).write(value)
+
+    def get_config(self) -> dict[str, Any]:
+        # No seed: a reloaded model draws secret noise.
+        config = keras.layers.Layer.get_config(self)
+        kept = {name: config[name] for name in ("name", "trainable", "dtype") if name in config}
+        if self.distance_correlation:
+            kept["distance_correlation"] = self.distance_correlation
+        return with_format({**kept, "enabled": self.enabled, "path": self._wanted_path})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Guard":
+        return cls(**read_format(config))
+
+    def _describe(self) -> str:
+        return type(self).__name__
+
+    def _known_leaks(self) -> tuple[str, ...]:
+        """What a guard without a proof is known to let through, a sentence or two for each."""
+        return ()
+
+    def _notify(self, crossing: Crossing) -> None:
+        for observer in self._runtime.observers:
+            observer(crossing)
+
+    def _will_train(self, training: Any) -> bool:
+        # `training` alone would fail open in a loop or a subclassed model that does not pass it.
+        return tf.is_tensor(training) or bool(training) or _compat.tape_is_recording()
+
+    def _for_inference(self, inputs: tf.Tensor) -> tf.Tensor:
+        """A stock identity op that exports, and whose gradient is an error."""
+        if tf.executing_eagerly():
+            return inputs
+        outputs = tf.raw_ops.PreventGradient(input=inputs, message=_TRACED_FOR_INFERENCE)
+        return _compat.with_mask(outputs, _compat.mask_of(inputs))
+
+    def _choose_path(self) -> str:
+        self._runtime.last_path = path = active_path(self._wanted_path)
+        return path
+
+    def _seeded_stream(self, seed: int) -> Any:
+        return self._runtime.cells.get("key", lambda: KeyStream(seeded_words(seed)))
+
+    def _key(self, path: str) -> tf.Tensor:
+        seed = self._runtime.seed
+        return secret_key(path) if seed is None else self._seeded_stream(seed).draw()
+
+
+@tf.autograph.experimental.do_not_convert
+def refuse_keras_2_call(layer: keras.layers.Layer, inputs: Any) -> None:
+    """Raises if the Keras 3 layer is called on Keras 2's symbolic tensors, or by a Keras 2 layer."""
+    name, caller = type(layer).__name__, _compat.keras_2_caller()
+    _checks.not_keras_2(**{f"The input of lg.{name}": inputs, f"The model around lg.{name}": caller})
+
+
+def _shape_text(spec: tf.TensorSpec) -> str:
+    sizes = ", ".join(["rows", *("any" if size is None else str(size) for size in spec.shape[1:])])
+    return f"({sizes}) {spec.dtype.name}"
+
+
+def _steered_by_labels(callback: keras.callbacks.Callback) -> str | None:
+    name = type(callback).__name__
+    if isinstance(callback, keras.callbacks.TerminateOnNaN):
+        return (
+            "TerminateOnNaN would end training at a step that true labels decide, which breaks label DP's "
+            "guarantee. Leave it out, and look at the loss afterwards."
+        )
+    if getattr(callback, "steered_by_labels", False):
+        return (
+            f"{name} would end training at a step that true labels decide, which breaks label DP's "
+            'guarantee. Use on_breach="warn", and max_epsilon as the limit.'
+        )
+    monitor = getattr(callback, "monitor", None)
+    if isinstance(callback, keras.callbacks.ModelCheckpoint) or monitor in (None, *PRIVATE_FIGURES):
+        return None
+    return (
+        f"{name} steers training by {monitor!r}, which true labels enter, and that breaks label DP's "
+        'guarantee. Use lg.protect with monitor="val_private_loss", or fix the schedule beforehand.'
+    )

@@ -1,0 +1,148 @@
+"""Pairs each forward pass through a guard with the labels of the loss that follows it.
+
+A guard opens a ticket as it runs forward, the next wrapped loss fills it, and the guard reads it as it
+runs backward. All of this happens in Python, once per trace. Tickets belong to one thread and one graph,
+so replicas cannot see each other's, and a traced function cannot keep an old batch's labels.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from tf_labelguard._base._compat import tape_is_recording
+
+_NO_LABELS = (
+    "{name} needs this batch's labels, and none reached it. Compile with loss=lg.with_labels(loss), or "
+    "call the layer with labels=. On Keras 2 the wrapper is lg.keras2.with_labels. The forward pass and the "
+    "loss must run in the same tf.function, or both outside one."
+)
+_AMBIGUOUS = (
+    "{name} cannot tell which labels belong to its forward pass. Wrap only the loss of the one label to "
+    "protect in with_labels, and compute it before the next forward pass; or call the layer with labels=."
+)
+_UNPAIRED = (
+    "{name} has several outputs, and needs the labels of each. Wrap every output's loss in with_labels and "
+    "give it that output unchanged; or call the layer with labels=, in the structure of the outputs."
+)
+
+
+@dataclass
+class LossInputs:
+    """The labels and predictions that a wrapped loss received in this step."""
+
+    labels: Any
+    probabilities: Callable[[], tf.Tensor | None] = lambda: None
+    predictions: Any = None
+    from_logits: bool | None = None
+    binary: bool | None = None  # Whether each column is its own task.
+    contested: bool = False  # Another loss came with other labels, and no forward pass of its own.
+    shared: bool = False  # It filled several tickets, so one of them may be another batch's.
+    backward_at: int = -1
+
+
+def current_graph() -> Any:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+class Ticket:
+    def __init__(self, owner: Any, labels: Any, wants_labels: bool, outputs: Sequence[Any] = ()) -> None:
+        self.owner, self.graph, self.wants_labels = owner, current_graph(), wants_labels
+        self.loss = None if labels is None else LossInputs(labels)
+        # With several outputs, each gets the labels of the loss that is given that very tensor.
+        self.outputs = outputs if len(outputs) > 1 else ()
+        self.losses: dict[int, LossInputs] = {}
+        self.penalty: Callable[[Any], tf.Tensor] | None = None  # Of the labels; it joins their loss.
+        self.drawn: tuple[tf.Tensor, tf.Tensor | None] | None = None  # A key and a memory, if drawn early.
+        self.gate: tf.Tensor | None = None  # The output of a noise guard at work, in a traced step.
+        # Which call of the layer this is, within one step.
+        self.use = sum(ticket.owner is owner for ticket in _desk.open_tickets())
+        _desk.tickets.add(self)
+        _desk.clock += 1
+
+    def close(self) -> None:
+        _desk.tickets.discard(self)
+
+    @property
+    def _name(self) -> str:
+        return f"{type(self.owner).__name__} '{self.owner.name}'"
+
+    def redeem_each(self, structure: Any) -> list[LossInputs]:
+        """The loss of each output. `structure` is how the outputs are nested."""
+        if not self.outputs:
+            return [self.redeem()]
+        if self.loss is None:
+            losses = [self.losses[index] for index in sorted(self.losses)]
+        elif isinstance(structure, dict) and isinstance(labels := self.loss.labels, dict):
+            losses = [LossInputs(labels[name]) for name in sorted(structure) if name in labels]
+        else:
+            losses = [LossInputs(labels) for labels in tf.nest.flatten(self.loss.labels)]
+        if len(losses) != len(self.outputs):
+            raise ValueError(_UNPAIRED.format(name=self._name))
+        return losses
+
+    def redeem(self) -> LossInputs:
+        name = self._name
+        if self.loss is None:
+            raise ValueError(_NO_LABELS.format(name=name))
+        if self.loss.contested or (self.loss.shared and self.loss.backward_at != _desk.clock):
+            raise ValueError(_AMBIGUOUS.format(name=name))
+        return self.loss
+
+
+class _Desk(threading.local):
+    def __init__(self) -> None:
+        self.tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()  # A dropped tape drops its tickets.
+        self.last: Callable[[], LossInputs | None] = lambda: None
+        self.clock = 0  # Counts forward passes.
+
+    def open_tickets(self) -> list[Ticket]:
+        graph = current_graph()
+        return [ticket for ticket in self.tickets if ticket.graph is graph]
+
+
+_desk = _Desk()
+
+
+def guard_has_run() -> bool:
+    """Whether a guard or a tap is waiting for its backward pass."""
+    return bool(_desk.open_tickets())
+
+
+def waiting_tickets() -> list[Ticket]:
+    return [ticket for ticket in _desk.open_tickets() if ticket.loss is None]
+
+
+def offer(loss: LossInputs, value: tf.Tensor) -> tf.Tensor:
+    """Fills the waiting tickets, and returns the loss to differentiate."""
+    for ticket in _desk.open_tickets():
+        for index, output in enumerate(ticket.outputs):
+            if output is loss.predictions:
+                ticket.losses[index] = loss
+                return value
+    tickets = [ticket for ticket in _desk.open_tickets() if ticket.wants_labels and not ticket.outputs]
+    waiting = [ticket for ticket in tickets if ticket.loss is None]
+    if not waiting:
+        last = _desk.last()
+        differentiable = tape_is_recording() or not tf.executing_eagerly()
+        if differentiable and last and last.labels is not loss.labels:
+            last.contested |= any(ticket.loss is last for ticket in tickets)
+        return value
+    for ticket in waiting:
+        ticket.loss = loss
+        if ticket.penalty:
+            penalty = tf.cast(ticket.penalty(loss.labels), value.dtype)
+            value += penalty - tf.stop_gradient(penalty)
+    _desk.last = weakref.ref(loss)
+    loss.shared = len(waiting) > 1
+    if not loss.shared:
+        return value
+
+    def backward(gradient: tf.Tensor) -> tf.Tensor:
+        loss.backward_at = _desk.clock
+        return gradient
+
+    return tf.custom_gradient(lambda x: (tf.identity(x), backward))(value)

@@ -1,0 +1,81 @@
+"""The max-norm guard."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_labelguard._base import _checks
+from tf_labelguard._base._saving import register
+from tf_labelguard.guards._noise_guard import NoiseGuard
+from tf_labelguard.ops._batch import Guarded
+from tf_labelguard.ops._inputs import per_row
+from tf_labelguard.ops._known_leaks import MAX_NORM_LEAKS
+from tf_labelguard.ops._max_norm import ALIGNMENTS
+from tf_labelguard.ops._max_norm import MEMORY_SIZE as MAX_NORM_MEMORY_SIZE
+from tf_labelguard.ops._max_norm import guard as guard_max_norm
+
+
+@register
+class MaxNormAlignment(NoiseGuard):
+    """Scales each gradient row by `1 + sigma * N(0, 1)`, so that all have one expected squared length.
+
+    Going forward the layer is the identity. It stops the norm attack and only weakens the others: a row
+    keeps its line, and each batch's longest row goes out unchanged.
+
+    Args:
+        align: "all" aligns to the longest row and needs no labels (Algorithm 6). "positives" aligns to
+            the worst-predicted positive (Algorithm 5), given an unweighted cross-entropy
+            wrapped in `with_labels`. Otherwise it aligns to the longest positive row.
+        distance_correlation: The weight of a penalty on what the cut itself tells of the label. With
+            `labels=` it is added to the layer's `losses`.
+        enabled: False passes the gradient on untouched.
+        path: "auto", "native" or "portable".
+        seed: Makes the noise predictable, so only for tests and experiments. It is never saved.
+
+    Example:
+        partner, head = keras.layers.Dense(8, "relu"), keras.layers.Dense(1)
+        model = keras.Sequential([keras.Input([4]), partner, lg.MaxNormAlignment(), head])
+        model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))  # It needs no labels.
+    """
+
+    def __init__(
+        self,
+        *,
+        align: str = "all",
+        distance_correlation: float = 0.0,
+        enabled: bool = True,
+        path: str = "auto",
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            enabled=enabled, path=path, seed=seed, distance_correlation=distance_correlation, **kwargs
+        )
+        self.align = _checks.choice("align", align, ALIGNMENTS)
+        self._needs_labels = align == "positives"
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "align": self.align}
+
+    def remedy(self, attack: str) -> str:
+        if not self.enabled:
+            return super().remedy(attack)
+        return "Max-norm stops only the norm attack. Use SumKLNoise() or LabelDP."
+
+    def _known_leaks(self) -> tuple[str, ...]:
+        return MAX_NORM_LEAKS
+
+    def _describe(self) -> str:
+        return f"max-norm alignment, to {'the longest row' if self.align == 'all' else 'the positives'}"
+
+    def _memory_size(self, width: int) -> int:
+        return MAX_NORM_MEMORY_SIZE
+
+    def _perturb(
+        self, rows: tf.Tensor, labels: Any, loss: Any, key: tf.Tensor, memory: tf.Tensor, path: str
+    ) -> Guarded:
+        if self.align == "all":
+            return guard_max_norm(rows, None, None, key, memory, path)
+        if (predictions := loss.probabilities()) is not None:
+            predictions = per_row(predictions, rows, "There must be one prediction for each row.")
+        return guard_max_norm(rows, labels, predictions, key, memory, path)

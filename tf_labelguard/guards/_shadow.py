@@ -1,0 +1,137 @@
+"""The shadow: a second head, which never sees a true label and supplies the partner's gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_labelguard._base import _compat
+from tf_labelguard.privacy._accountant import read, write
+from tf_labelguard.privacy._tasks import widened
+
+SHARES_A_LAYER = (
+    "The head and its shadow share a layer, through which true labels would reach the partner. "
+    "Pass shadow=, built from layers of its own."
+)
+
+# Their state comes from the features, so both heads may use the same one.
+_FEATURE_LAYERS = (
+    keras.layers.Normalization,
+    keras.layers.StringLookup,
+    keras.layers.IntegerLookup,
+    keras.layers.Discretization,
+    keras.layers.TextVectorization,
+    keras.layers.Lambda,
+)
+
+
+def _without_constants(config: Any) -> Any:
+    """Drops each Constant initialiser, since it may hold the label rate or a target encoding."""
+    if isinstance(config, list | tuple):
+        return type(config)(map(_without_constants, config))
+    if not isinstance(config, dict):
+        return config
+    return {
+        name: _without_constants(value)
+        for name, value in config.items()
+        if not (isinstance(value, dict) and value.get("class_name") == "Constant")
+    }
+
+
+def _fresh_layer(layer: keras.layers.Layer) -> keras.layers.Layer:
+    if isinstance(layer, _FEATURE_LAYERS):
+        return layer
+    try:
+        return type(layer).from_config(_without_constants(layer.get_config()))
+    except Exception:
+        if layer.built and not layer.weights:
+            return layer  # It has nothing to learn, so it can serve both heads.
+        raise
+
+
+def fresh_copy(head: keras.layers.Layer, *, suffix: str = "_shadow") -> keras.layers.Layer:
+    """The same architecture with new weights: the head's own may remember true labels."""
+    try:
+        if isinstance(head, keras.Sequential | keras.Function):
+            shadow = keras.models.clone_model(head, clone_function=_fresh_layer, recursive=True)
+        else:
+            shadow = _fresh_layer(head)
+    except Exception as error:
+        raise ValueError(
+            f"Label DP could not copy {head.name!r} from its config ({type(error).__name__}). Give it a "
+            "get_config, or build a second, untrained head and pass that as shadow=."
+        ) from error
+    if shadow is not head:
+        shadow.name = f"{head.name}{suffix}"
+        shadow.trainable = True
+    return shadow
+
+
+def learnt_weights(layer: keras.layers.Layer) -> list[keras.Variable]:
+    parts = _compat.all_layers(layer)
+    fixed = {id(weight) for part in parts if isinstance(part, _FEATURE_LAYERS) for weight in part.weights}
+    return [weight for weight in layer.weights if id(weight) not in fixed and "float" in weight.dtype]
+
+
+def require_apart(head: keras.layers.Layer, shadow: keras.layers.Layer) -> None:
+    if {*map(id, learnt_weights(head))} & {*map(id, learnt_weights(shadow))} or (
+        head is shadow and not head.built
+    ):
+        raise ValueError(SHARES_A_LAYER)
+
+
+def clear_priors(shadow: keras.layers.Layer) -> None:
+    """Zeroes biases and other vectors, however they were set. Scales, which start as ones, stay."""
+    for weight in learnt_weights(shadow):
+        if len(weight.shape) <= 1 and not (read(weight) == 1).all():
+            write(weight, np.zeros(weight.shape))
+
+
+def run_without_overflow(head: keras.layers.Layer, inputs: Any, options: dict[str, Any]) -> Any:
+    """Runs the served head so that its gradients are finite at any loss scale.
+
+    Otherwise true labels would decide which steps a loss-scaling optimizer skips, and the next scale.
+    """
+    weights = [weight.value for weight in head.trainable_weights]
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(weights)
+        outputs = tf.nest.map_structure(widened, head(inputs, **options))
+        # Activity regularisers are outputs too, and could overflow as well.
+        added = [
+            (held, i) for held in map(_compat.own_losses, _compat.all_layers(head)) for i in range(len(held))
+        ]
+        served = tf.nest.flatten(outputs)
+        flat = [*served, *(tf.cast(held[i], tf.float32) for held, i in added)]
+
+    def backward(*upstream: tf.Tensor) -> list[Any]:
+        upstream = tuple(map(tf.convert_to_tensor, upstream))
+        unit = tf.add_n([tf.reduce_sum(tf.abs(part)) for part in upstream]) / 1024
+        gradients = tape.gradient(flat, weights, [tf.math.divide_no_nan(part, unit) for part in upstream])
+        return [*[None] * len(flat), *(scaled(g, unit, finite=True) for g in gradients)]
+
+    gated = gate([*map(tf.stop_gradient, flat)], weights, backward)
+    for (held, i), loss in zip(added, gated[len(served) :], strict=True):
+        held[i] = loss
+    return tf.nest.pack_sequence_as(outputs, gated[: len(served)])
+
+
+def scaled(gradient: Any, factor: tf.Tensor, *, finite: bool = False) -> Any:
+    if gradient is None:
+        return None
+    if isinstance(gradient, tf.IndexedSlices):
+        values = scaled(gradient.values, factor, finite=finite)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    gradient *= tf.cast(factor, gradient.dtype)
+    # The bound leaves room for the sums over replicas and repeated indices.
+    return tf.where(tf.abs(gradient) < 1e30, gradient, tf.zeros_like(gradient)) if finite else gradient
+
+
+def gate(values: Sequence[tf.Tensor], sources: Sequence[Any], backward: Any) -> list[tf.Tensor]:
+    """Returns `values`. `backward` maps their gradients to those of `values` and then `sources`."""
+
+    def forward(*arguments: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+        return [tf.identity(value) for value in arguments[: len(values)]], backward
+
+    return list(tf.custom_gradient(forward)(*values, *map(tf.convert_to_tensor, sources)))

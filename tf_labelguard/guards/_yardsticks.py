@@ -1,0 +1,44 @@
+"""Two yardsticks to compare the real guards with."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_labelguard._base import _checks
+from tf_labelguard._base._saving import register
+from tf_labelguard.guards._noise_guard import NoiseGuard
+from tf_labelguard.ops._batch import Guarded, double
+
+
+@register
+class SendZeros(NoiseGuard):
+    """Sends no gradient, so the partner's half stays as it began."""
+
+    _needs_labels = False
+    _can_leak = False
+
+    def _describe(self) -> str:
+        return "zeros in place of the gradient"
+
+    def _perturb(
+        self, rows: tf.Tensor, labels: Any, loss: Any, key: tf.Tensor, memory: tf.Tensor, path: str
+    ) -> Guarded:
+        return Guarded(tf.zeros_like(rows), memory, double([0, 0, 0]))
+
+
+@register
+class IsotropicNoise(NoiseGuard):
+    """The same Gaussian noise in every direction, with `power` times the clean gradient's power."""
+
+    _needs_labels = False
+
+    def __init__(self, power: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.power = _checks.number("power", power)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "power": self.power}
+
+    def perturb(self, gradients: tf.Tensor, labels: tf.Tensor | None) -> tf.Tensor:
+        deviation = tf.sqrt(self.power * tf.reduce_mean(tf.square(gradients)))
+        return gradients + deviation * self.normal_like(gradients)
