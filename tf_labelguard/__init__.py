@@ -33,10 +33,9 @@ if TYPE_CHECKING:
     from tf_labelguard.guards._sum_kl import SumKLNoise
     from tf_labelguard.guards._tap import LeakageTap
     from tf_labelguard.monitor import LeakageMonitor
-    from tf_labelguard.parties import ActiveParty, PassiveParty
     from tf_labelguard.privacy import PrivacyStatement, pool_labels
     from tf_labelguard.privacy._pipeline import DebiasedCrossentropy, randomize_labels
-    from tf_labelguard.split import SplitModel, protect
+    from tf_labelguard.split import ActiveParty, PassiveParty, SplitModel, protect
 
 __all__ = [
     "ActiveParty",
@@ -86,7 +85,7 @@ _PACKAGES = (
     "tiprdc",
 )
 _MODULE_OF = {
-    "ActiveParty": "parties",
+    "ActiveParty": "split",
     "DebiasedCrossentropy": "privacy",
     "Guard": "guards._guard",
     "LabelDP": "guards._label_dp",
@@ -94,7 +93,7 @@ _MODULE_OF = {
     "LeakageTap": "guards._tap",
     "MaxNormAlignment": "guards._max_norm",
     "NoiseGuard": "guards._noise_guard",
-    "PassiveParty": "parties",
+    "PassiveParty": "split",
     "PooledLabels": "guards._pooled",
     "PrivacyStatement": "privacy",
     "SplitModel": "split",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tf_labelguard.parties import _protocol
-from tf_labelguard.parties._checks import checked_matrix
+from tf_labelguard.split._cut_checks import checked_matrix
 
 _RELEASED_NAME = "partner_embedding"
 

@@ -14,15 +14,14 @@ import pyarrow as pa
 from tf_labelguard import guards
 from tf_labelguard.attacks import Leak
 from tf_labelguard.monitor import LeakageMonitor
-from tf_labelguard.parties import _state
-from tf_labelguard.parties._active import ActiveParty
 from tf_labelguard.parties._batches import ModelBatch
 from tf_labelguard.parties._cut import CutSpec
 from tf_labelguard.parties._halves import Half, flat_argument
 from tf_labelguard.parties._setup import same_model
-from tf_labelguard.parties._tracing import compiled
 from tf_labelguard.privacy import PrivacyStatement
-from tf_labelguard.split import SplitModel
+from tf_labelguard.split import SplitModel, _party_state
+from tf_labelguard.split._active_party import ActiveParty
+from tf_labelguard.split._tracing import compiled
 from tf_labelguard.tabular import InputSpec
 from tf_labelguard.tabular._inputs import arrow_inputs
 
@@ -190,7 +189,7 @@ class Learner:
         """The served head alone, whose variables come first in a state."""
         variables = self.half.model.variables
         with same_model():
-            _state.write(variables, _state.values_of(state)[: len(variables)])
+            _party_state.write(variables, _party_state.values_of(state)[: len(variables)])
 
     def privacy_statement(self) -> PrivacyStatement:
         """It names our columns, where the guard knows only the inputs that they became."""

@@ -17,11 +17,11 @@ from tf_labelguard.parties._caller import Caller
 from tf_labelguard.parties._data import Columns, Files, as_source, spooled
 from tf_labelguard.parties._exports import export_partner
 from tf_labelguard.parties._halves import TableHalf, in_structure
-from tf_labelguard.parties._passive import PassiveParty
 from tf_labelguard.parties._passive_side import PassiveSide
 from tf_labelguard.parties._result import FORMAT
 from tf_labelguard.parties._runs import ENCODER, RESULT, open_runs
 from tf_labelguard.parties._store import CHECKPOINT, Store
+from tf_labelguard.split._passive_party import PassiveParty
 
 _MOST_TEST_PASSES = 100
 

@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard._base import _checks, _compat
-from tf_labelguard.parties import _state
-from tf_labelguard.parties._checks import checked_matrix
-from tf_labelguard.parties._tracing import compiled
+from tf_labelguard.split import _party_state
+from tf_labelguard.split._cut_checks import checked_matrix
 from tf_labelguard.split._model import SplitModel
 from tf_labelguard.split._partner_side import partner_gradients, run_partner
+from tf_labelguard.split._tracing import compiled
 
 
 class PassiveParty:
@@ -77,11 +77,11 @@ class PassiveParty:
 
     def state(self) -> dict[str, np.ndarray]:
         """Weights and optimizer, for `numpy.savez`."""
-        return _state.read([*self.model.variables, *self.optimizer.variables])
+        return _party_state.read([*self.model.variables, *self.optimizer.variables])
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         """Continues from what `state` returned."""
-        _state.write([*self.model.variables, *self.optimizer.variables], _state.values_of(state))
+        _party_state.write([*self.model.variables, *self.optimizer.variables], _party_state.values_of(state))
         self._open = None
 
     def _own(self, features: Any) -> Any:

@@ -11,13 +11,13 @@ from tf_labelguard._base import _checks, _compat
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._tap import LeakageTap
 from tf_labelguard.monitor import LeakageMonitor
-from tf_labelguard.parties import _state
-from tf_labelguard.parties._checks import checked_cut
-from tf_labelguard.parties._tracing import compiled, over_replicas
 from tf_labelguard.privacy._statement import PrivacyStatement
+from tf_labelguard.split import _party_state
+from tf_labelguard.split._cut_checks import checked_cut
 from tf_labelguard.split._label_side import LabelSide
 from tf_labelguard.split._model import SplitModel, make_guard
 from tf_labelguard.split._optimizer import SplitOptimizer
+from tf_labelguard.split._tracing import compiled, over_replicas
 
 
 class ActiveParty:
@@ -151,12 +151,12 @@ class ActiveParty:
     def state(self) -> dict[str, np.ndarray]:
         """Weights, optimizers and the guard's running state, for `numpy.savez`. It holds no key."""
         running = self.guard.running_state()
-        return {**_state.of_active(self._variables(), self._built_optimizers()), **running}
+        return {**_party_state.of_active(self._variables(), self._built_optimizers()), **running}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         """Continues from what `state` returned."""
         trained = self.head.trainable_variables, self._side.guard_variables
-        _state.restore_active(state, self._variables(), self._built_optimizers(), *trained)
+        _party_state.restore_active(state, self._variables(), self._built_optimizers(), *trained)
         self.guard.restore_running_state(state)
 
     def _connect(self, cut: Any, own: Mapping[str, Any]) -> None:
