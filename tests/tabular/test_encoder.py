@@ -3,9 +3,10 @@ import zlib
 
 import numpy as np
 import pytest
+from support import TESTS
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.tabular import Column, Encoder, Table
+from tf_labelguard.tabular import Column, Encoder, Table, read_table
 
 
 def numbers(values):
@@ -83,3 +84,12 @@ def test_no_columns():
     encoder = Encoder.fit(table, [], np.arange(2))
     features = encoder.transform(table)
     assert (features.numeric.shape, features.ids.shape, encoder.vocabulary_size) == ((2, 0), (2, 0), 0)
+
+
+def test_a_stored_encoder_gives_what_it_gave():
+    stored = json.loads((TESTS / "stored" / "encoder_format_1.json").read_text())
+    features = Encoder.from_dict(stored["encoder"]).transform(
+        read_table(TESTS / "stored" / "encoder_format_1.csv")
+    )
+    assert features.ids.tolist() == stored["ids"]
+    np.testing.assert_allclose(features.numeric, stored["numeric"], rtol=1e-6)

@@ -1,6 +1,8 @@
 """Trains one model under one guard, with the partner attacking all the while."""
 
+import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from tf_labelguard.evaluate._task import Split
 from tf_labelguard.evaluate._trainer import EXAMPLE_ID, Trainer
 from tf_labelguard.evaluate._watch import Watch
 from tf_labelguard.guards._guard import Guard
+from tf_labelguard.privacy._throwaway import throwaway_key
 
 _GROUPS = "labelguard_groups"
 _AVERAGED_EPOCHS, _MOST_AVERAGED_STEPS = 0.5, 50
@@ -27,7 +30,12 @@ class Trained(NamedTuple):
 
 
 def seeded_guard(spec: guards.GuardSpec, seed: int, options: Mapping[str, Any] | None = None) -> Guard:
-    """It gets those of `options` that it has a use for."""
+    """It gets those of `options` that it has a use for. A guard with a proof gets a key that ends with it."""
+    if spec.has_proof:
+        stack = contextlib.ExitStack()
+        guard = guards.make(spec, {"key_file": stack.enter_context(throwaway_key(seed)), **(options or {})})
+        weakref.finalize(guard, stack.close)
+        return guard
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "seed=")  # An experiment should repeat, and has no real partner.
         return guards.make(spec, if_taken={"seed": seed, **(options or {})})
