@@ -1,4 +1,4 @@
-"""What version 0.1.0 wrote from generated rows still opens, and gives each record the noise that it had."""
+"""What earlier releases wrote from generated rows still opens, and gives each record its old noise."""
 
 import json
 
@@ -77,3 +77,24 @@ def test_a_stored_export_is_served_with_its_noise(protocol):
             served = client.predict(RELEASED["export"]["inputs"])["features"]
             assert client.run() is None
     np.testing.assert_allclose(served, RELEASED["export"]["features"], atol=1e-5)
+
+
+LATER = TESTS / "stored" / "extractor_format_2"
+
+
+@pytest.mark.skipif(KERAS < (3, 13), reason="a newer Keras wrote these files")
+@pytest.mark.parametrize("name", ["transport", "model"])
+def test_a_model_whose_noise_follows_its_weights_keeps_it(name):
+    released = json.loads((LATER / "released.json").read_text())[name]
+    model = keras.saving.load_model(LATER / f"{name}.keras")
+    release = model.release() if name == "model" else model
+    rows = {column: tf.constant(values) for column, values in released["inputs"].items()}
+    np.testing.assert_allclose(release(rows)["features"], released["features"], atol=1e-5)
+
+
+def test_a_stored_export_keeps_its_run_and_its_unread_inputs():
+    with (
+        serving.Server(LATER / "export", port=0, rest_port=0) as server,
+        serving.Client(f"127.0.0.1:{server.port}", "export", run="monday") as client,
+    ):
+        assert client.predict({"x": [[3.0]], "example_id": [7]}) == {"output": 3}
