@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.serving._categories import CategoryLookup
+from tf_labelguard.serving._table_inputs import CategoryLookup
 from tf_labelguard.tabular import Column
 from tf_labelguard.tabular._spellings import category_text
 
