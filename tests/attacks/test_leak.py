@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy.special import expit
 from scipy.stats import binom, norm
-from sklearn.metrics import roc_curve
+from sklearn.metrics import roc_auc_score, roc_curve
 
 from tf_labelguard.attacks import Leak
-from tf_labelguard.attacks._auc import auc_with_error
+from tf_labelguard.attacks._auc import auc_difference, auc_with_error
 from tf_labelguard.attacks._leak import measure
 
 
@@ -128,3 +128,15 @@ def test_rate_bounds_cover_the_truth():
 def test_an_unknown_figure_is_named():
     with pytest.raises(ValueError, match="figure must be one of"):
         Leak(1.0, 0, 0.6, 10, 10).exceeds(0.5, "tpr")
+
+
+def test_the_paired_error_is_the_spread_of_the_difference():
+    rng, found = np.random.default_rng(0), []
+    for _ in range(400):
+        labels = rng.random(500) < 0.3
+        scores = labels + rng.normal(size=500)
+        others = scores + 0.5 * rng.normal(size=500)
+        found.append(auc_difference(scores, others, labels))
+    assert found[-1][0] == pytest.approx(roc_auc_score(labels, scores) - roc_auc_score(labels, others))
+    differences, errors = np.transpose(found)
+    assert errors.mean() == pytest.approx(differences.std(), rel=0.1)

@@ -15,8 +15,7 @@ class Ranking:
 
     def __init__(self, positive: np.ndarray, negative: np.ndarray) -> None:
         self.positive, self.negative = positive, negative
-        self._twice_wins = _twice_below(negative, positive)
-        self.auc = int(self._twice_wins.sum()) / (2 * len(positive) * len(negative))
+        self.auc = int(_twice_below(negative, positive).sum()) / (2 * len(positive) * len(negative))
 
     @classmethod
     def of(cls, scores: ArrayLike, labels: ArrayLike) -> "Ranking | None":
@@ -31,12 +30,14 @@ class Ranking:
 
     def standard_error(self) -> float:
         """DeLong's: from how much each row's share of won pairs varies within its class."""
-        shares = (
-            self._twice_wins / (2 * len(self.negative)),
-            _twice_below(self.positive, self.negative) / (2 * len(self.positive)),
+        return _delong_error(*self.shares(self.positive, self.negative))
+
+    def shares(self, positive: np.ndarray, negative: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For these scores of each class, the share of the other class that lies below."""
+        return (
+            _twice_below(self.negative, positive) / (2 * len(self.negative)),
+            _twice_below(self.positive, negative) / (2 * len(self.positive)),
         )
-        # One row shows no spread, so it gets the widest that a share can have.
-        return math.sqrt(sum(each.var(ddof=1) / len(each) if len(each) > 1 else 0.25 for each in shares))
 
     def true_positive_rate(self, false_positive_rate: float) -> float:
         """Tied scores are interpolated."""
@@ -79,6 +80,17 @@ def auc_with_error(scores: ArrayLike, labels: ArrayLike) -> tuple[float, float]:
     return ranking.auc, ranking.standard_error()
 
 
+def auc_difference(scores: ArrayLike, others: ArrayLike, labels: ArrayLike) -> tuple[float, float]:
+    """The AUC of `scores` less that of `others` on the same rows, and DeLong's paired standard error."""
+    is_positive = np.ravel(labels).astype(bool)
+    first, second = (
+        _of_both_classes(each, labels).shares(each[is_positive], each[~is_positive])
+        for each in (np.ravel(scores), np.ravel(others))
+    )
+    of_positives, of_negatives = first[0] - second[0], first[1] - second[1]
+    return float(of_positives.mean()), _delong_error(of_positives, of_negatives)
+
+
 def true_positive_rate(scores: ArrayLike, labels: ArrayLike, false_positive_rate: float) -> float:
     """The share of positives found while that share of negatives is accused."""
     return _of_both_classes(scores, labels).true_positive_rate(false_positive_rate)
@@ -108,6 +120,11 @@ def _of_both_classes(scores: ArrayLike, labels: ArrayLike) -> Ranking:
     if (ranking := Ranking.of(scores, labels)) is None:
         raise ValueError("The labels do not hold both classes. Give rows with positives and negatives.")
     return ranking
+
+
+def _delong_error(*shares: np.ndarray) -> float:
+    # One row shows no spread, so it gets the widest that a share can have.
+    return math.sqrt(sum(each.var(ddof=1) / len(each) if len(each) > 1 else 0.25 for each in shares))
 
 
 def _twice_below(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -1,12 +1,34 @@
-"""Linear algebra that the attacks share."""
+"""Linear algebra that the attacks share, and the one thread that it runs on."""
 
-from functools import cached_property, lru_cache
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 from scipy import linalg, sparse
+from threadpoolctl import ThreadpoolController
 
 _POWER_STEPS = 16
 _POWER_TOLERANCE = 1e-5
+_blas_limited = threading.Lock()
+
+
+@cache
+def thread_pools(api: str) -> ThreadpoolController:
+    """The pools of the libraries that were loaded at the first call. Finding them is slow."""
+    return ThreadpoolController().select(user_api=api)
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Idle BLAS workers spin. Beside training, that slows both it and the attacks several times over."""
+    with ExitStack() as stack:
+        # The limit is process-wide, so of overlapping callers only the first sets and restores it.
+        if _blas_limited.acquire(blocking=False):
+            stack.callback(_blas_limited.release)
+            stack.enter_context(thread_pools("blas").limit(limits=1))
+        yield
 
 
 class Matrix:
@@ -109,3 +131,11 @@ def tame(values: np.ndarray) -> np.ndarray:
     """Rescales by a power of two, which is exact, where squares might leave float64's range."""
     exponent = np.frexp(max(values.max(), -values.min()))[1]
     return np.ldexp(values, -exponent) if abs(exponent) > 200 else values
+
+
+def whitener(values: np.ndarray, *, damping: float) -> np.ndarray:
+    """Principal axes, strongest first, scaled to unit variance; those far below the mean are damped."""
+    energies, axes = np.linalg.eigh(values.T @ values / len(values))
+    live = energies > 1e-12 * energies.max(initial=0)
+    mean_energy = energies.sum() / max(len(energies), 1)
+    return (axes[:, live] / np.sqrt(energies[live] + damping * mean_energy))[:, ::-1]

@@ -4,9 +4,8 @@ import numpy as np
 
 from tf_labelguard.attacks._attack import Scored
 from tf_labelguard.attacks._leak import Leak
-from tf_labelguard.attacks._linalg import Compass, Matrix, dots, tame, unit
+from tf_labelguard.attacks._linalg import Compass, Matrix, dots, one_blas_thread, tame, unit
 from tf_labelguard.attacks._pool import ScorePool, Window
-from tf_labelguard.attacks._threads import one_blas_thread
 
 _WIDEST = 512
 _CANDIDATES = 5

@@ -9,9 +9,8 @@ from numpy.typing import ArrayLike
 
 from tf_labelguard.attacks._batch import Batch, is_finite
 from tf_labelguard.attacks._leak import Leak, measure
-from tf_labelguard.attacks._linalg import Matrix, tame
-from tf_labelguard.attacks._probe_model import whitener
-from tf_labelguard.attacks._threads import one_blas_thread, one_openmp_thread
+from tf_labelguard.attacks._learners import fit_trees, quietly
+from tf_labelguard.attacks._linalg import Matrix, one_blas_thread, tame, whitener
 
 _MOST_ROWS = 20_000
 _WIDEST = 512
@@ -130,7 +129,6 @@ def _gradient_views(gradients: np.ndarray) -> list[np.ndarray]:
 
 def _probe(views: list[np.ndarray], truth: np.ndarray, known: np.ndarray, seed: int) -> np.ndarray:
     """Boosted trees on each view's leading columns, and on a ridge score that uses all of them."""
-    from sklearn.ensemble import HistGradientBoostingClassifier
     from sklearn.linear_model import Ridge
     from sklearn.model_selection import cross_val_predict
 
@@ -141,13 +139,7 @@ def _probe(views: list[np.ndarray], truth: np.ndarray, known: np.ndarray, seed: 
     linear[known] = cross_val_predict(ridge, whole[known], truth[known].astype(float), cv=3)
     linear[~known] = ridge.fit(whole[known], truth[known]).predict(whole[~known])
     inputs = np.column_stack([linear, *(view[:, :_COMPONENTS] for view in views)])
-    trees = HistGradientBoostingClassifier(
-        max_iter=50,
-        max_leaf_nodes=8,
-        max_bins=32,
-        min_samples_leaf=40,
-        early_stopping=False,
-        random_state=seed,
-    )
-    with one_openmp_thread():
-        return trees.fit(inputs[known], truth[known]).decision_function(inputs[~known])
+    small = {"max_leaf_nodes": 8, "max_bins": 32, "min_samples_leaf": 40}
+    trees = fit_trees(inputs[known], truth[known], seed=seed, rounds=50, weights=None, **small)
+    with quietly():
+        return trees.decision_function(inputs[~known])

@@ -12,8 +12,8 @@ from tf_labelguard.attacks._catalogue import ATTACKS, CATALOGUE
 from tf_labelguard.attacks._custom import Custom, ScoreFunction
 from tf_labelguard.attacks._leak import Leak
 from tf_labelguard.attacks._ledger import Ledger
+from tf_labelguard.attacks._linalg import one_blas_thread
 from tf_labelguard.attacks._pool import ScorePool, Window
-from tf_labelguard.attacks._threads import one_blas_thread
 
 
 class AttackSuite:
