@@ -15,6 +15,10 @@ def log(rows, base, seed=0):
     return groups, rng.random(rows) < truth, truth
 
 
+def fitted(groups, labels, sum_kl):
+    return Pool().soft_labeller([(groups, labels)], sum_kl=sum_kl, seed=0)
+
+
 @pytest.mark.parametrize(("base", "most_lost"), [(-1, 0.005), (-6, 0.04), (5, 0.02)])
 def test_soft_labels_are_calibrated_and_rank_nearly_as_the_truth_does(base, most_lost):
     groups, labels, truth = log(60_000, base)
@@ -63,3 +67,23 @@ def test_odd_logs_give_probabilities(labels, sum_kl):
     soft = pool_labels(np.arange(len(labels)) % 2, labels, sum_kl=sum_kl, seed=1)
     assert ((soft >= 0) & (soft <= 1)).all()
     assert sum_kl < 1e9 or len(labels) == 1 or np.abs(soft - labels).max() < 0.2
+
+
+def test_tokens_learn_from_those_that_keep_the_same_company():
+    """Each user keeps to one genre, which no column names. By their own counts alone the error is 0.078."""
+    rng = np.random.default_rng(0)
+    user = rng.integers(400, size=30_000)
+    groups = {"user": user, "film": 10 * rng.integers(400, size=30_000) + user % 10}
+    truth = expit(np.linspace(-2, 0, 10)[user % 10])
+    soft = fitted(groups, rng.random(30_000) < truth, sum_kl=0.056)(groups)
+    assert np.sqrt(np.mean((soft - truth) ** 2)) < 0.045
+
+
+def test_many_columns_that_say_the_same_do_not_upset_the_fit():
+    rng = np.random.default_rng(0)
+    causes = rng.normal(size=(30_000, 3))
+    groups = np.floor(causes @ rng.normal(size=(3, 40)) + 0.2 * rng.normal(size=(30_000, 40)))
+    truth = expit(-3 + causes[:, 0] + causes[:, 1] ** 2 / 2)
+    labels, unseen = rng.random((2, 30_000)) < truth
+    soft = fitted(groups, labels, sum_kl=0.056)(groups)
+    assert roc_auc_score(unseen, soft) > roc_auc_score(unseen, truth) - 0.06

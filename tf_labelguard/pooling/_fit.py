@@ -1,25 +1,27 @@
 """Fits a logistic model on tokens to noisy counts. All of it is post-processing: no true label comes here.
 
 The likelihood needs labels only through each token's count of positives. A token's weight has a normal
-prior, whose mean follows how common the token is. The prior's mean and variance are estimated for each
-column from the same noisy counts.
+prior, whose mean follows how common the token is and which tokens it shares rows with. The prior's mean and
+variance are estimated for each column from the same noisy counts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import expit, logit
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.pooling._noise import GRID
+from tf_labelguard.pooling._profiles import Profiles, token_profiles
 from tf_labelguard.pooling._release import CountRelease
 from tf_labelguard.pooling._tokens import distinct, find, token_columns
 
 _MOST_STEPS = (7, 7, 12)  # In each round of estimating the prior. A step is one pass over the rows.
 _PRIOR_VARIANCES = np.geomspace(1e-3, 10, 41)
 _SLOPE_PRECISION = 25.0
+_PROFILE_VARIANCES = np.geomspace(1e-3, 3, 15)
 _LEAST_CURVATURE = 1e-9
 
 
@@ -87,6 +89,22 @@ class _SummedReleases:
         columns = zip(self.offsets, self.tokens, release.tokens(), strict=False)
         return np.concatenate([at + np.searchsorted(known, own["token"]) for at, known, own in columns])
 
+    def batches(self) -> Iterator[np.ndarray]:
+        """All rows, as [rows, columns] indices into the tokens."""
+        for release in self._releases:
+            places = np.arange(self.offsets[-1])[self._places(release)]
+            for rows in release.rows():
+                yield places[rows]
+
+    def overlap(self, weights: np.ndarray) -> float:
+        """One pass. The variance of the rows' sums of `weights`, over that if columns were independent."""
+        together = apart = 0.0
+        for batch in self.batches():
+            terms = weights[batch]
+            together += len(batch) * terms.sum(axis=1).var()
+            apart += len(batch) * terms.var(axis=0).sum()
+        return together / apart if apart else 1.0
+
     def expect(
         self, intercept: float, weights: np.ndarray, power: int = 0
     ) -> tuple[float, float, np.ndarray]:
@@ -112,10 +130,13 @@ def fit(releases: Sequence[CountRelease], assumptions: tuple[str, ...]) -> SoftL
     """Holds a few numbers for each token, and one batch of rows."""
     counts = _SummedReleases(releases)
     columns = [slice(*ends) for ends in zip(counts.offsets, counts.offsets[1:], strict=False)]
+    usual_variance = min(0.5, 2 / len(columns))  # The more columns there are, the less each explains.
     rate = counts.total / counts.all_rows
     intercept, weights = float(logit(rate)), np.zeros(len(counts.rows))
-    means, variances = np.zeros_like(weights), np.full_like(weights, _usual_variance(len(columns)))
+    means, variances = np.zeros_like(weights), np.full_like(weights, usual_variance)
+    unseen = np.zeros(len(columns))
     curvature = counts.rows * rate * (1 - rate)
+    profiles = token_profiles(counts.batches(), counts.rows, columns)
     for finished, steps in enumerate(_MOST_STEPS):
         if finished:
             expected, curvature = (counts.expect(intercept, weights, power)[2] for power in (0, 1))
@@ -123,39 +144,75 @@ def fit(releases: Sequence[CountRelease], assumptions: tuple[str, ...]) -> SoftL
             # What each token's own count says of its weight, and the variance of that.
             alone = weights + (counts.positives - expected) / curvature
             error = (curvature + counts.noise) / curvature**2
-            for k in columns:
-                means[k], variances[k] = _prior(
-                    alone[k], error[k], counts.rows[k], variances[k][0], _usual_variance(len(columns))
-                )
+            priors = [
+                _prior(alone[k], error[k], counts.rows[k], profile, variances[k][0], usual_variance)
+                for k, profile in zip(columns, profiles, strict=True)
+            ]
+            variances = np.repeat([prior.variance for prior in priors], np.diff(counts.offsets))
+            # Columns that say the same would each claim all of it, and together overshoot.
+            change = np.concatenate([prior.means for prior in priors]) - means
+            share = 1 / max(1.0, counts.overlap(change))
+            means += share * change
+            unseen += share * (np.array([prior.unseen for prior in priors]) - unseen)
         # Noise makes a count worth fewer rows, which is the same as a stronger prior.
         ridge = (1 + counts.noise / curvature) / variances
         intercept, weights = _minimise(counts, intercept, weights, means, ridge, curvature, steps)
-    unseen = [float(means[k][counts.rows[k].argmin()]) for k in columns]
     names = releases[0].header.columns
     return SoftLabeller(
-        names, counts.tokens, [weights[k] for k in columns], unseen, intercept, rate, assumptions
+        names, counts.tokens, [weights[k] for k in columns], unseen.tolist(), intercept, rate, assumptions
     )
 
 
-def _usual_variance(columns: int) -> float:
-    """The more columns there are, the less each explains."""
-    return min(0.5, 2 / columns)
+class _Prior(NamedTuple):
+    means: np.ndarray
+    unseen: float  # The mean for a token that was not counted.
+    variance: float
 
 
 def _prior(
-    alone: np.ndarray, error: np.ndarray, rows: np.ndarray, variance: float, usual_variance: float
-) -> tuple[np.ndarray, float]:
-    """Empirical Bayes for one column: each token's prior mean, and the variance about it."""
+    alone: np.ndarray,
+    error: np.ndarray,
+    rows: np.ndarray,
+    profiles: Profiles,
+    variance: float,
+    usual_variance: float,
+) -> _Prior:
+    """Empirical Bayes for one column, from weights that were measured as `alone`, with `error`."""
     precision = 1 / (variance + error)
+    centred = alone - np.average(alone, weights=precision)
+    means = _by_commonness(centred, precision, rows)
+    unseen, known = float(means[rows.argmin()]), profiles.places
+    means[known] += _by_profile((centred - means)[known], precision[known], profiles.values)
+    return _Prior(means, unseen, _variance(centred - means, error, usual_variance))
+
+
+def _by_commonness(alone: np.ndarray, precision: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The part of the tokens' weights that the logarithm of their rows explains."""
     commonness = np.log(rows) - np.average(np.log(rows), weights=precision)
     slope = np.sum(precision * commonness * alone) / (np.sum(precision * commonness**2) + _SLOPE_PRECISION)
-    squares = (alone - np.average(alone, weights=precision) - slope * commonness) ** 2
+    return slope * commonness
+
+
+def _by_profile(rest: np.ndarray, precision: np.ndarray, profiles: np.ndarray) -> np.ndarray:
+    """The part that their profiles explain, by a ridge regression whose strength the evidence chooses."""
+    profiles = profiles - np.average(profiles, axis=0, weights=precision)
+    information, axes = np.linalg.eigh((profiles.T * precision) @ profiles)
+    pull = axes.T @ (profiles.T @ (precision * rest))
+
+    def surprise(variance: float) -> float:
+        return np.sum(np.log1p(variance * information) - pull**2 / (information + 1 / variance))
+
+    return profiles @ axes @ (pull / (information + 1 / min(_PROFILE_VARIANCES, key=surprise)))
+
+
+def _variance(rest: np.ndarray, error: np.ndarray, usual: float) -> float:
+    """The likeliest variance of the weights about their means, if each is measured with `error`."""
 
     def surprise(candidate: float) -> float:
         spread = candidate + error
-        return np.sum(np.log(spread) + squares / spread) + np.log(candidate / usual_variance) ** 2
+        return np.sum(np.log(spread) + rest**2 / spread) + np.log(candidate / usual) ** 2
 
-    return slope * commonness, float(min(_PRIOR_VARIANCES, key=surprise))
+    return float(min(_PRIOR_VARIANCES, key=surprise))
 
 
 def _minimise(
