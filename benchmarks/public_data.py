@@ -27,7 +27,7 @@ def conversions(rows: int, seed: int) -> Task:
         codes = rng.integers(count, size=rows)
         columns[name] = Column.from_codes(codes, map(str, range(count)))
         logits += spread * rng.standard_normal(count)[codes]
-    columns["time"] = Column("time", 1.7e9 + 4.0 * np.arange(rows))
+    columns["time"] = Column.from_numbers(1.7e9 + 4.0 * np.arange(rows), "time")
     odds = np.exp(logits)
     columns["sale"] = Column.from_numbers(rng.random(rows) < 0.002 * odds / odds.mean())
     return Task.of(Table(rows, columns), "sale", time="time")

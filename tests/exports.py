@@ -16,7 +16,7 @@ def people(rows=300):
         "hours-per-week": Column.from_numbers(
             np.where(rng.random(rows) < 0.1, np.nan, rng.integers(60, size=rows))
         ),
-        "joined": Column("time", 1.7e9 + rng.random(rows) * 100),
+        "joined": Column.from_numbers(1.7e9 + rng.random(rows) * 100, "time"),
     }
     return Table(rows, columns)
 

@@ -13,7 +13,7 @@ def conversions(rows=60_000):
     columns = {
         "ad": Column.from_codes(ads, map(str, range(25))),
         "visitor": Column.from_codes(visitors, map(str, range(20_000))),
-        "second": Column("time", 1.7e9 + np.arange(rows)),
+        "second": Column.from_numbers(1.7e9 + np.arange(rows), "time"),
         "sale": Column.from_numbers((rng.random(rows) < np.where(ads < 2, 0.02, 0.0005)).astype(float)),
     }
     return Table(rows, columns)

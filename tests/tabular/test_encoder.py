@@ -59,7 +59,7 @@ def test_another_file_is_matched_by_value(read):
     encoder, _ = encode(read("a,x\nu,1\nv,3\n"))
     features = encoder.transform(read("x,a\n,v\n,b\n"))
     assert (features.ids.tolist(), features.numeric.tolist()) == ([[2], [0]], [[0], [0]])
-    with pytest.raises(InputError, match="--categorical"):
+    with pytest.raises(InputError, match="`categorical`"):
         encoder.transform(read("a,x\n1,1\n"))
 
 
@@ -93,3 +93,12 @@ def test_a_stored_encoder_gives_what_it_gave():
     )
     assert features.ids.tolist() == stored["ids"]
     np.testing.assert_allclose(features.numeric, stored["numeric"], rtol=1e-6)
+
+
+def test_whole_numbers_that_repeat_are_codes_as_well_as_amounts(read):
+    rows = (f"{i % 4 * 10**9 + 1},{i},{i % 4 / 3},{i % 2}\n" for i in range(40))
+    table = read("a,unique,fraction,binary\n" + "".join(rows))
+    encoder = Encoder.fit_batches([table], table.columns, codes=True)
+    assert (list(encoder.vocabularies), list(encoder.scalers)) == (["a"], list(table.columns))
+    later = read("a,unique,fraction,binary\n1000000001,0,0,0\n1000000002,0,0,0\n1.5,0,0,0\n,0,0,0\n")
+    assert Encoder.from_dict(encoder.to_dict()).transform(later).ids[:, 0].tolist() == [2, 0, 0, 0]

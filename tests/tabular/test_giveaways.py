@@ -52,7 +52,7 @@ def test_the_warning_has_the_shares_and_the_cure():
     labels = np.arange(1000) < 100
     (found,) = named(numbers(np.where(np.arange(1000) < 40, 7, -1)), labels)
     assert found.auc == pytest.approx(0.7)
-    assert all(part in str(found) for part in ("'x'", "40% of the positives", "0.0% of the neg", "--drop"))
+    assert all(part in str(found) for part in ("'x'", "40% of the positives", "0.0% of the neg", "`drop`"))
 
 
 @pytest.mark.parametrize(

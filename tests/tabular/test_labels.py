@@ -41,7 +41,7 @@ def test_labels(labels, texts, positive, expected, shown):
     [
         (["0", "", "1"], None, "missing in 1 of 3"),
         (["1", "1"], None, "only one value"),
-        (["1", "2"], None, "which is positive with --positive"),
+        (["1", "2"], None, "which is positive with `positive`"),
         (["0", "1", "2"], None, "3 values.*not two"),
         (["a", "b"], "c", "'c' is not a value"),
         (["a", "b", "c"], "a,d", "'d' is not a value"),

@@ -165,8 +165,8 @@ def test_categories_keep_their_rows_across_threads(read):
 def test_drop_and_categorical(read):
     table = read(PLAIN, drop=["city"], categorical=["x"])
     assert contents(table) == {"x": ["1.5", "2", None], "y": [0, 1, 0]}
-    with pytest.raises(InputError, match="--drop removes"):
-        table.require(["city"], "--label")
+    with pytest.raises(InputError, match="`drop` removes"):
+        table.require(["city"], "`label`")
 
 
 def test_numbered_columns_are_a_header(read):
@@ -202,7 +202,7 @@ def test_parquet(tmp_path):
         "y": ["true", "false"],
     }
     assert read_table(path).lists["tags"].to_pylist() == [[1], [2]]
-    with pytest.raises(InputError, match="Leave out --columns"):
+    with pytest.raises(InputError, match="Leave out `columns`"):
         read_table(path, columns=["a"])
 
 
@@ -224,17 +224,19 @@ BAD = {
     "late short row": (PLAIN + "1,Oslo,0\n" * 30_000 + "1,Os", {}, "Line 30,005"),
     "open quote": (PLAIN + '1,Oslo,"0\n2,Oslo,1\n', {}, "Line 5 .* quote"),
     "stray quotes": ('x\tt\ty\n1\t"a\t0\n2\tb"\t1\n', {}, "stray quote"),
+    "backslashes": (PLAIN + '1,"the \\"old\\" town",0\n', {}, "Line 5 .* backslash"),
+    "backslashes and a comma": (PLAIN + '1,"5\\", wide",0\n', {}, "Line 5 .* backslash"),
     "truncated gzip": (gzip.compress(PLAIN.encode() * 99)[:-9], {}, "truncated"),
     "duplicate names": ("x,x,y\n1,2,0\n", {}, "duplicate column names: 'x'"),
     "cp1252": (PLAIN.encode("cp1252"), {}, "not UTF-8"),
     "binary": (b"a,b\n\0\1", {}, "NUL"),
     "workbook": (b"PK\x03\x04rest", {}, "Excel"),
-    "no header": ("1,a,0\n2,b,1\n", {}, "no header.*--columns"),
+    "no header": ("1,a,0\n2,b,1\n", {}, "no header.*`columns`"),
     "no header, words": ("a,u,no\nb,u,yes\na,v,no\n", {}, "no header"),
     "column count": ("1,a,0\n2,b,1\n", {"columns": ["x", "y"]}, "2 names.*3 fields"),
     "needless columns": (PLAIN, {"columns": ["a", "b", "c"]}, "already has a header"),
-    "unknown drop": (PLAIN, {"drop": ["City"]}, "--drop.*Did you mean 'city'"),
-    "unknown categorical": (PLAIN, {"categorical": ["q"]}, "--categorical.*no column 'q'"),
+    "unknown drop": (PLAIN, {"drop": ["City"]}, "`drop`.*Did you mean 'city'"),
+    "unknown categorical": (PLAIN, {"categorical": ["q"]}, "`categorical`.*no column 'q'"),
     "stray word": ("x,y\n" + "".join(f"{i},0\n" for i in range(50)) + "oops,1\n", {}, "'oops'"),
     "year first": ("d,y\n24/12/01,0\n24/12/30,1\n", {}, "'d' could be year first"),
     "year first, named month": ("d,y\n24-Dec-01,0\n24-Dec-30,1\n", {}, "year first"),
@@ -310,9 +312,8 @@ def test_a_large_table_gives_the_same_inputs(read, monkeypatch):
     table, rows = read(text), np.array([3, 99, 0, 3])
     expected = Encoder.fit(table, table.columns, np.arange(5)).transform(table)
     monkeypatch.setattr("tf_labelguard.tabular._read._LARGE_BYTES", 0)
-    monkeypatch.setattr("tf_labelguard.tabular._encoder._MOST_KEPT_CELLS", 0)
     table = read(text)
-    view = Encoder.fit(table, table.columns, np.arange(5)).view(table)
+    view = Encoder.fit(table, table.columns, np.arange(5)).transform(table)
     for lazy, whole in ((view.ids, expected.ids), (view.numeric, expected.numeric)):
         assert not isinstance(lazy, np.ndarray)
         assert lazy.shape == whole.shape
@@ -330,15 +331,20 @@ def test_one_column_and_a_header_that_starts_like_orc_are_text(read):
     assert contents(read("ORCID of user\na-1\nb-2\n")) == {"ORCID of user": ["a-1", "b-2"]}
 
 
-def test_whole_numbers_that_may_be_codes_are_pointed_out(read):
-    rows = (
-        f"{(i % 20 + 1) * 104_729},{i % 9},{18 + i % 60},{1_700_000_000 + i // 9 * 999}\n" for i in range(900)
-    )
-    text = "line_item,region,age,time\n" + "".join(rows)
-    assert (
-        "Read 'line_item', 'region' as amounts. Name any that are codes in --categorical." in read(text).notes
-    )
-    assert "--categorical" not in str(read(text, categorical=["line_item", "region"]).notes)
+def test_parquet_names_that_differ_only_in_case_stay(tmp_path):
+    pq.write_table(pa.table({"v": [1, 2], "V": [3, 4]}), tmp_path / "a.parquet")
+    assert contents(read_table(tmp_path)) == {"v": [1, 2], "V": [3, 4]}
+    pq.write_table(pa.table({"V": [7], "v": [5]}), tmp_path / "b.parquet")
+    with pytest.raises(InputError, match="letter case"):
+        read_table(tmp_path)
+
+
+def test_years_of_two_digits_are_read_only_where_their_century_is_clear(read):
+    for written, years in (("13/12/99 14/01/24", [1999, 2024]), ("13/12/2060 14/01/1960", [2060, 1960])):
+        seconds = read("d,y\n" + "".join(f"{day},0\n" for day in written.split())).columns["d"].values
+        assert (1970 + seconds // (365.25 * 86400)).tolist() == years
+    with pytest.raises(InputError, match="'born' could be in this century or the last"):
+        read("born,y\n13/12/60,0\n14/01/85,1\n")
 
 
 def test_a_category_has_the_same_text_in_a_file_and_in_a_request(tmp_path):

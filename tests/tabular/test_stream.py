@@ -4,10 +4,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.tabular import Encoder, binary_labels, read_table
-from tf_labelguard.tabular._arrow import table_of
+from tf_labelguard.tabular import Encoder, Table, binary_labels, read_table
 from tf_labelguard.tabular._read import open_table
-from tf_labelguard.tabular._stream_encoder import fit_encoder
 
 NAMES = ["user_id", "price", "at", "code", "empty"]
 
@@ -28,8 +26,8 @@ def test_batches_give_the_features_and_labels_of_the_whole_table(path):
     with open_table(path) as source:
         assert source.kinds == {name: column.kind for name, column in table.columns.items()}
         batches, labels = list(source.batches(rows=64)), source.labeller("stars", ">=3")
-        encoder = fit_encoder(source.batches(NAMES, rows=64), NAMES)
-    encoded = [encoder.transform(table_of(batch)) for batch in batches]
+        encoder = Encoder.fit_batches(map(Table.from_arrow, batches), NAMES)
+    encoded = [encoder.transform(Table.from_arrow(batch)) for batch in batches]
     assert len(batches) == 8
     np.testing.assert_array_equal(np.concatenate([part.ids for part in encoded]), expected.ids)
     np.testing.assert_array_equal(np.concatenate([part.numeric for part in encoded]), expected.numeric)
@@ -41,11 +39,11 @@ def test_batches_give_the_features_and_labels_of_the_whole_table(path):
 
 
 def test_past_its_limits_the_encoder_keeps_the_commonest_values_and_an_even_sample(monkeypatch):
-    monkeypatch.setattr("tf_labelguard.tabular._stream_encoder._MOST_LEVELS", 50)
-    monkeypatch.setattr("tf_labelguard.tabular._stream_encoder._MOST_NUMBERS", 100)
+    monkeypatch.setattr("tf_labelguard.tabular._encoder._MOST_LEVELS", 50)
+    monkeypatch.setattr("tf_labelguard.tabular._encoder._MOST_NUMBERS", 100)
     words = [f"rare{i}" if i % 2 else f"common{i % 10}" for i in range(5000)]
     rows = pa.table({"word": words, "n": [None if i == 4321 else i for i in range(5000)]})
-    encoder = fit_encoder(rows.to_batches(70), ["word", "n"])
+    encoder = Encoder.fit_batches(map(Table.from_arrow, rows.to_batches(70)), ["word", "n"], most_levels=50)
     known = encoder.vocabularies["word"].rows
     assert len(known) == 50 and {f"common{i}" for i in range(0, 10, 2)} < known.keys()
     assert encoder.scalers["n"].centre == pytest.approx(2500, abs=64) and encoder.scalers["n"].flags_missing

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from tf_labelguard._base._errors import InputError, LimitExceeded
+from tf_labelguard.cli._arguments import with_flags
 from tf_labelguard.cli._signals import Stopped, stop_on_signals
 
 __all__ = ["main"]
@@ -28,12 +29,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the `labelguard` command with these arguments, or those of the process. Returns its exit code."""
+    arguments = argparse.Namespace()
     try:
         with stop_on_signals():
             arguments = _parser().parse_args(argv)
             arguments.run(arguments)
     except (InputError, LimitExceeded) as error:
-        print(f"labelguard: {error}", file=sys.stderr)
+        print(f"labelguard: {with_flags(str(error), arguments)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except Stopped as stopped:
         return stopped.exit_code

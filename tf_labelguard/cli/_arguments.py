@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -20,6 +21,20 @@ def within(kind: type, low: float, high: float) -> Callable[[str], float]:
 
 
 COUNT, SEED = within(int, 1, 10**9), within(int, 0, 2**31)
+
+_FLAG_OF_SETTING = {"ids": "id", "guards": "guard"}
+
+
+def with_flags(message: str, arguments: argparse.Namespace) -> str:
+    """The library writes its settings as `name` or `name=value`. Those that this command has become flags."""
+
+    def flag(found: re.Match[str]) -> str:
+        name = found[1] if found[1] in arguments else _FLAG_OF_SETTING.get(found[1], "")
+        if name not in arguments:
+            return found[0]
+        return " ".join(filter(None, [f"--{name.replace('_', '-')}", found[2]]))
+
+    return re.sub(r"`([a-z_]+)(?:=([^`]+))?`", flag, message)
 
 
 def quiet_tensorflow() -> None:

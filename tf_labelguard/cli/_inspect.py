@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from tf_labelguard._base._files import check_writable, write_json
-from tf_labelguard.cli._arguments import Commands
+from tf_labelguard.cli._arguments import Commands, with_flags
 from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, load_table
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def _run(arguments: argparse.Namespace) -> None:
         "columns": {name: column.kind for name, column in features.items()}
         | dict.fromkeys(table.lists, "list"),
         "giveaways": [giveaway.column for giveaway in giveaways],
-        "notes": [*table.notes, *map(str, giveaways)],
+        "notes": [with_flags(str(note), arguments) for note in (*table.notes, *giveaways)],
     }
     if arguments.json is not None:
         write_json(arguments.json, result)

@@ -14,7 +14,6 @@ _ID_NAME = re.compile(
     r"(^|[\W_])(?i:u?id|uuid|guid)\d*$|[a-z\d](Id|ID)$|^(?i:id[\W_]|(user|item|ad|movie)id$)"
 )
 _TIME_WORD = re.compile(r".*time(stamp)?|date|epoch|ts|ns|nanos|at")
-_CODE_WORD = re.compile(r"(zip|post|postal)?code|zip|campaign|category|type|region|country|site|segment|sku")
 _WHOLE_TYPE = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|DECIMAL\(.*\)")
 _FLOAT_TYPES = ("FLOAT", "DOUBLE")
 _RECORD_TYPE = re.compile(r"(STRUCT|MAP|UNION)\(.*", re.DOTALL)
@@ -33,11 +32,9 @@ class ColumnSql(NamedTuple):
 class _NumberSummary(NamedTuple):
     """What is known of a column's finite numbers."""
 
-    present: int
     whole: bool
     least: float
     most: float
-    about_distinct: int
 
 
 class ColumnJudge:
@@ -49,13 +46,12 @@ class ColumnJudge:
         self._text = spellings.trimmed(f"{field}::VARCHAR")
         self._categories = ColumnSql("categorical", f"{field}::VARCHAR", spellings.CATEGORY)
         self.notes: list[str] = []
-        self.looks_like_codes = False
 
     def decide(
         self, *, categorical: bool, hex_ids: bool, layout: Layout | None, fed_to: InputSpec | None
     ) -> ColumnSql:
         if _RECORD_TYPE.fullmatch(self._type):
-            raise InputError(f"The column {self._name!r} holds records. Flatten it, or name it in --drop.")
+            raise InputError(f"The column {self._name!r} holds records. Flatten it, or name it in `drop`.")
         if self._type.endswith("]"):
             return ColumnSql("list", self._field, "v")
         if fed_to and fed_to.shape and self._type == "VARCHAR" and self._are_lists():
@@ -121,7 +117,7 @@ class ColumnJudge:
 
     def _describe(self, reading: ColumnSql) -> _NumberSummary:
         (row,) = self._database.execute(
-            f"""SELECT count(x), bool_and(x = trunc(x)), min(x), max(x), approx_count_distinct(x)
+            f"""SELECT bool_and(x = trunc(x)), min(x), max(x)
             FROM (SELECT {reading.value} AS x FROM (SELECT {reading.cell} AS v FROM {self._relation}))
             WHERE isfinite(x)"""
         ).fetchall()
@@ -140,13 +136,6 @@ class ColumnJudge:
             return reading
         if largest >= 2**53 and (largest <= 2**64 or self._all(spellings.DIGITS)):
             return self._categories
-        few_and_far_apart = (
-            numbers.least >= 1000
-            and 5 * numbers.about_distinct <= numbers.present
-            and numbers.most - numbers.least >= 20 * numbers.about_distinct
-        )
-        named = bool(words and _CODE_WORD.fullmatch(words[-1]))
-        self.looks_like_codes = numbers.about_distinct > 2 and (few_and_far_apart or named)
         return reading
 
     def _times(self) -> ColumnSql | None:
@@ -167,6 +156,8 @@ class ColumnJudge:
             return None
         if len(fitting) > 1 and self._any(f"{fitting[0].value} <> {fitting[-1].value}"):
             raise self._ambiguous("day first or month first")
+        if self._any(spellings.in_unclear_century(fitting[0])):
+            raise self._ambiguous("in this century or the last, as their years have two digits")
         if fitting[0].note:
             self.notes.append(f"Read {self._name!r} as dates with {fitting[0].note}.")
         return ColumnSql("time", self._text, fitting[0].value)
@@ -177,7 +168,7 @@ class ColumnJudge:
     def _ambiguous(self, choices: str) -> InputError:
         return InputError(
             f"The dates in {self._name!r} could be {choices}. Write them like 2024-12-31, "
-            "or name the column in --drop or --categorical."
+            "or name the column in `drop` or `categorical`."
         )
 
     def _check_mixture(self) -> None:
@@ -198,7 +189,7 @@ class ColumnJudge:
             raise InputError(
                 f"The column {self._name!r} holds numbers and also text, such as {listing(examples)}. Empty "
                 "those cells, remove any second header or row of totals, or name the column in "
-                "--categorical or --drop."
+                "`categorical` or `drop`."
             )
         self.notes.append(f"{self._name!r} is categorical: it holds zero-padded codes, or not only numbers.")
 

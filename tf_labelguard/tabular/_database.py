@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
+import pyarrow as pa
 
 from tf_labelguard._base._errors import InputError
 
@@ -40,7 +41,7 @@ def plain_errors(path: Path, explain: Callable[[], InputError] | None = None) ->
     """DuckDB's messages quote rows, so none is passed on. `explain` finds the fault of a text file."""
     try:
         yield
-    except (duckdb.Error, RuntimeError, OSError) as error:  # Through Arrow, all come as OSError.
+    except (duckdb.Error, pa.ArrowException, RuntimeError, OSError) as error:
         cause = str(error)
         if isinstance(error, duckdb.InterruptException) or cause.startswith(("Query interr", "INTERRUPT")):
             raise KeyboardInterrupt from None

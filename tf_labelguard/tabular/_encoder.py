@@ -1,22 +1,24 @@
-"""Turns columns into model inputs, with statistics from the training rows only."""
+"""Turns columns into model inputs, with statistics from one pass over the training rows."""
 
-import functools
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular._table import Column, Table
 
 _FORMAT = 1
 _BUCKETS = 2**16
+_MOST_LEVELS = 2**18
+_MOST_NUMBERS = 2**19
+_LEAST_ROWS_OF_A_CODE = 2  # On average. Numbers that seldom repeat name nothing that a model could learn.
 BOUND = 6.0
-_MOST_KEPT_CELLS = 50_000_000
 LARGEST = 1e150  # Keeps differences and ratios of float64 values finite.
-Rows: TypeAlias = np.ndarray | slice
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,55 +62,64 @@ class _Vocabulary:
 
     offset: int
     size: int
-    levels: tuple[str, ...] = field(repr=False)
-    slots: np.ndarray = field(repr=False)  # Each level's row, and last that of a missing value.
+    rows: Mapping[str, int] = field(repr=False)  # Of each level.
 
     @classmethod
-    def fit(cls, column: Column, rows: np.ndarray, offset: int, most: int | None) -> "_Vocabulary":
-        counts = np.bincount(column.values[rows].astype(np.intp) + 1)[1:]
-        if most is not None:
-            counts[np.argsort(-counts, kind="stable")[most:]] = 0
-        seen, slots = np.flatnonzero(counts), np.full(len(column.levels) + 1, offset, np.int32)
-        if len(seen) > _BUCKETS:
-            hashes = (zlib.crc32(column.levels[code].encode()) % _BUCKETS for code in seen.tolist())
-            slots[seen] += 1 + np.fromiter(hashes, np.int32)
+    def of(cls, levels: Sequence[str], offset: int) -> "_Vocabulary":
+        if len(levels) > _BUCKETS:
+            rows = {level: offset + 1 + zlib.crc32(level.encode()) % _BUCKETS for level in levels}
         else:
-            slots[seen] += 1 + np.arange(len(seen))
-        return cls(offset, 1 + min(len(seen), _BUCKETS), column.levels, slots)
+            rows = {level: offset + 1 + place for place, level in enumerate(levels)}
+        return cls(offset, 1 + min(len(levels), _BUCKETS), rows)
 
-    @functools.cached_property
-    def rows(self) -> dict[str, int]:
-        return {
-            level: row
-            for level, row in zip(self.levels, self.slots.tolist(), strict=False)
-            if row != self.offset
-        }
-
-    def transform(self, column: Column, rows: Rows) -> np.ndarray:
-        slots = self.slots
-        if column.levels is not self.levels:
-            known = self.rows
-            slots = np.array(
-                [*(known.get(level, self.offset) for level in column.levels), self.offset], np.int32
-            )
-        return slots[column.values[rows]]  # Missing is -1: the last entry.
+    def transform(self, column: Column) -> np.ndarray:
+        rows = [self.rows.get(level, self.offset) for level in column.levels]
+        return np.array([*rows, self.offset], np.int32)[column.values]  # Missing is -1: the last entry.
 
 
-class _OnDemand:
-    """Stands in for a matrix too large to keep, and encodes the rows that are asked for."""
+class _LevelCounts:
+    """Counts a column's values. Whenever twice the limit has gathered, the rarest are forgotten."""
 
-    def __init__(self, encode: Callable[[Rows], np.ndarray], rows: int) -> None:
-        self._encode, self.shape = encode, (rows, encode(slice(0)).shape[1])
+    def __init__(self) -> None:
+        self._parts = [pa.table({"level": pa.array([], pa.large_string()), "rows": pa.array([], pa.int64())})]
 
-    def __len__(self) -> int:
-        return self.shape[0]
+    def add(self, column: Column) -> None:
+        counts = pc.value_counts(column.array.drop_null())
+        levels = counts.field("values").cast(pa.large_string())
+        self._parts.append(pa.table({"level": levels, "rows": counts.field("counts")}))
+        if sum(map(len, self._parts)) > 2 * _MOST_LEVELS:
+            self._parts = [self.commonest(_MOST_LEVELS)]
 
-    def __getitem__(self, rows: Rows) -> np.ndarray:
-        return self._encode(rows)
+    def commonest(self, most: int) -> pa.Table:
+        totals = pa.concat_tables(self._parts).group_by("level").aggregate([("rows", "sum")])
+        totals = pa.table({"level": totals["level"], "rows": totals["rows_sum"]})
+        return totals.sort_by([("rows", "descending"), ("level", "ascending")]).slice(0, most)
+
+
+class _NumberSample:
+    """Keeps every value, or every second, fourth and so on, as keeps them within the limit."""
+
+    def __init__(self) -> None:
+        self._kept: list[np.ndarray] = []
+        self._seen, self._stride, self._any_missing = 0, 1, False
+
+    def add(self, column: Column) -> None:
+        self._any_missing |= bool(column.missing.any())
+        self._kept.append(column.values[-self._seen % self._stride :: self._stride].copy())
+        self._seen += len(column.values)
+        while self._seen > _MOST_NUMBERS * self._stride:
+            self._kept, self._stride = [np.concatenate(self._kept)[::2].copy()], 2 * self._stride
+
+    def values(self) -> np.ndarray:
+        """The sample, with a missing value if any row had one."""
+        return np.append(np.concatenate(self._kept), [np.nan] * self._any_missing)
 
 
 class Encoder:
-    """Made by `Encoder.fit`. It encodes any table that has the same columns."""
+    """Made by `Encoder.fit`. It encodes any table that has the same columns.
+
+    A column of whole numbers that may be codes has both a scaler and a vocabulary.
+    """
 
     def __init__(self, scalers: dict[str, _Scaler], vocabularies: dict[str, _Vocabulary]) -> None:
         self.scalers, self.vocabularies = scalers, vocabularies
@@ -116,23 +127,54 @@ class Encoder:
 
     @classmethod
     def fit(
-        cls, table: Table, names: Iterable[str], rows: np.ndarray, *, most_levels: int | None = None
+        cls, table: Table, names: Iterable[str], rows: np.ndarray, *, most_levels: int = _MOST_LEVELS
     ) -> "Encoder":
-        """Learns the columns `names` from the row indices `rows`, and from no other row.
+        """Learns the columns `names` from the row indices `rows`, and from no other row."""
+        return cls.fit_batches([table.take(rows)], names, most_levels=most_levels)
 
-        With `most_levels`, only that many of a column's commonest values are told apart.
+    @classmethod
+    def fit_batches(
+        cls,
+        batches: Iterable[Table],
+        names: Iterable[str],
+        *,
+        most_levels: int = _MOST_LEVELS,
+        codes: bool = False,
+    ) -> "Encoder":
+        """Learns the columns `names` in one pass, in memory that does not follow the rows.
+
+        Args:
+            batches: The training rows. The same batches always give the same encoder.
+            names: The columns.
+            most_levels: Only so many of a column's commonest values are told apart.
+            codes: Whether whole numbers that repeat are encoded as categories too, beside their amounts.
         """
         names = list(dict.fromkeys(names))
-        table.require(names, "features")
-        scalers, vocabularies, offset = {}, {}, 0
-        for name in names:
-            column = table.columns[name]
-            if column.kind == "categorical":
-                vocabularies[name] = _Vocabulary.fit(column, rows, offset, most_levels)
+        counts = {name: _LevelCounts() for name in names}
+        samples: dict[str, _NumberSample] = {}
+        for batch in batches if names else ():
+            batch.require(names, "features")
+            for name in names:
+                column = batch.columns[name]
+                if column.kind == "categorical":
+                    counts[name].add(column)
+                    continue
+                samples.setdefault(name, _NumberSample()).add(column)
+                if codes and name in counts and _are_whole_numbers(column):
+                    counts[name].add(_as_codes(column))
+                else:
+                    counts.pop(name, None)
+        vocabularies, offset = {}, 0
+        for name, counted in counts.items():
+            found = counted.commonest(most_levels)
+            if name not in samples or _may_be_codes(found["rows"].to_numpy()):
+                vocabularies[name] = _Vocabulary.of(sorted(found["level"].to_pylist()), offset)
                 offset += vocabularies[name].size
-            else:
-                scalers[name] = _Scaler.fit(column.values[rows])
-        return cls(scalers, vocabularies)
+        return cls({name: _Scaler.fit(sample.values()) for name, sample in samples.items()}, vocabularies)
+
+    @property
+    def columns(self) -> list[str]:
+        return list({**self.scalers, **self.vocabularies})
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON, from which `from_dict` makes an encoder with the same results."""
@@ -155,46 +197,53 @@ class Encoder:
     def from_dict(cls, document: dict[str, Any]) -> "Encoder":
         if document["format"] != _FORMAT:
             raise InputError("This encoder is from a newer tf_labelguard. Upgrade the package.")
-        scalers, vocabularies = {}, {}
+        scalers = {}
         for fields in map(dict, document["scalers"]):
             name = fields.pop("name")
             scalers[name] = _Scaler(**{**fields, "deviation": fields["deviation"] or np.inf})
-        for fields in document["vocabularies"]:
-            offset, rows = fields["offset"], fields["rows"]
-            slots = np.array([*rows.values(), offset], np.int32)
-            vocabularies[fields["name"]] = _Vocabulary(offset, fields["size"], tuple(rows), slots)
+        vocabularies = {
+            fields["name"]: _Vocabulary(fields["offset"], fields["size"], fields["rows"])
+            for fields in document["vocabularies"]
+        }
         return cls(scalers, vocabularies)
 
     def transform(self, table: Table) -> Features:
         """Encodes every row of the table."""
-        return Features(self._numeric(table, slice(None)), self._ids(table, slice(None)))
-
-    def view(self, table: Table) -> Features:
-        """As `transform`, but a large table's matrices can only be indexed by rows, and take no memory."""
-        if table.rows * (len(self.scalers) + len(self.vocabularies)) <= _MOST_KEPT_CELLS:
-            return self.transform(table)
-        parts: list[Any] = [
-            _OnDemand(functools.partial(f, table), table.rows) for f in (self._numeric, self._ids)
-        ]
-        return Features(*parts)
-
-    def _numeric(self, table: Table, rows: Rows) -> np.ndarray:
-        parts = [
+        columns = {name: _column(table, name, categorical=name not in self.scalers) for name in self.columns}
+        numeric = [
             part.astype(np.float32)
             for name, scaler in self.scalers.items()
-            for part in scaler.transform(_column(table, name, categorical=False).values[rows])
+            for part in scaler.transform(columns[name].values)
         ]
-        return _matrix(parts, table, rows, np.float32)
-
-    def _ids(self, table: Table, rows: Rows) -> np.ndarray:
-        parts = [
-            v.transform(_column(table, name, categorical=True), rows) for name, v in self.vocabularies.items()
+        ids = [
+            vocabulary.transform(_as_codes(columns[name]) if name in self.scalers else columns[name])
+            for name, vocabulary in self.vocabularies.items()
         ]
-        return _matrix(parts, table, rows, np.int32)
+        return Features(_matrix(numeric, table.rows, np.float32), _matrix(ids, table.rows, np.int32))
 
 
-def _matrix(columns: list[np.ndarray], table: Table, rows: Rows, dtype: type) -> np.ndarray:
-    return np.stack(columns, 1) if columns else np.empty((table.rows, 0), dtype)[rows]
+def _is_whole(values: np.ndarray) -> np.ndarray:
+    return (values == np.trunc(values)) & (np.abs(values) < 2**53)
+
+
+def _are_whole_numbers(column: Column) -> bool:
+    return column.kind == "numeric" and bool((_is_whole(column.values) | column.missing).all())
+
+
+def _as_codes(column: Column) -> Column:
+    """Whole numbers as categories, each named by its digits. Any other value is missing."""
+    whole = _is_whole(column.values)
+    numbers = pa.array(np.where(whole, column.values, 0).astype(np.int64), mask=~whole)
+    return Column.from_arrow(numbers.cast(pa.large_string()))
+
+
+def _may_be_codes(rows_of_each: np.ndarray) -> bool:
+    """Two values are told apart as amounts already."""
+    return len(rows_of_each) > 2 and bool(rows_of_each.mean() >= _LEAST_ROWS_OF_A_CODE)
+
+
+def _matrix(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:
+    return np.stack(columns, 1) if columns else np.empty((rows, 0), dtype)
 
 
 def _widen(values: np.ndarray) -> np.ndarray:
@@ -214,5 +263,5 @@ def _column(table: Table, name: str, *, categorical: bool) -> Column:
         )
     raise InputError(
         f"The column {name!r} is {column.kind} here, but was not in the training data. "
-        "Name it in --categorical for both files."
+        "Name it in `categorical` for both files."
     )

@@ -31,7 +31,7 @@ class Giveaway:
         return (
             f"The column {listing([self.column])} gives the label away by itself: it picks out "
             f"{self.true_positive_rate:.0%} of the positives and {self.false_positive_rate:.1%} of the "
-            "negatives. If it is not known before the label is, name it in --drop."
+            "negatives. If it is not known before the label is, name it in `drop`."
         )
 
 

@@ -8,9 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.tabular._arrow import arrow_column, is_list, is_text
 from tf_labelguard.tabular._spellings import WHOLE_NUMBER
-from tf_labelguard.tabular._table import Table, require_names
+from tf_labelguard.tabular._table import Table, in_seconds, is_list, is_text
 
 
 class InputSpec(NamedTuple):
@@ -28,18 +27,19 @@ def model_inputs(
     Lists are padded on the right with 0 or "", to the input's length, or to the longest if that is None.
     A missing value is "" for a string and NaN for a float, and is refused for an integer.
     """
-    table.require([name for name in inputs if name not in table.lists], "--model")
-    return {name: _feed(name, arrow_column(table, name, rows), spec) for name, spec in inputs.items()}
+    table.require([name for name in inputs if name not in table.lists], "`model`")
+    arrays = {name: column.array for name, column in table.columns.items()} | table.lists
+    return {
+        name: _feed(name, arrays[name] if rows is None else arrays[name].take(rows), spec)
+        for name, spec in inputs.items()
+    }
 
 
 def arrow_inputs(batch: pa.RecordBatch | pa.Table, inputs: Mapping[str, InputSpec]) -> dict[str, np.ndarray]:
-    """As `model_inputs`, for Arrow columns."""
-    require_names(inputs, batch.schema.names, "--model")
-    return {name: _feed(name, batch.column(name), spec) for name, spec in inputs.items()}
+    return model_inputs(Table.from_arrow(batch), inputs)
 
 
-def _feed(name: str, column: pa.Array | pa.ChunkedArray, spec: InputSpec) -> np.ndarray:
-    items = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+def _feed(name: str, items: pa.Array, spec: InputSpec) -> np.ndarray:
     lengths = []  # Of the lists at each depth.
     while is_list(items.type):
         lengths.append(pc.list_value_length(items).fill_null(0).to_numpy())
@@ -86,8 +86,7 @@ def _typed(name: str, items: pa.Array, dtype: str) -> np.ndarray:
     target = np.dtype("float32" if dtype == "bfloat16" else dtype)
     try:
         if pa.types.is_temporal(items.type):
-            microseconds = items.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-            items = pc.divide(microseconds.cast(pa.float64(), safe=False), 1e6)
+            items = in_seconds(items)
         if is_text(items.type):
             items = _parsed(items, pa.float64() if is_float else pa.from_numpy_dtype(target))
         if not is_float:

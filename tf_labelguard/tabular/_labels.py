@@ -31,15 +31,15 @@ class Labels:
 
 def binary_labels(table: Table, label: str, positive: str | None = None) -> Labels:
     """Reads the column `label`. `positive` is a value, a comma list or a comparison like ">=4.5"."""
-    table.require([label], "--label")
-    return _split(table, label, positive, "--positive")
+    table.require([label], "`label`")
+    return _split(table, label, positive, "`positive`")
 
 
-def _split(table: Table, label: str, positive: str | None, flag: str) -> Labels:
-    """`flag` is the option that gave `positive`."""
+def _split(table: Table, label: str, positive: str | None, setting: str) -> Labels:
+    """Messages call `positive` by the name `setting`."""
     column = table.columns[label]
     check_label(label, column.kind, int(column.missing.sum()), table.rows)
-    return positive_values(label, column, positive, flag)
+    return positive_values(label, column, positive, setting)
 
 
 def check_label(label: str, kind: str, missing: int, rows: int) -> None:
@@ -54,7 +54,7 @@ def check_label(label: str, kind: str, missing: int, rows: int) -> None:
 
 
 def positive_values(
-    label: str, column: Column, positive: str | None, flag: str, *, one_class: bool = False
+    label: str, column: Column, positive: str | None, setting: str, *, one_class: bool = False
 ) -> Labels:
     """Splits a column that passed `check_label`. With `one_class`, all its values may fall on one side."""
     if column.kind == "categorical":
@@ -68,10 +68,10 @@ def positive_values(
         positive = _usual_positive(label, texts)
         chosen = np.array([_meaning(text) == _meaning(positive) for text in texts])
     else:
-        chosen = _choose(label, texts, positive.strip(), flag)
+        chosen = _choose(label, texts, positive.strip(), setting)
     if (chosen.all() or not chosen.any()) and not one_class:
         raise InputError(
-            f"{flag} {positive!r} matches {'every' if chosen.any() else 'no'} row of {label!r}. "
+            f"{setting} {positive!r} matches {'every' if chosen.any() else 'no'} row of {label!r}. "
             f"Choose one that splits its {_describe(texts)}."
         )
     return Labels(chosen.astype(np.float32)[codes], positive.strip())
@@ -99,15 +99,15 @@ def _usual_positive(label: str, texts: list[str]) -> str:
             return meanings.get(pair[1], str(pair[1]))
     if len(meanings) <= 2:
         raise InputError(
-            f"The label {label!r} has {_describe(texts)}. Say which is positive with --positive VALUE."
+            f"The label {label!r} has {_describe(texts)}. Say which is positive with `positive`."
         )
     raise InputError(
         f"The label {label!r} has {_describe(texts)}, not two. Say which are positive with "
-        "--positive A,B or --positive '>=NUMBER', name another column, or remove a row of totals."
+        "`positive=A,B` or `positive='>=NUMBER'`, name another column, or remove a row of totals."
     )
 
 
-def _choose(label: str, texts: list[str], positive: str, flag: str) -> np.ndarray:
+def _choose(label: str, texts: list[str], positive: str, setting: str) -> np.ndarray:
     """Which of the distinct values are positive."""
     meanings = [_meaning(text) for text in texts]
     known = set(meanings)
@@ -119,27 +119,29 @@ def _choose(label: str, texts: list[str], positive: str, flag: str) -> np.ndarra
     match = re.fullmatch(r"([<>]=?)(.*)", positive)
     if not match or isinstance(bound := _meaning(match[2]), str):
         raise InputError(
-            f"{flag}: {absent[0]!r} is not a value of {label!r}. Choose among its {_describe(texts)}, "
+            f"{setting}: {absent[0]!r} is not a value of {label!r}. Choose among its {_describe(texts)}, "
             "or give a comparison such as '>=4.5'."
         )
     if any(isinstance(meaning, str) for meaning in meanings):
         raise InputError(
-            f"{flag} {positive!r} compares numbers, but {label!r} holds text. "
+            f"{setting} {positive!r} compares numbers, but {label!r} holds text. "
             f"Choose among its {_describe(texts)}."
         )
     return np.array([_COMPARISONS[match[1]](meaning, bound) for meaning in meanings])
 
 
-def class_labels(table: Table, name: str, positive: str | None, flag: str, positive_flag: str) -> np.ndarray:
+def class_labels(
+    table: Table, name: str, positive: str | None, setting: str, positive_setting: str
+) -> np.ndarray:
     """Class numbers: 0 and 1 if `positive` is given, else one for each value. Missing is a class too."""
-    table.require([name], flag)
+    table.require([name], setting)
     if positive is not None:
-        return _split(table, name, positive, positive_flag).values.astype(np.int32)
+        return _split(table, name, positive, positive_setting).values.astype(np.int32)
     values, numbers = np.unique(table.columns[name].values, return_inverse=True)
     if not 2 <= len(values) <= _MOST_CLASSES:
         raise InputError(
-            f"{flag}: the column {name!r} has {len(values):,} values, and needs 2 to {_MOST_CLASSES}. "
-            f"Name another, or split it in two with {positive_flag}."
+            f"{setting}: the column {name!r} has {len(values):,} values, and needs 2 to {_MOST_CLASSES}. "
+            f"Name another, or split it in two with {positive_setting}."
         )
     return numbers.astype(np.int32)
 
@@ -147,7 +149,7 @@ def class_labels(table: Table, name: str, positive: str | None, flag: str, posit
 def shared_classes(tables: list[Table], label: str, positive: str | None) -> list[np.ndarray]:
     """Class numbers that mean the same in each table. Over two classes are numbered in sorted order."""
     for table in tables:
-        table.require([label], "--label")
+        table.require([label], "`label`")
     if positive is not None or all(table.columns[label].distinct <= 2 for table in tables):
         return [binary_labels(table, label, positive).values for table in tables]
     values = [raw_columns(table, [label], np.arange(table.rows))[label] for table in tables]

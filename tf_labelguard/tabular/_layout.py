@@ -57,15 +57,15 @@ def find_layout(path: Path, staged: Path, columns: Sequence[str] | None, notes: 
         if _is_data(first, body):
             raise InputError(
                 f"{path} seems to have no header: line {records[start].line} looks like data. "
-                f"Name its {len(first)} columns with --columns A,B,..."
+                f"Name its {len(first)} columns with `columns`."
             )
     elif len(first) != len(names):
         raise InputError(
-            f"--columns has {len(names)} names, but line {records[start].line} of {path} has "
+            f"`columns` has {len(names)} names, but line {records[start].line} of {path} has "
             f"{len(first)} fields. Give one name for each field."
         )
     elif first != names and _is_header(first, body):
-        raise InputError(f"{path} already has a header: {listing(first, 5)}. Leave out --columns.")
+        raise InputError(f"{path} already has a header: {listing(first, 5)}. Leave out `columns`.")
     if first == names:
         skipped, start = records[start].end, start + 1
     return Layout(delimiter, names, start, skipped, _has_decimal_commas(body, delimiter))
@@ -81,18 +81,28 @@ def explain_failure(path: Path, staged: Path, layout: Layout) -> InputError:
         try:
             for cells in reader:
                 if cells and len(cells) != width:
-                    return InputError(
-                        f"Line {line + 1:,} of {path} has {len(cells)} field(s), but the table has {width} "
-                        f"columns. Mend or remove that line; put values with {DELIMITERS[layout.delimiter]} "
-                        "in double quotes."
+                    fault = (
+                        f"has {len(cells)} field(s), but the table has {width} columns. Mend or remove that "
+                        f"line; put values with {DELIMITERS[layout.delimiter]} in double quotes."
                     )
+                    break
                 line = layout.skip_lines + reader.line_num
+            else:
+                return InputError(
+                    f"Cannot parse {path}. Export it again as CSV with standard quoting, or as Parquet."
+                )
         except csv.Error:
-            return InputError(
-                f"Line {line + 1:,} of {path} has a quote that is not closed where its field ends. "
-                'Close it, and write a quote inside a value as "".'
+            fault = (
+                "has a quote that is not closed where its field ends. Close it, and write a quote inside a "
+                'value as "".'
             )
-    return InputError(f"Cannot parse {path}. Export it again as CSV with standard quoting, or as Parquet.")
+        file.seek(0)
+        if '\\"' in next(islice(file, line, None), ""):
+            fault = (
+                "escapes a quote with a backslash. Export it with doubled quotes (in Spark, escape='\"'), "
+                "or as Parquet."
+            )
+    return InputError(f"Line {line + 1:,} of {path} {fault}")
 
 
 def _records(lines: io.StringIO, delimiter: str) -> Iterator[_TextRow]:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow.parquet as pq
+
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular._database import Database, limit_memory, literal, plain_errors
 from tf_labelguard.tabular._layout import DELIMITERS, Layout, explain_failure, find_layout
@@ -53,7 +55,7 @@ def load(
             limit_memory(database, len(layouts[0].names))
         return _load_text(database, parts, staged, layouts, notes)
     if columns is not None:
-        raise InputError(f"{parts[0].path} is a Parquet file, which names its columns. Leave out --columns.")
+        raise InputError(f"{parts[0].path} is a Parquet file, which names its columns. Leave out `columns`.")
     notes.append("The file is Parquet." if len(parts) == 1 else "The parts are Parquet.")
     return LoadedFiles(_load_parquet(database, parts, staged), None)
 
@@ -71,7 +73,7 @@ def _check_names(part: Part, written: list[str], first: Part, first_written: lis
     if repeated := [name for name, count in names.items() if count > 1]:
         raise InputError(
             f"{part.path} has duplicate column names: {listing(repeated)}. Give each column its own name; "
-            "if the file has no header, use --columns."
+            "if the file has no header, use `columns`."
         )
     if names != expected:
         differences = {"lacks": expected - names, "adds": names - expected}
@@ -153,11 +155,18 @@ def _append_text(
 def _load_parquet(database: Database, parts: list[Part], staged: list[Path]) -> list[str]:
     paths = [glob.escape(str(copy)) for copy in staged]
     schemas: list[dict[str, str]] = []
-    for part, path in zip(parts, paths, strict=True):
+    written: list[list[str]] = []
+    for part, copy, path in zip(parts, staged, paths, strict=True):
         with plain_errors(part.path):
             file = database.read_parquet(path, hive_partitioning=False)
+            written.append(pq.read_schema(copy).names)  # DuckDB ignores case, and so renames V beside v.
         schemas.append(dict(zip(file.columns, map(str, file.types), strict=True)))
-        _check_names(part, list(schemas[-1]), parts[0], list(schemas[0]))
+        _check_names(part, written[-1], parts[0], written[0])
+        if written[-1] != file.columns and written[-1] != written[0]:
+            raise InputError(
+                f"{part.path} has columns whose names differ only in letter case, in another order than "
+                f"{parts[0].path}. Rename them."
+            )
     names = list(schemas[0])
     for name in names:
         if len({schema[name] for schema in schemas}) > 1:
@@ -165,7 +174,7 @@ def _load_parquet(database: Database, parts: list[Part], staged: list[Path]) -> 
     if len(parts) > 1:
         # On several threads, DuckDB 1.5 can return parts in another order for each column that is read.
         database.execute("SET threads = 1")
-    keys = _partition_keys(parts, names)
+    keys = _partition_keys(parts, written[0])
     part_number = f"parse_filename(parse_dirpath({_PART}))::INTEGER + 1"
     cells = [
         *map(_identifier, names),
@@ -176,7 +185,7 @@ def _load_parquet(database: Database, parts: list[Part], staged: list[Path]) -> 
         FROM read_parquet([{", ".join(map(literal, paths))}], hive_partitioning = false,
             union_by_name = {any(schema != schemas[0] for schema in schemas)}, filename = '{_PART}')"""
     )
-    return ["" if name == "__index_level_0__" else name for name in names] + keys
+    return ["" if name == "__index_level_0__" else name for name in written[0]] + keys
 
 
 def _check_types(

@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.tabular._arrow import column_of
 from tf_labelguard.tabular._columns import ColumnJudge, ColumnSql
 from tf_labelguard.tabular._database import Database, connect, plain_errors
 from tf_labelguard.tabular._inputs import InputSpec
@@ -104,9 +103,9 @@ class TableSource:
         """Each column's kind: numeric, time, categorical or list."""
         return {name: reading.kind for name, reading in self._readings.items()}
 
-    def require(self, names: Collection[str], flag: str) -> None:
-        """Refuses a name that is not a column. `flag` is the option that it came from."""
-        require_columns(names, self._readings, self._dropped, flag)
+    def require(self, names: Collection[str], setting: str) -> None:
+        """Refuses a name that is not a column. The message says that it came from `setting`."""
+        require_columns(names, self._readings, self._dropped, setting)
 
     def _decide(
         self,
@@ -116,9 +115,9 @@ class TableSource:
         inputs: Mapping[str, InputSpec],
     ) -> None:
         names = column_names(loaded.names)
-        require_names(self._dropped, names, "--drop")
-        require_names(categorical, names, "--categorical")
-        types, codes = self._database.sql("FROM raw").types, []
+        require_names(self._dropped, names, "`drop`")
+        require_names(categorical, names, "`categorical`")
+        types = self._database.sql("FROM raw").types
         for index, name in enumerate(names):
             if name in self._dropped:
                 continue
@@ -135,11 +134,8 @@ class TableSource:
                 continue
             self._readings[name], self._relations[name] = reading, relation
             self.notes += judge.notes
-            codes += [name] if judge.looks_like_codes and name not in inputs else []
-        if codes:
-            self.notes.append(f"Read {listing(codes)} as amounts. Name any that are codes in --categorical.")
         if lists := [name for name, kind in self.kinds.items() if kind == "list" and name not in inputs]:
-            self.notes.append(f"Only a model of your own (--model) reads the lists in {listing(lists)}.")
+            self.notes.append(f"Only a model of your own reads the lists in {listing(lists)}.")
 
     def _narrow(self, relation: str, index: int, width: int) -> str:
         """A relation that holds the column `index`. A wide table is copied into narrow ones."""
@@ -167,10 +163,10 @@ class TableSource:
                 values = query.to_arrow_table().column(0)
                 if reading.kind == "list":
                     lists[name] = values.combine_chunks()
-                elif reading.kind == "time":
-                    columns[name] = Column("time", values.to_numpy().copy())
-                else:
-                    columns[name] = column_of(values)
+                    continue
+                if reading.kind == "categorical":  # One array of plain text holds only 2 GB.
+                    values = values.cast(pa.large_string())
+                columns[name] = Column(reading.kind, values.combine_chunks()).compact()
         return Table(rows, columns, notes, self._dropped, lists, self.rows if is_sample else None)
 
     def _draw(self, positions: np.ndarray) -> dict[str, str]:
@@ -208,7 +204,7 @@ class TableSource:
 
         With `one_class`, as for a log of conversions, the rows may all be of one class.
         """
-        self.require([label], "--label")
+        self.require([label], "`label`")
         distinct, missing = list[pa.Array](), 0
         for batch in self.batches([label]) if self.kinds[label] != "list" else ():
             missing += batch.column(0).null_count
@@ -217,7 +213,8 @@ class TableSource:
         if not distinct:
             return lambda batch: np.zeros(batch.num_rows, np.float32)
         values = distinct[0].sort()
-        chosen = positive_values(label, column_of(values), positive, "--positive", one_class=one_class).values
+        column = Column.from_arrow(values)
+        chosen = positive_values(label, column, positive, "`positive`", one_class=one_class).values
         positives = values.filter(pa.array(chosen == 1))
         return lambda batch: np.asarray(pc.is_in(batch.column(label), positives), np.float32)
 

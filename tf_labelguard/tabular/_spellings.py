@@ -80,6 +80,12 @@ def _dated(days: list[str], note: str) -> Form:
     return Form(f"{value} IS NOT NULL AND NOT {version}", value, note)
 
 
+def in_unclear_century(form: Form) -> str:
+    """Whether `v` has a year from 40 to 68, which is read as 2040 to 2068, but may be a year of birth."""
+    year = f"year(to_timestamp({form.value}))"
+    return f"{year} >= 2040 AND NOT contains(v, {year}::VARCHAR)"
+
+
 _ISO = "epoch(TRY_CAST(v AS TIMESTAMPTZ))"
 _YEARS = ("%y", "%Y")  # Two digits first: %Y would read 24 as the year 24.
 ISO_TIME = Form(rf"regexp_matches(v, '^\s*\d{{4}}') AND {_ISO} IS NOT NULL", _ISO, "")

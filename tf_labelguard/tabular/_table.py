@@ -1,46 +1,89 @@
-"""A table in memory: typed NumPy columns."""
+"""The one table type: named Arrow columns, which NumPy code reads as codes and floats."""
 
 import difflib
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tf_labelguard._base._errors import InputError
 
 Kind = Literal["numeric", "categorical", "time"]
 
 
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def in_seconds(times: pa.Array) -> pa.Array:
+    """Arrow's dates and times as seconds since 1970."""
+    microseconds = times.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+    return pc.divide(microseconds.cast(pa.float64(), safe=False), 1e6)
+
+
 @dataclass(frozen=True, eq=False)
 class Column:
-    """One column.
-
-    Numeric and time columns hold floats, NaN where missing; times are seconds since 1970 in UTC.
-    Categorical columns hold indices into `levels`, the distinct values as text, and -1 where missing.
-    """
+    """One value for each row. `array` holds them exactly as they came, and `values` as NumPy takes them."""
 
     kind: Kind
-    values: np.ndarray = field(repr=False)
-    levels: tuple[str, ...] = field(default=(), repr=False)
+    array: pa.Array = field(repr=False)
 
     @classmethod
-    def from_numbers(cls, values: np.ndarray) -> "Column":
-        """Stores float32 where that loses nothing. Infinities count as missing."""
-        wide = np.where(np.isfinite(values), values, np.nan)
-        with np.errstate(over="ignore"):
-            narrow = wide.astype(np.float32)
-        return cls("numeric", narrow if np.array_equal(narrow, wide, equal_nan=True) else wide)
+    def from_arrow(cls, array: pa.Array) -> "Column":
+        if is_text(array.type) or pa.types.is_binary(array.type) or pa.types.is_dictionary(array.type):
+            return cls("categorical", array)
+        return cls("time" if pa.types.is_temporal(array.type) else "numeric", array)
+
+    @classmethod
+    def from_numbers(cls, values: np.ndarray, kind: Kind = "numeric") -> "Column":
+        """NaN and infinities are missing. Times are seconds since 1970."""
+        return cls(kind, pa.array(_floats(values, kind)))
 
     @classmethod
     def from_codes(cls, codes: np.ndarray, levels: Iterable[str]) -> "Column":
-        """Stores the codes in the narrowest integer type that holds them."""
-        names = tuple(levels)
-        return cls("categorical", codes.astype(np.min_scalar_type(-len(names) - 1)), names)
+        """`codes` are indices into `levels`, and -1 where a value is missing."""
+        names = levels if isinstance(levels, pa.Array) else pa.array(levels, pa.large_string())
+        indices = pa.array(codes.astype(np.min_scalar_type(-len(names) - 1)), mask=codes < 0)
+        return cls("categorical", pa.DictionaryArray.from_arrays(indices, names))
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        """Indices into `levels`, with -1 for missing; or floats, with NaN. Times are seconds since 1970."""
+        if self.kind == "categorical":
+            return np.asarray(self._dictionary.indices.fill_null(-1))
+        numbers = in_seconds(self.array) if pa.types.is_temporal(self.array.type) else self.array
+        return _floats(np.asarray(numbers.cast(pa.float64(), safe=False)), self.kind)
+
+    @functools.cached_property
+    def levels(self) -> tuple[str, ...]:
+        """The distinct values of a categorical column."""
+        return tuple(np.asarray(self._dictionary.dictionary)) if self.kind == "categorical" else ()
+
+    @functools.cached_property
+    def _dictionary(self) -> pa.DictionaryArray:
+        """Plain text gets its levels in sorted order, so that they do not depend on the order of the rows."""
+        if pa.types.is_dictionary(self.array.type):
+            return self.array
+        texts = self.array.cast(pa.large_string())
+        levels = pc.unique(texts).drop_null().sort()
+        return pa.DictionaryArray.from_arrays(pc.index_in(texts, levels), levels)
+
+    def compact(self) -> "Column":
+        """The same `values` and `levels` in less memory."""
+        if self.kind == "categorical":
+            return Column.from_codes(self.values, self._dictionary.dictionary)
+        return Column.from_numbers(self.values, self.kind)
 
     def take(self, rows: np.ndarray) -> "Column":
-        """These rows, with the same `levels`."""
-        return replace(self, values=self.values[rows])
+        return replace(self, array=self.array.take(rows))
 
     @property
     def missing(self) -> np.ndarray:
@@ -51,31 +94,50 @@ class Column:
         return len(self.levels) if self.kind == "categorical" else len(np.unique(self.values[~self.missing]))
 
 
+def _floats(numbers: np.ndarray, kind: Kind) -> np.ndarray:
+    """NaN for what is not finite. Amounts are float32 where that loses nothing."""
+    wide = np.where(np.isfinite(numbers), numbers, np.nan)
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(np.float32)
+    return narrow if kind == "numeric" and np.array_equal(narrow, wide, equal_nan=True) else wide
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Columns in file order, with notes on how the file was read.
+    """A whole file, a sample or a batch: columns in file order, with notes on how the file was read.
 
-    Columns of lists stand apart in `lists`, as Arrow arrays, because only `model_inputs` reads them.
-    If the rows are a sample, `sampled_from` is the number that it was drawn from.
+    Columns of lists stand apart in `lists`, because only `model_inputs` reads them. If the rows are a
+    sample, `sampled_from` is the number that it was drawn from.
     """
 
     rows: int
     columns: dict[str, Column]
     notes: list[str] = field(default_factory=list)
     dropped: tuple[str, ...] = ()
-    lists: dict[str, Any] = field(default_factory=dict, repr=False)
+    lists: dict[str, pa.Array] = field(default_factory=dict, repr=False)
     sampled_from: int | None = None
 
-    def require(self, names: str | Iterable[str], flag: str) -> None:
-        """Refuses a name that is not in `columns`. `flag` is the option that it came from."""
+    @classmethod
+    def from_arrow(cls, rows: pa.RecordBatch | pa.Table) -> "Table":
+        """Text is categorical, dates are times, and the rest is numeric. A batch's values are not copied."""
+        arrays = {
+            name: array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+            for name, array in zip(rows.schema.names, rows.columns, strict=True)
+        }
+        lists = {name: array for name, array in arrays.items() if is_list(array.type)}
+        columns = {name: Column.from_arrow(array) for name, array in arrays.items() if name not in lists}
+        return cls(rows.num_rows, columns, lists=lists)
+
+    def require(self, names: str | Iterable[str], setting: str) -> None:
+        """Refuses a name that is not in `columns`. The message says that it came from `setting`."""
         wanted = [names] if isinstance(names, str) else list(names)
         for name in wanted:
             if name in self.lists:
                 raise InputError(
-                    f"{flag} names the column {name!r}, which holds lists. Only a model of your own "
-                    "(--model) reads those. Name a column with one value a row."
+                    f"{setting} names the column {name!r}, which holds lists. Only a model of your own "
+                    "reads those. Name a column with one value a row."
                 )
-        require_columns(wanted, self.columns, self.dropped, flag)
+        require_columns(wanted, self.columns, self.dropped, setting)
 
     def take(self, rows: np.ndarray) -> "Table":
         """The rows with these indices."""
@@ -85,21 +147,23 @@ class Table:
 
 
 def require_columns(
-    names: Collection[str], kept: Collection[str], dropped: Collection[str], flag: str
+    names: Collection[str], kept: Collection[str], dropped: Collection[str], setting: str
 ) -> None:
     for name in names:
         if name in dropped:
-            raise InputError(f"{flag} names the column {name!r}, which --drop removes. Choose one.")
-    require_names(names, kept, flag)
+            raise InputError(f"{setting} names the column {name!r}, which `drop` removes. Choose one.")
+    require_names(names, kept, setting)
 
 
-def require_names(names: Iterable[str], known: Collection[str], flag: str) -> None:
+def require_names(names: Iterable[str], known: Collection[str], setting: str) -> None:
     for name in names:
         if name not in known:
             folded = {other.casefold(): other for other in known}
             close = difflib.get_close_matches(name.casefold(), folded, n=1)
             hint = f"Did you mean {folded[close[0]]!r}? " if close else ""
-            raise InputError(f"{flag}: there is no column {name!r}. {hint}The columns are {listing(known)}.")
+            raise InputError(
+                f"{setting}: there is no column {name!r}. {hint}The columns are {listing(known)}."
+            )
 
 
 def listing(texts: Collection[str], limit: int = 25) -> str:
@@ -110,16 +174,16 @@ def listing(texts: Collection[str], limit: int = 25) -> str:
 
 def time_order(table: Table, name: str) -> np.ndarray:
     """Row indices, oldest first. Rows with equal times keep their file order."""
-    table.require([name], "--time")
+    table.require([name], "`time`")
     column = table.columns[name]
     if column.kind == "categorical":
         raise InputError(
-            f"--time: the column {name!r} is categorical. "
+            f"`time`: the column {name!r} is categorical. "
             "Name a column of numbers, or of dates such as 2024-12-31 23:59:00."
         )
     if missing := int(column.missing.sum()):
         raise InputError(
-            f"--time: the column {name!r} is missing in {missing:,} of {table.rows:,} rows. "
+            f"`time`: the column {name!r} is missing in {missing:,} of {table.rows:,} rows. "
             "Fill it in or remove those rows."
         )
     return np.argsort(column.values, kind="stable")
@@ -138,5 +202,5 @@ def raw_columns(table: Table, names: Sequence[str], rows: np.ndarray) -> dict[st
         values = column.values[rows]
         if column.kind == "categorical":
             values = np.array([*column.levels, ""], object)[values]
-        raw[name] = values.astype(np.float64) if column.kind == "time" else values
+        raw[name] = values
     return raw
