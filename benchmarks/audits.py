@@ -13,6 +13,7 @@ from tf_labelguard import audits, guards
 from tf_labelguard.audits._records import Records, Vectoriser
 from tf_labelguard.audits.property_table import ObservedModel, audit_table
 from tf_labelguard.evaluate import Task
+from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.reference import Recipe, WideAndDeep
 from tf_labelguard.tabular import Table, binary_labels, class_labels, raw_columns
 
@@ -85,7 +86,7 @@ def print_control(name: str, draws: list[audits.Audit]) -> None:
 
 def controls() -> None:
     task = Task.of(ADULT, "income", positive=">50K")
-    model = ObservedModel(MODEL.blueprint(task, task.split(0)), task.split(0), guards.parse("none"), 0)
+    model = ObservedModel(table_blueprint(MODEL, task, task.split(0)), task.split(0), guards.parse("none"), 0)
     log = interactions()
     popular = np.argsort(-np.bincount(log[1]))[:100].tolist()
     random_properties, random_members = [], []

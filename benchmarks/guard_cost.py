@@ -9,6 +9,7 @@ from markdown_table import print_header, print_row
 
 from tf_labelguard import guards
 from tf_labelguard.evaluate import Task
+from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.evaluate._results import Settings, Utility
 from tf_labelguard.evaluate.training import Watch, train
 from tf_labelguard.reference import Recipe, WideAndDeep
@@ -20,7 +21,7 @@ def run(
     task: Task, guard: str, recipe: Recipe, seed: int = 0, settings: Settings = SETTINGS, **options: Any
 ) -> Utility:
     split = task.split(seed)
-    blueprint = WideAndDeep(recipe).blueprint(task, split)
+    blueprint = table_blueprint(WideAndDeep(recipe), task, split)
     return train(blueprint, split, guards.parse(guard), settings, seed, **options).utility
 
 

@@ -16,6 +16,7 @@ import tf_labelguard as lg
 from tf_labelguard import attacks, guards
 from tf_labelguard.attacks._leak import measure
 from tf_labelguard.evaluate import Task
+from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
 from tf_labelguard.evaluate._results import Settings
 from tf_labelguard.evaluate.training import train
@@ -50,7 +51,7 @@ def honest() -> None:
     found = {}
     for name, task in (("MovieLens", public_data.movielens()), ("Adult", adult())):
         split = with_canaries(task.split(0), CanaryPlan(0.1), 0)
-        blueprint = WideAndDeep().blueprint(task, split)
+        blueprint = table_blueprint(WideAndDeep(), task, split)
         for floor in FLOORS:
             watch = EveryBatch(split)
             options = {"watch": watch, "guard_options": {"noise_floor": floor}}
@@ -72,7 +73,7 @@ def honest() -> None:
 def cost() -> None:
     task = public_data.movielens()
     split = task.split(0)
-    blueprint = WideAndDeep().blueprint(task, split)
+    blueprint = table_blueprint(WideAndDeep(), task, split)
 
     def test_auc(guard: str, **options: Any) -> float:
         return train(
@@ -95,7 +96,7 @@ def crafted_run(blueprint: Any, split: Any, attack: str, floor: int | None, seed
     def batches() -> Iterator[tuple[np.ndarray, ...]]:
         order = np.random.default_rng(seed).permutation(split.train)
         for rows in order[: len(order) // 1024 * 1024].reshape(-1, 1024):
-            embeddings = passive.embed([array[rows] for array in blueprint.inputs])
+            embeddings = passive.embed([array[rows] for array in blueprint.inputs.values()])
             yield embeddings, split.labels[rows], embeddings
 
     def send(embeddings: np.ndarray, labels: np.ndarray, honest_embeddings: np.ndarray) -> np.ndarray:
@@ -109,7 +110,7 @@ def crafted_run(blueprint: Any, split: Any, attack: str, floor: int | None, seed
 def crafted() -> None:
     task = public_data.movielens()
     split = task.split(0)
-    blueprint = WideAndDeep().blueprint(task, split)
+    blueprint = table_blueprint(WideAndDeep(), task, split)
     print_header("Attack", "Guard", "First seed", "Second seed")
     for attack in attacks.CRAFTED_ATTACKS:
         for floor, name in FLOORS.items():

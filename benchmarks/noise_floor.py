@@ -6,6 +6,7 @@ import public_data
 from markdown_table import print_header, print_row
 
 from tf_labelguard import guards
+from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
 from tf_labelguard.evaluate._results import Settings
 from tf_labelguard.evaluate.training import Watch, train
@@ -21,7 +22,7 @@ for name in sys.argv[1:] or ("bank",):
     for width in (32, 512):
         for floor in (0, 64, None):
             watch = Watch(split, SETTINGS, 0, ATTACKS)
-            blueprint = WideAndDeep(Recipe(width=width - 1)).blueprint(task, split)  # The wide part adds one.
+            blueprint = table_blueprint(WideAndDeep(Recipe(width=width - 1)), task, split)
             options = {"watch": watch, "guard_options": {"noise_floor": floor}}
             train(blueprint, split, guards.parse("sum-kl"), SETTINGS, 0, **options)
             leaks = (f"{watch.leaks(canaries=True)[attack].auc:.2f}" for attack in ATTACKS)

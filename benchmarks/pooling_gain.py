@@ -11,6 +11,7 @@ from markdown_table import print_header, print_row
 
 from tf_labelguard import guards, tabular
 from tf_labelguard.evaluate import Task
+from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.evaluate._results import Settings
 from tf_labelguard.evaluate.training import train
 from tf_labelguard.reference import WideAndDeep
@@ -35,7 +36,7 @@ def measure(task: Task, names: list[str], settings: Settings) -> None:
     shareable: dict[str, list[float | None]] = {name: [] for name in names}
     for seed in settings.seeds:
         split = task.split(seed)
-        blueprint = WideAndDeep().blueprint(task, split)
+        blueprint = table_blueprint(WideAndDeep(), task, split)
         for name, spec in zip(names, map(guards.parse, names), strict=True):
             groups = task.group_tokens() if spec.needs_groups else None
             utility = train(blueprint, split, spec, settings, seed, groups=groups).utility

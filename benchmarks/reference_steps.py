@@ -8,7 +8,8 @@ import tensorflow as tf
 from fit_turns import Fit
 
 import tf_labelguard as lg
-from tf_labelguard.evaluate import Blueprint, Task
+from tf_labelguard.evaluate import Task
+from tf_labelguard.evaluate._blueprint import Blueprint, table_blueprint
 from tf_labelguard.reference import Recipe, WideAndDeep, click_log
 
 
@@ -17,9 +18,9 @@ def reference_batches(rows: int = 1024, width: int = 128) -> tuple[Blueprint, tf
     """The batches go round without end, and every ID is new."""
     task = Task.of(click_log(150_000, 0), "click")
     split = task.split(seed=0)
-    blueprint = WideAndDeep(Recipe(width=width)).blueprint(task, split)
+    blueprint = table_blueprint(WideAndDeep(Recipe(width=width)), task, split)
     chosen = split.train[: len(split.train) // rows * rows].reshape(-1, rows)
-    ids, numbers = (array[chosen] for array in blueprint.inputs)
+    ids, numbers = (array[chosen] for array in blueprint.inputs.values())
     batches = tf.data.Dataset.from_tensor_slices((ids, numbers, split.labels[chosen])).cache().repeat()
 
     def named(step: tf.Tensor, batch: tuple[tf.Tensor, ...]) -> tuple[dict[str, tf.Tensor], tf.Tensor]:

@@ -9,6 +9,7 @@ from tf_labelguard._base._errors import InputError
 from tf_labelguard.attacks import GRADIENT_ATTACKS
 from tf_labelguard.cli import main
 from tf_labelguard.evaluate import Task
+from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.evaluate._results import Settings, Utility
 from tf_labelguard.evaluate.training import train
 from tf_labelguard.guards import parse as parse_guard
@@ -196,7 +197,7 @@ def test_gain_kept_on_movielens(data_dir):
     task = Task.of(read_table(data_dir / "movielens-small-ratings.csv.gz"), "rating", positive=">=4.5")
     least = {"max-norm": 0.7, "sum-kl-paper": 0.7, "sum-kl": 0.55, "label-dp:1": 0.55, "label-dp:2": 0.8}
     split, settings = task.split(0), Settings(epochs=6, batch_size=1024, seeds=(0,))
-    blueprint = WideAndDeep().blueprint(task, split)
+    blueprint = table_blueprint(WideAndDeep(), task, split)
     auc = {
         guard: train(blueprint, split, parse_guard(guard), settings, 0).utility.test_auc
         for guard in ("none", "frozen", *least)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import tf_labelguard as lg
+from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.tabular import Column, Table
 
 
@@ -33,10 +34,10 @@ def test_the_positive_rate_does_not_reach_the_shadow():
     flipped = lg.evaluate.Split(1 - split.labels, split.canaries, split.train, split.validation, split.test)
 
     def first_logits(labelled):
-        blueprint = lg.reference.WideAndDeep().blueprint(task, labelled)
+        blueprint = table_blueprint(lg.reference.WideAndDeep(), task, labelled)
         keras.utils.set_random_seed(0)
         model = blueprint.assemble(guard="label-dp:1")
-        features = {name: x[:50] for name, x in zip(model.partner_inputs, blueprint.inputs, strict=True)}
+        features = blueprint.features(np.arange(50))
         return np.asarray(model(features)), np.asarray(model.shareable()(features))
 
     (served, shared), (other_served, other_shared) = first_logits(split), first_logits(flipped)

@@ -12,6 +12,7 @@ from split import click_data, fit, received, split_model
 from support import leaky_batch, norm_leak, run_python
 
 import tf_labelguard as lg
+from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.tabular import read_table
 
 X, Y = click_data()
@@ -112,11 +113,11 @@ def test_the_budget_warns_calls_or_stops():
 def test_on_the_bank_data_a_budget_stops_the_published_method_only(data_dir, floor):
     task = lg.evaluate.Task.of(read_table(data_dir / "bank-additional-full.csv.gz", drop=["duration"]), "y")
     split = task.split(0)
-    blueprint = lg.reference.WideAndDeep().blueprint(task, split)
+    blueprint = table_blueprint(lg.reference.WideAndDeep(), task, split)
     keras.utils.set_random_seed(0)
     model = blueprint.assemble(guard="sum-kl", noise_floor=floor, seed=0)
     model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
-    features = [array[split.train] for array in blueprint.inputs]
+    features = [array[split.train] for array in blueprint.inputs.values()]
     monitor = lg.LeakageMonitor(budget=0.7, on_breach="stop")
     logs = fit(model, features, split.labels[split.train], epochs=3, callbacks=[monitor]).history
     print(f"floor {floor}: {monitor.report.step} steps, {monitor.report.scalars()}")

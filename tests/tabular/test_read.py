@@ -309,15 +309,12 @@ def test_too_many_columns_are_refused(read):
 
 def test_a_large_table_gives_the_same_inputs(read, monkeypatch):
     text = "user_id,age,y\n" + "".join(f"{i % 7},{i % 5 or ''},{i % 2}\n" for i in range(100))
-    table, rows = read(text), np.array([3, 99, 0, 3])
+    table = read(text)
     expected = Encoder.fit(table, table.columns, np.arange(5)).transform(table)
     monkeypatch.setattr("tf_labelguard.tabular._read._LARGE_BYTES", 0)
     table = read(text)
-    view = Encoder.fit(table, table.columns, np.arange(5)).transform(table)
-    for lazy, whole in ((view.ids, expected.ids), (view.numeric, expected.numeric)):
-        assert not isinstance(lazy, np.ndarray)
-        assert lazy.shape == whole.shape
-        np.testing.assert_array_equal(lazy[rows], whole[rows])
+    found = Encoder.fit(table, table.columns, np.arange(5)).transform(table)
+    assert np.array_equal(found.ids, expected.ids) and np.array_equal(found.numeric, expected.numeric)
 
 
 @pytest.mark.parametrize(("write", "name"), [(feather.write_feather, "Feather"), (orc.write_table, "ORC")])

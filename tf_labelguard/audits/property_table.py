@@ -16,7 +16,8 @@ from tf_labelguard.attacks._auc import auc
 from tf_labelguard.audits._finding import aucs
 from tf_labelguard.audits._property import audit_embedding_rows, audit_property, halves
 from tf_labelguard.audits._result import Audit
-from tf_labelguard.evaluate import Blueprint, Split, TableModel, Task
+from tf_labelguard.evaluate import Split, TableModel, Task
+from tf_labelguard.evaluate._blueprint import Blueprint, table_blueprint
 from tf_labelguard.evaluate.training import EXAMPLE_ID, Trainer, seeded_guard
 from tf_labelguard.serving._table_inputs import TableInputs
 from tf_labelguard.split import SplitModel
@@ -49,14 +50,13 @@ class _Steering(keras.layers.Layer):
 
 def _steered(blueprint: Blueprint, known_property: np.ndarray) -> Blueprint:
     """The same model, with a partner who steers its embedding toward the property."""
-    count = len(blueprint.assemble(guard="none").partner_inputs)
 
     def assemble(**options: Any) -> SplitModel:
         honest, has_property = blueprint.assemble(guard="none"), keras.Input([], name="has_property")
         cut = _Steering()([honest.partner.outputs[0], has_property])
         return SplitModel(keras.Model([*honest.partner.inputs, has_property], cut), honest.head, **options)
 
-    inputs = [*blueprint.inputs[:count], known_property, *blueprint.inputs[count:]]
+    inputs = {**blueprint.inputs, "has_property": known_property}
     return replace(blueprint, assemble=assemble, inputs=inputs)
 
 
@@ -95,7 +95,7 @@ class ObservedModel:
         return [tf.convert_to_tensor(gradient) for gradient in gradients]
 
     def _updates(self, rows: np.ndarray, sent: np.ndarray) -> list[np.ndarray]:
-        inputs = [tf.constant(array[rows]) for array in self._inputs[: len(self._partner.inputs)]]
+        inputs = [tf.constant(self._inputs[x.name][rows]) for x in self._partner.inputs]
         return [np.asarray(part) for part in self._backward(inputs, tf.constant(sent))]
 
     def task_auc(self) -> float | None:
@@ -155,7 +155,7 @@ def audit_table(
     The model's cut is one tensor, and its first input holds the rows of the partner's embedding table.
     """
     split, none = task.split(seed), guards.parse("none")
-    honest = model.blueprint(task, split)
+    honest = table_blueprint(model, task, split)
     known, known_property = (
         np.concatenate(halves(has_property, batch_size, seed)[0]),
         np.full(len(has_property), np.nan, np.float32),
@@ -167,7 +167,7 @@ def audit_table(
         (
             "extractor",
             none,
-            lambda: model.blueprint(_behind_an_extractor(task, split, has_property, seed), split),
+            lambda: table_blueprint(model, _behind_an_extractor(task, split, has_property, seed), split),
         ),
     ]
     effects, audits, rows = [], [], []
@@ -176,8 +176,8 @@ def audit_table(
         observed = ObservedModel(blueprint(), split, spec, seed)
         audits.append(audit_property(observed.observe, has_property, batch_size=batch_size, seed=seed))
         effects.append({"setting": name, **aucs(audits[-1].attacks), "task AUC": observed.task_auc()})
-        if len(audits) == 1 and honest.inputs[0].shape[1]:
-            rows = audit_embedding_rows(observed.table_gradient, honest.inputs[0], seed=seed)
+        if len(audits) == 1 and honest.inputs["partner_ids"].shape[1]:
+            rows = audit_embedding_rows(observed.table_gradient, honest.inputs["partner_ids"], seed=seed)
     tables = {
         "Single-batch AUC by setting": effects,
         **audits[0].tables,

@@ -12,7 +12,8 @@ from tf_labelguard.cli._model_options import add_model_options, load_guard_files
 from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list, load_table
 
 if TYPE_CHECKING:
-    from tf_labelguard.evaluate import TableModel, Task
+    from tf_labelguard.evaluate import Task
+    from tf_labelguard.evaluate._blueprint import UsersModel
     from tf_labelguard.tabular import InputSpec, Table
 
 _DEMO_ROWS = 30_000
@@ -105,7 +106,7 @@ def _table(
     return click_log(min(_DEMO_ROWS, arguments.max_rows), arguments.seed), "click"
 
 
-def _model_and_task(arguments: argparse.Namespace) -> "tuple[TableModel | None, Task]":
+def _model_and_task(arguments: argparse.Namespace) -> "tuple[UsersModel | None, Task]":
     """The model is None for the reference model, so that bad input is refused before TensorFlow loads."""
     from tf_labelguard.evaluate import Task
     from tf_labelguard.evaluate._compare import (

@@ -1,7 +1,6 @@
 """The half of the model that `labelguard party` trains: the user's, or the reference model's."""
 
 import argparse
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -9,7 +8,7 @@ import keras
 from tf_labelguard import reference
 from tf_labelguard.cli._model_options import load_model
 from tf_labelguard.parties._cut import CutSpec, CutTensor
-from tf_labelguard.parties._halves import EncodedGroup, TableHalf
+from tf_labelguard.parties._halves import TableHalf
 from tf_labelguard.split import SplitModel, protect
 
 _RECIPE = reference.Recipe()
@@ -27,25 +26,16 @@ def _own_model(arguments: argparse.Namespace) -> SplitModel | None:
 def passive_half(arguments: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `connect` that give it its half."""
 
-    def make(groups: Mapping[str, EncodedGroup], _: float | None) -> keras.Model:
-        return reference.build_partner(reference.Side(*groups["partner"]), _RECIPE)
-
     if model := _own_model(arguments):
         return {"model": model.partner}
-    half = TableHalf(make, _REFERENCE_CUT, "partner", seed=arguments.seed)
+    half = TableHalf(reference.WideAndDeep(), _REFERENCE_CUT, "partner", seed=arguments.seed)
     return {"model": half, "optimizer": keras.optimizers.Adam(_RECIPE.learning_rate)}
 
 
 def active_half(arguments: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `serve` that give it its half."""
 
-    def make(groups: Mapping[str, EncodedGroup], positive_rate: float | None) -> keras.Model:
-        sides = {name: reference.Side(*group) for name, group in groups.items()}
-        return reference.build_head(
-            sides["own"], _RECIPE, positive_rate=positive_rate, shadow_side=sides.get("shadow")
-        )
-
     if model := _own_model(arguments):
         return {"model": model.head, "shadow_inputs": arguments.shadow_inputs}
-    half = TableHalf(make, _REFERENCE_CUT, "own", arguments.shadow_inputs, arguments.seed)
+    half = TableHalf(reference.WideAndDeep(), _REFERENCE_CUT, "own", arguments.shadow_inputs, arguments.seed)
     return {"model": half, "optimizer": keras.optimizers.Adam(_RECIPE.learning_rate)}

@@ -1,10 +1,10 @@
 """Compares guards on your own model and data. Importing this does not import TensorFlow."""
 
-from tf_labelguard.evaluate._blueprint import Blueprint, TableModel
 from tf_labelguard.evaluate._compare import compare
 from tf_labelguard.evaluate._comparison import Comparison
 from tf_labelguard.evaluate._judgement import Judgement
 from tf_labelguard.evaluate._results import Run
+from tf_labelguard.evaluate._table_model import EncodedColumns, TableModel
 from tf_labelguard.evaluate._task import Split, Task
 
-__all__ = ["Blueprint", "Comparison", "Judgement", "Run", "Split", "TableModel", "Task", "compare"]
+__all__ = ["Comparison", "EncodedColumns", "Judgement", "Run", "Split", "TableModel", "Task", "compare"]

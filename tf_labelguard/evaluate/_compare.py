@@ -10,15 +10,15 @@ from tf_labelguard import guards as registry
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.evaluate import _data, _sweep
-from tf_labelguard.evaluate._blueprint import TableModel
 from tf_labelguard.evaluate._canaries import CanaryPlan, plan_canaries, with_canaries
 from tf_labelguard.evaluate._comparison import Comparison
 from tf_labelguard.evaluate._results import Run, Settings
+from tf_labelguard.evaluate._table_model import TableModel
 from tf_labelguard.evaluate._task import Task
 from tf_labelguard.tabular import Giveaway, find_giveaways
 
 if TYPE_CHECKING:
-    from tf_labelguard.evaluate._users_model import UsersModel
+    from tf_labelguard.evaluate._blueprint import UsersModel
 
 Progress = Callable[[registry.GuardSpec, float], None]
 
@@ -103,6 +103,7 @@ def compare(
         "seed": seed,
     }
     partner = None if partner is None else _names(partner)
+    model: TableModel | UsersModel
     if isinstance(build, TableModel):
         model, task = build, _data.task_for_any_columns(data, partner, **reading)
     else:
@@ -124,7 +125,7 @@ def compare(
 
 
 def users_model(build: Callable[[], Any], cut: str | Sequence[str] | None, **options: Any) -> "UsersModel":
-    from tf_labelguard.evaluate._users_model import UsersModel  # It loads TensorFlow.
+    from tf_labelguard.evaluate._blueprint import UsersModel  # It loads TensorFlow.
 
     return UsersModel(build, cut, **options)
 
@@ -190,7 +191,7 @@ def plan(task: Task, settings: Settings, canaries: float | None) -> Settings:
 
 
 def run_comparison(
-    model: TableModel,
+    model: "TableModel | UsersModel",
     task: Task,
     specs: Sequence[registry.GuardSpec],
     settings: Settings,
@@ -201,6 +202,7 @@ def run_comparison(
     guard_options: Mapping[str, Any] | None = None,
     on_progress: Progress | None = None,
 ) -> Comparison:
+    from tf_labelguard.evaluate._blueprint import table_blueprint
     from tf_labelguard.evaluate._trial import Experiment  # It loads TensorFlow.
 
     runs = [Run(spec, []) for spec in specs]
@@ -209,7 +211,9 @@ def run_comparison(
         split = task.split(seed)
         experiment = Experiment(
             task=task,
-            blueprint=model.blueprint(task, split),
+            blueprint=table_blueprint(model, task, split)
+            if isinstance(model, TableModel)
+            else model.blueprint(task),
             split=split,
             canary_split=with_canaries(split, canaries, seed) if canaries.share else None,
             settings=settings,

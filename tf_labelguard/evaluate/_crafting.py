@@ -57,7 +57,10 @@ def crafted_leaks(
 
 
 def _honest_batch(model: SplitModel, blueprint: Blueprint, split: Split, rows: np.ndarray) -> tuple[Any, ...]:
-    arrays, count = [array[rows] for array in blueprint.inputs], len(model.partner_inputs)
+    arrays, count = (
+        [blueprint.inputs[name][rows] for name in (*model.partner_inputs, *model.own_inputs)],
+        len(model.partner_inputs),
+    )
     theirs = keras.tree.pack_sequence_as(model.partner.input, [*map(tf.constant, arrays[:count])])
     cut = [
         np.asarray(tf.cast(tensor, spec.dtype))

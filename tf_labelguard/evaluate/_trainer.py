@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -74,7 +74,7 @@ class Trainer:
             weight.assign(value)
 
     def logits(
-        self, inputs: Sequence[np.ndarray], rows: np.ndarray, *, shareable: bool = False
+        self, inputs: Mapping[str, np.ndarray], rows: np.ndarray, *, shareable: bool = False
     ) -> np.ndarray:
         """`inputs` has an array for each of `names`."""
 
@@ -88,8 +88,8 @@ class Trainer:
         parts = np.array_split(rows, len(rows) // _PREDICT_ROWS + 1)
         return np.concatenate([self._run(name, predict, self.features(inputs, part)) for part in parts])
 
-    def features(self, inputs: Sequence[np.ndarray], rows: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: array[rows] for name, array in zip(self.names, inputs, strict=True)}
+    def features(self, inputs: Mapping[str, np.ndarray], rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: inputs[name][rows] for name in self.names}
 
 
 def _spec(array: np.ndarray) -> tf.TensorSpec:

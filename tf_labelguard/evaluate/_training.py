@@ -64,7 +64,9 @@ def train(
         blueprint.assemble(guard=guard, ids=EXAMPLE_ID, groups=_GROUPS if spec.needs_groups else None),
         blueprint.optimizer(),
         watched=watch is not None,
-        averaged_steps=min(_AVERAGED_EPOCHS * steps, _MOST_AVERAGED_STEPS) if blueprint.averaging else 0,
+        averaged_steps=min(_AVERAGED_EPOCHS * steps, _MOST_AVERAGED_STEPS)
+        if blueprint.optimizer(steps).use_ema
+        else 0,
     )
 
     def features(rows: np.ndarray) -> dict[str, np.ndarray]:

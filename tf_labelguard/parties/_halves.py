@@ -17,6 +17,8 @@ import tensorflow as tf
 
 from tf_labelguard._base import _compat
 from tf_labelguard._base._errors import InputError
+from tf_labelguard.evaluate import TableModel
+from tf_labelguard.evaluate._halves import Encoding
 from tf_labelguard.parties._batches import Encode
 from tf_labelguard.parties._cut import CutSpec
 from tf_labelguard.parties._schedule import BatchSchedule
@@ -134,14 +136,6 @@ class OwnModel:
         )
 
 
-class EncodedGroup(NamedTuple):
-    """Some columns after encoding. `features` is a few rows, for their shapes."""
-
-    features: Features
-    vocabulary_size: int
-    training_rows: int
-
-
 @dataclass
 class TableHalf:
     """A half for any table.
@@ -152,7 +146,7 @@ class TableHalf:
         group: The name for the columns. Those in `shadow_columns` are the group "shadow" instead.
     """
 
-    make: Callable[[Mapping[str, EncodedGroup], float | None], keras.Model]
+    make: TableModel
     cut: CutSpec
     group: str
     shadow_columns: Sequence[str] = ()
@@ -204,14 +198,9 @@ class TableHalf:
                 _EncodedInputs(read),
             )
 
-        sample = table_of(spool.first_rows(EXAMPLE_ROWS))
-        groups = {
-            group: EncodedGroup(encoder.transform(sample), encoder.vocabulary_size, fitted["training_rows"])
-            for group, encoder in encoders.items()
-        }
         if self.seed is not None:
             keras.utils.set_random_seed(self.seed)
-        model = self.make(groups, fitted["positive_rate"])
+        model = Encoding.from_dict(fitted).half(self.make).model
         offered = _by_input(dict.fromkeys(encoders, (None, None)))
         inputs = [x.name for x in model.inputs if x.name in offered]
         in_shadow = [name for name in inputs if name.startswith("shadow_")]

@@ -41,7 +41,7 @@ class TableInputs(keras.layers.Layer):
 
     def _ids(self, columns: Mapping[str, tf.Tensor]) -> tf.Tensor:
         parts = self._encoder.vocabularies
-        found = self._lookup([columns[name] for name in parts])
+        found = self._lookup([_as_text(columns[name]) for name in parts])
         unknown = tf.constant([part.offset for part in parts.values()], tf.int64)
         return tf.cast(tf.where(found < 0, unknown, found), tf.int32)
 
@@ -57,6 +57,15 @@ class TableInputs(keras.layers.Layer):
         scaled = tf.cast(tf.where(known, tf.clip_by_value(scaled, -BOUND, BOUND), 0), tf.float32)
         order = [i + k * len(scalers) for i, s in enumerate(scalers) for k in range(1 + s.flags_missing)]
         return tf.gather(tf.concat([scaled, tf.cast(~known, tf.float32)], 1), order, axis=1)
+
+
+def _as_text(column: tf.Tensor) -> tf.Tensor:
+    """A number that is a code is looked up by its digits."""
+    if column.dtype == tf.string:
+        return column
+    numbers = tf.cast(column, tf.float64)
+    is_whole = (numbers == tf.floor(numbers)) & (tf.abs(numbers) < 2.0**53)
+    return tf.where(is_whole, tf.strings.as_string(tf.cast(tf.where(is_whole, numbers, 0), tf.int64)), "")
 
 
 class CategoryLookup(tf.Module):

@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.tabular._table import Column, Table
+from tf_labelguard.tabular._table import Column, Table, raw_columns
 
 _FORMAT = 1
 _BUCKETS = 2**16
 _MOST_LEVELS = 2**18
 _MOST_NUMBERS = 2**19
 _LEAST_ROWS_OF_A_CODE = 2  # On average. Numbers that seldom repeat name nothing that a model could learn.
+_DIGITS_OF_FLOAT32 = 7
 BOUND = 6.0
 LARGEST = 1e150  # Keeps differences and ratios of float64 values finite.
 
@@ -176,6 +177,10 @@ class Encoder:
     def columns(self) -> list[str]:
         return list({**self.scalers, **self.vocabularies})
 
+    @property
+    def numeric_width(self) -> int:
+        return sum(1 + scaler.flags_missing for scaler in self.scalers.values())
+
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON, from which `from_dict` makes an encoder with the same results."""
         scalers = {
@@ -209,7 +214,7 @@ class Encoder:
 
     def transform(self, table: Table) -> Features:
         """Encodes every row of the table."""
-        columns = {name: _column(table, name, categorical=name not in self.scalers) for name in self.columns}
+        columns = self._in_fitted_kinds(table)
         numeric = [
             part.astype(np.float32)
             for name, scaler in self.scalers.items()
@@ -220,6 +225,19 @@ class Encoder:
             for name, vocabulary in self.vocabularies.items()
         ]
         return Features(_matrix(numeric, table.rows, np.float32), _matrix(ids, table.rows, np.int32))
+
+    def as_requested(self, table: Table) -> dict[str, np.ndarray]:
+        """The columns as a request holds them: of their fitted kinds, and wide enough for every code."""
+        raw = raw_columns(
+            Table(table.rows, self._in_fitted_kinds(table)), self.columns, np.arange(table.rows)
+        )
+        for name in self.scalers.keys() & self.vocabularies.keys():
+            if max(map(len, self.vocabularies[name].rows)) > _DIGITS_OF_FLOAT32:
+                raw[name] = raw[name].astype(np.float64)
+        return raw
+
+    def _in_fitted_kinds(self, table: Table) -> dict[str, Column]:
+        return {name: _column(table, name, categorical=name not in self.scalers) for name in self.columns}
 
 
 def _is_whole(values: np.ndarray) -> np.ndarray:
