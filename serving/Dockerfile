@@ -1,9 +1,12 @@
 # From the repository's root, with the exports in ./extractor:
 #   docker build -f serving/Dockerfile -t extractor-serving .
+# For images or text, add: --build-arg BATCHING=batching-backbone.config
 FROM tensorflow/serving:2.20.0-gpu
 
 ARG EXPORTS=extractor
-COPY --chown=65534:65534 serving/models.config serving/batching.config /config/
+ARG BATCHING=batching.config
+COPY --chown=65534:65534 serving/models.config /config/
+COPY --chown=65534:65534 serving/${BATCHING} /config/batching.config
 COPY --chown=65534:65534 ${EXPORTS} /models/extractor
 
 ENV TF_FORCE_GPU_ALLOW_GROWTH=true

@@ -4,6 +4,8 @@ services:
     build:
       context: ..
       dockerfile: serving/Dockerfile
+      args:
+        BATCHING: ${BATCHING:-batching.config} # For images or text, batching-backbone.config.
     user: ${EXPORTS_OWNER:-65534:65534} # The mounted exports may be readable by their owner alone.
     # Requests hold raw records and their seeds, and these ports have no TLS, so they stay on loopback.
     ports:

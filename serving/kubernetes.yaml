@@ -5,6 +5,10 @@ metadata:
   name: extractor
 spec:
   replicas: 2
+  # One replica at a time gives its GPU to its successor, so a rollout needs no spare one.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: extractor}
   template:

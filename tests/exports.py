@@ -1,8 +1,13 @@
 """Small models to export."""
 
+import os
+import socket
+
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
+from support import TESTS
 
 from tf_labelguard import tiprdc
 from tf_labelguard.serving._table_inputs import TableInputs
@@ -39,6 +44,27 @@ def constant(value, width=1):
     return keras.Model(
         x, keras.layers.Dense(width, None, True, "zeros", keras.initializers.Constant(value))(x)
     )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
+def in_docker(folder, ports, *flags, batching="batching.config"):
+    """The command that serves `folder` on loopback from a real TF Serving image, with our batching."""
+    if not (image := os.environ.get("LABELGUARD_SERVING_IMAGE")):
+        pytest.skip("set LABELGUARD_SERVING_IMAGE to an image such as tensorflow/serving:2.20.0")
+    command = ["docker", "run", "--rm", "--init", "--entrypoint=tensorflow_model_server"]
+    command += [f"--publish=127.0.0.1:{ports['grpc']}:8500", f"--publish=127.0.0.1:{ports['rest']}:8501"]
+    command += [f"--volume={folder}:/model:ro", f"--volume={TESTS.parent / 'serving'}:/config:ro", image]
+    command += [
+        "--port=8500",
+        "--rest_api_port=8501",
+        f"--model_name={folder.name}",
+        "--model_base_path=/model",
+    ]
+    return [*command, "--enable_batching=true", f"--batching_parameters_file=/config/{batching}", *flags]
 
 
 ONE_ROW = np.ones((1, 1), np.float32)

@@ -12,6 +12,7 @@ from support import TESTS
 from tensorflow_serving.config import model_server_config_pb2
 
 from tf_labelguard.serving._request_check import MOST_ROWS
+from tf_labelguard.serving._service import SERVED_VERSIONS
 
 FOLDER = TESTS.parent / "serving"
 
@@ -27,6 +28,7 @@ def test_the_dockerfile_serves_the_configured_model_on_the_official_gpu_image():
         (FOLDER / "models.config").read_text(), model_server_config_pb2.ModelServerConfig()
     )
     assert config.model_config_list.config[0].base_path == steps["COPY"].value[-1]
+    assert config.model_config_list.config[0].model_version_policy.latest.num_versions == SERVED_VERSIONS == 2
 
 
 def test_the_servers_user_owns_what_is_copied_whatever_its_permissions():
@@ -48,11 +50,13 @@ def test_the_kubernetes_manifest():
     for document in (deployment, service):
         kubernetes_validate.validate(document, version, strict=True)
     assert service["spec"]["selector"] == deployment["spec"]["template"]["metadata"]["labels"]
+    assert deployment["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate({**service, "spec": {"prots": []}}, version, strict=True)
 
 
-def test_the_batching_parameters():
+@pytest.fixture(scope="module")
+def batching_parameters():
     """No package ships this message, so its fields are declared here, as in session_bundle_config.proto."""
     file = descriptor_pb2.FileDescriptorProto(name="batching", dependency=[wrappers_pb2.DESCRIPTOR.name])
     fields = file.message_type.add(name="BatchingParameters").field
@@ -61,9 +65,13 @@ def test_the_batching_parameters():
     for number, (name, kind) in enumerate({**types, "enable_large_batch_splitting": "BoolValue"}.items(), 1):
         fields.add(name=name, number=number, type="TYPE_MESSAGE", type_name=f".google.protobuf.{kind}")
     (pool := descriptor_pool.Default()).Add(file)
-    message = message_factory.GetMessageClass(pool.FindMessageTypeByName("BatchingParameters"))
-    parameters = text_format.Parse((FOLDER / "batching.config").read_text(), message())
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("BatchingParameters"))
+
+
+@pytest.mark.parametrize(("name", "most_rows"), [("batching", MOST_ROWS), ("batching-backbone", 1024)])
+def test_the_batching_parameters(batching_parameters, name, most_rows):
+    parameters = text_format.Parse((FOLDER / f"{name}.config").read_text(), batching_parameters())
     # TF Serving refuses a request over max_batch_size even if it splits, or over its queue's size.
     assert parameters.enable_large_batch_splitting.value
     queue_rows = parameters.max_enqueued_batches.value * parameters.max_execution_batch_size.value
-    assert MOST_ROWS == parameters.max_batch_size.value < queue_rows
+    assert most_rows == parameters.max_batch_size.value < queue_rows

@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -101,7 +102,52 @@ def test_what_tf_serving_cannot_run_is_refused(tmp_path, function, message):
     model = keras.Sequential([keras.Input([1]), keras.layers.Lambda(function, output_shape=(1,))])
     with pytest.raises(ValueError, match=message):
         serving.export(model, tmp_path, ONE_ROW)
+    assert {path.name for path in tmp_path.iterdir()} <= {".lock"}
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: tf.reduce_sum(x, 0), tf.reduce_sum, lambda x: tf.concat([x, x], 0)]
+)
+def test_an_output_without_a_row_for_each_example_is_refused(tmp_path, function):
+    class Summary(keras.layers.Layer):
+        def call(self, x):
+            return function(x)
+
+    with pytest.raises(ValueError, match="one row for each example"):
+        serving.export(Summary(), tmp_path, ONE_ROW)
+
+
+@pytest.mark.parametrize("url", ["ram://bucket/model", "gs://bucket/model"])
+def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="local folder"):
+        serving.export(constant(1), url, ONE_ROW)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_is_named(tmp_path):
+    limits, before = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))
+    try:
+        with pytest.raises(ValueError, match="Free some space"):
+            serving.export(constant(1, width=2**20), tmp_path, ONE_ROW)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, before)
+    assert [path.name for path in tmp_path.iterdir()] == [".lock"]
+
+
+def test_a_model_of_text_is_exported_when_keras_has_chosen_xla(tmp_path):
+    class Length(keras.Model):
+        def call(self, x):
+            return tf.strings.length(x)
+
+    model = Length()
+    model.jit_compile = True
+    assert Loaded(serving.export(model, tmp_path, np.array(["a"]))).predict({"input": ["abc"]}) == {
+        "output": 3
+    }
+    assert model.jit_compile
 
 
 def test_rounded_and_label_only_outputs(tmp_path):
@@ -134,7 +180,7 @@ while True:
                 os.waitpid(exporter.pid, os.WUNTRACED)
             for version in tmp_path.glob("[0-9]*"):
                 assert {path.relative_to(version) for path in version.rglob("*")} == whole
-            if look >= 30 and list(tmp_path.glob(".draft-*")):
+            if look >= 30 and list(tmp_path.glob(".draft")):
                 break
             for exporter in exporters:
                 exporter.send_signal(signal.SIGCONT)
@@ -144,4 +190,5 @@ while True:
     names += [name for exporter in exporters for name in exporter.communicate()[0].split()]
     assert len(names) == len(set(names))
     serving.export(constant(1), tmp_path, ONE_ROW)
-    assert all(Loaded(version).predict({"x": ONE_ROW})["output"] == 1 for version in tmp_path.iterdir())
+    assert all(Loaded(version).predict({"x": ONE_ROW})["output"] == 1 for version in tmp_path.glob("[0-9]*"))
+    assert not (tmp_path / ".draft").exists()

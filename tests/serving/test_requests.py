@@ -20,7 +20,7 @@ from tensorflow_serving.apis import predict_pb2
 
 from tf_labelguard import serving, tiprdc
 from tf_labelguard.serving._loaded import Loaded
-from tf_labelguard.serving._request_check import check_request
+from tf_labelguard.serving._request_check import MOST_ROWS, check_json_size, check_request
 from tf_labelguard.serving._service import Service
 
 Code = grpc.StatusCode
@@ -146,6 +146,51 @@ def test_a_request_is_refused_by_what_it_declares(tmp_path):
     for shape in ([20_000, 1, 1], [2, 10_000, 1]):
         with pytest.raises(serving.ServingError, match="reply would be too large"):
             check(np.ones(shape, "f"))
+
+
+def test_a_rest_body_is_refused_by_its_size_before_it_is_parsed(tmp_path, monkeypatch):
+    signature = Loaded(serving.export(constant(1), tmp_path, ONE_ROW)).signature("")
+    for fitting in (
+        {"instances": [{"x": [1]}] * MOST_ROWS},
+        {"inputs": {"x": [[1]], "note": ['\\",' * 2**21]}},
+    ):
+        check_json_size(json.dumps(fitting).encode(), signature)
+    monkeypatch.setattr("tf_labelguard.serving._rest.loads", pytest.fail)
+    rows = [[1]] * 2**18
+    with start(tmp_path) as server:
+        for body in ({"instances": rows}, {"inputs": {"x": rows}}, {"inputs": [[1] * 2**21]}):
+            assert post(server, json.dumps(body))[0] == 429
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "rest"])
+def test_yesterdays_halves_answer_while_todays_roll_out(tmp_path, protocol):
+    def publish(half, value, run):
+        if half == "head":
+            cut = {name: keras.Input([1], name=name) for name in ("left", "right")}
+            model, rows = keras.Model(cut, cut["left"] + cut["right"] + value), dict.fromkeys(cut, ONE_ROW)
+        else:
+            x = keras.Input([1], name="x")
+            model, rows = keras.Model(x, {half: x * value}), ONE_ROW
+        serving.export(model, tmp_path / half, rows, run=run)
+
+    for half, value in (("left", 1), ("right", 2), ("head", 4)):
+        publish(half, value, "monday")
+    publish("left", 10, "tuesday")
+    with (
+        start(tmp_path / "left") as left,
+        start(tmp_path / "right") as right,
+        start(tmp_path / "head") as head,
+    ):
+        *partners, upper = (client(server, protocol) for server in (left, right, head))
+        assert partners[0].status() == {1: "AVAILABLE", 2: "AVAILABLE"}
+        assert client(left, protocol, version=1).predict({"x": ONE_ROW}) == {"left": 1}
+        assert serving.predict_halves(partners, upper, {"x": ONE_ROW}) == {"output": 7}
+        publish("right", 20, "tuesday")
+        publish("head", 40, "tuesday")
+        while (right.version, head.version) != (2, 2):
+            assert serving.predict_halves(partners, upper, {"x": ONE_ROW})["output"] in (7, 70)
+            time.sleep(0.1)
+        assert serving.predict_halves(partners, upper, {"x": ONE_ROW}) == {"output": 70}
 
 
 def test_a_version_that_is_caught_in_mid_copy_loads_once_it_is_whole(tmp_path):

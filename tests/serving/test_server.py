@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from certificates import make_certificates
-from exports import ONE_ROW, constant, features, table_release
+from exports import ONE_ROW, constant, features, free_port, in_docker, table_release
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
 from tf_labelguard import serving
@@ -22,11 +22,7 @@ from tf_labelguard.cli import main
 
 Code = grpc.StatusCode
 PROTOCOLS = ["grpc", "rest"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
+SMALL_MESSAGES = f"grpc.max_receive_message_length={2**20}"
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +34,14 @@ def exported(tmp_path_factory):
     return folder, rows, features(release, rows)
 
 
-@pytest.fixture(scope="module", params=["labelguard", "tensorflow_model_server"])
+@pytest.fixture(scope="module", params=["labelguard", "tensorflow_model_server", "docker"])
 def ports(request, exported):
     ports = {"grpc": free_port(), "rest": free_port()}
     if request.param == "labelguard":
         command = [sys.executable, "-m", "tf_labelguard", "serve", exported[0], "--max-request-mb=1"]
         command += [f"--port={ports['grpc']}", f"--rest-port={ports['rest']}"]
+    elif request.param == "docker":
+        command = in_docker(exported[0], ports, f"--grpc_channel_arguments={SMALL_MESSAGES}")
     elif not shutil.which(request.param):
         pytest.skip("tensorflow_model_server is not on the PATH")
     elif [name for _, name in socket.if_nameindex()] != ["lo"]:
@@ -51,7 +49,7 @@ def ports(request, exported):
     else:
         command = [request.param, "--model_name=people", f"--model_base_path={exported[0]}"]
         command += [f"--port={ports['grpc']}", f"--rest_api_port={ports['rest']}"]
-        command += [f"--grpc_channel_arguments=grpc.max_receive_message_length={2**20}"]
+        command += [f"--grpc_channel_arguments={SMALL_MESSAGES}"]
     with subprocess.Popen(command) as process:
         try:
             client(ports, "rest", timeout=200, retries=100).inputs()

@@ -160,7 +160,6 @@ def test_warm_up_is_small_and_blocks_no_model(tmp_path):
 def test_recurrent_layers_are_exported_without_cudnn(tmp_path, monkeypatch):
     model = keras.Sequential([keras.Input([None, 2]), layers.Bidirectional(layers.GRU(2))])
     x = np.ones((2, 3, 2), "f")
-    model.predict(tf.data.Dataset.from_tensors((x,)), verbose=0)  # A GPU would run this part.
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: ["a GPU"])
     assert "Cudnn" in str(tf.function(model).get_concrete_function(x).graph.as_graph_def())
     path = serving.export(model, tmp_path, x)

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._publish import versions
 from tf_labelguard.audits._records import Records
 
 
@@ -45,7 +46,6 @@ def _function(target: Any) -> Callable[[Any], Any]:
         return target
     from tf_labelguard.serving import Client
     from tf_labelguard.serving._loaded import Loaded
-    from tf_labelguard.serving._versions import versions
 
     if isinstance(target, Client):
         return _by_signature(target.inputs(), target.predict)
@@ -53,7 +53,7 @@ def _function(target: Any) -> Callable[[Any], Any]:
         raise InputError("The target must be a function, the path of a SavedModel, or a serving.Client.")
     path = Path(target)
     if path.is_dir() and (found := versions(path)):
-        path /= str(found[-1])
+        path = found[max(found)]
     if not (path / "saved_model.pb").is_file():
         raise InputError(f"{target} holds no SavedModel. Name an export's folder.")
     model = Loaded(path)

@@ -16,7 +16,7 @@ def register(commands: Commands) -> None:
         description="Answer TF Serving's Predict, metadata and status calls. For production, use TF Serving.",
     )
     add, port = parser.add_argument, within(int, 0, 65535)
-    add("folder", metavar="DIR", help="holds numbered versions; the newest is served")
+    add("folder", metavar="DIR", help="holds numbered versions; the newest two are served")
     add("--name", help="the model's name in requests (default: the folder's)")
     add("--port", metavar="N", type=port, default=8500, help="gRPC (default: 8500)")
     add("--rest-port", metavar="N", type=port, default=8501, help="default: 8501")

@@ -1,7 +1,6 @@
 """The client's two protocols. Each makes one attempt, and raises ServingError."""
 
 import contextlib
-import http.client
 import json
 import ssl
 from collections.abc import Mapping
@@ -11,7 +10,9 @@ from urllib.parse import quote
 import grpc
 import numpy as np
 import tensorflow as tf
+import urllib3
 from google.protobuf.json_format import ParseDict
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from tensorflow_serving.apis import (
     get_model_metadata_pb2,
     get_model_status_pb2,
@@ -22,9 +23,17 @@ from tensorflow_serving.apis import (
 
 from tf_labelguard._base._tls import Tls, open_channel
 from tf_labelguard.serving import _rest
-from tf_labelguard.serving._metadata import Metadata
-from tf_labelguard.serving._status import CODE_OF_STATUS, Code, ServingError, invalid
-from tf_labelguard.serving._tensors import as_array, fill_proto
+from tf_labelguard.serving._protocol import (
+    CODE_OF_STATUS,
+    Code,
+    Metadata,
+    ServingError,
+    as_array,
+    fill_proto,
+    invalid,
+)
+
+_KEPT_CONNECTIONS = 64
 
 
 class GrpcChannel:
@@ -57,7 +66,7 @@ class GrpcChannel:
         return {each.version: each.State.Name(each.state) for each in found}
 
     def predict(
-        self, inputs: Mapping[str, np.ndarray], signature: Any, version: int | None, timeout: float
+        self, inputs: Mapping[str, np.ndarray], signature: SignatureDef, version: int | None, timeout: float
     ) -> dict[str, np.ndarray]:
         request = predict_pb2.PredictRequest()
         for name, values in inputs.items():
@@ -72,42 +81,36 @@ class GrpcChannel:
 class RestChannel:
     def __init__(self, address: str, model: str, tls: Tls | None) -> None:
         self._address, self._model = address, quote(model, safe="")
-        self._context = tls.ssl_context() if tls else None
+        self._pool = urllib3.connection_from_url(
+            f"{'https' if tls else 'http'}://{address}",
+            maxsize=_KEPT_CONNECTIONS,
+            retries=False,
+            headers={"Content-Type": "application/json"},
+            **({"ssl_context": tls.ssl_context()} if tls else {}),
+        )
 
     def _call(
         self, version: int | None, ending: str, timeout: float, body: bytes | None = None, *, expected: str
     ) -> Any:
         """The reply, which has the key `expected`."""
         path = f"/v1/models/{self._model}{'' if version is None else f'/versions/{version}'}{ending}"
-        connection = (
-            http.client.HTTPSConnection(self._address, timeout=timeout, context=self._context)
-            if self._context
-            else http.client.HTTPConnection(self._address, timeout=timeout)
-        )
         try:
-            connection.request(
-                "GET" if body is None else "POST", path, body, {"Content-Type": "application/json"}
-            )
-            response = connection.getresponse()
-            text = response.read()
-        except TimeoutError:
+            response = self._pool.request("POST" if body else "GET", path, body=body, timeout=timeout)
+        except urllib3.exceptions.ReadTimeoutError:
             raise ServingError(Code.DEADLINE_EXCEEDED, "Deadline Exceeded") from None
-        except (OSError, http.client.HTTPException) as error:
-            code = (
-                Code.UNAUTHENTICATED if isinstance(error, ssl.SSLCertVerificationError) else Code.UNAVAILABLE
-            )
+        except urllib3.exceptions.HTTPError as error:
+            untrusted = any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args)
+            code = Code.UNAUTHENTICATED if untrusted else Code.UNAVAILABLE
             raise ServingError(code, f"Cannot reach {self._address}: {error}") from None
-        finally:
-            connection.close()
         if response.status == 200:
             with contextlib.suppress(ServingError):
-                if expected in (document := _rest.loads(text)):
+                if expected in (document := _rest.loads(response.data)):
                     return document
             raise ServingError(
                 Code.INTERNAL, f"{self._address} does not answer as TF Serving. Check the port."
             )
         try:
-            message = str(json.loads(text)["error"])
+            message = str(json.loads(response.data)["error"])
         except (ValueError, KeyError, TypeError):
             message = f"HTTP {response.status} {response.reason}"
         raise ServingError(CODE_OF_STATUS.get(response.status, Code.UNKNOWN), message)
@@ -123,7 +126,7 @@ class RestChannel:
         return {int(each["version"]): each["state"] for each in found}
 
     def predict(
-        self, inputs: Mapping[str, np.ndarray], signature: Any, version: int | None, timeout: float
+        self, inputs: Mapping[str, np.ndarray], signature: SignatureDef, version: int | None, timeout: float
     ) -> dict[str, np.ndarray]:
         body = _rest.dumps({"inputs": {name: values.tolist() for name, values in inputs.items()}})
         outputs = self._call(version, ":predict", timeout, body, expected="outputs")["outputs"]
@@ -133,4 +136,4 @@ class RestChannel:
         return {name: as_array(x, tf.as_dtype(signature.outputs[name].dtype)) for name, x in named.items()}
 
     def close(self) -> None:
-        """Each call has its own connection."""
+        self._pool.close()

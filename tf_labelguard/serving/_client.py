@@ -1,8 +1,9 @@
 """A client for TF Serving and for `labelguard serve`."""
 
+import contextlib
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,10 +12,16 @@ import tensorflow as tf
 from tf_labelguard._base import _checks
 from tf_labelguard._base._tls import Tls
 from tf_labelguard.serving._channels import GrpcChannel, RestChannel
-from tf_labelguard.serving._metadata import Metadata, check_run, input_specs
+from tf_labelguard.serving._protocol import (
+    Code,
+    Metadata,
+    ServingError,
+    as_array,
+    check_run,
+    input_specs,
+    invalid,
+)
 from tf_labelguard.serving._seeds import SEED_INPUT, UNSET_SEED, is_unset, seeds_from_text
-from tf_labelguard.serving._status import Code, ServingError, invalid
-from tf_labelguard.serving._tensors import as_array
 
 _Result = TypeVar("_Result")
 
@@ -167,6 +174,16 @@ class Client:
             self._latest = metadata
         return metadata
 
+    def _served_runs(self) -> dict[str | None, Metadata]:
+        """The newest available version of each run, newest first."""
+        runs: dict[str | None, Metadata] = {}
+        for version, state in sorted(self.status().items(), reverse=True):
+            with contextlib.suppress(ServingError):  # It is of another run than was asked for, or has gone.
+                if state == "AVAILABLE":
+                    metadata = self._metadata(version)
+                    runs.setdefault(metadata.run, metadata)
+        return runs
+
     def _retrying(self, call: Callable[..., _Result], *arguments: Any) -> _Result:
         deadline, attempt = time.monotonic() + self._timeout, 0
         while True:
@@ -191,23 +208,56 @@ class Client:
         self.close()
 
 
-def predict_halves(partner: Client, head: Client, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Scores rows with the two halves of one model, and refuses halves that are not of the same run.
+def predict_halves(
+    partner: Client | Sequence[Client], head: Client, inputs: Mapping[str, Any]
+) -> dict[str, np.ndarray]:
+    """Scores rows with the halves of one model, in the newest run that all of them serve.
 
-    Each half is sent only its own entries of `inputs`. The partner's outputs go to the head's inputs of the
-    same names, or its one output to the head's one input that `inputs` lacks.
+    Each half is sent only its own entries of `inputs`. The partners' outputs go to the head's inputs of the
+    same names, or a lone output to the head's one input that `inputs` lacks.
+
+    Args:
+        partner: The client of the partner's half, or a list with one for each partner.
     """
-    lower, upper = partner._metadata(), head._metadata()
-    if lower.run is None or lower.run != upper.run:
-        raise ServingError(
-            Code.FAILED_PRECONDITION,
-            f"The partner's half is of run {lower.run} and the head of run {upper.run}. "
-            "Serve two halves that were trained together, and exported with the same run=.",
-        )
-    partner_inputs = {name: x for name, x in inputs.items() if name in lower.signature.inputs}
-    cut = partner.predict(partner_inputs, version=lower.version)
-    lacking = [name for name in upper.signature.inputs if name not in inputs]
+    halves = [partner, head] if isinstance(partner, Client) else [*partner, head]
+    for versions in _of_one_run(halves):
+        try:
+            return _predict_with(halves, versions, inputs)
+        except ServingError as error:
+            if error.code != Code.NOT_FOUND:  # In a rollout, some replicas lack the newest version.
+                raise
+    *lower, upper = (str(half.run()) for half in halves)
+    raise ServingError(
+        Code.FAILED_PRECONDITION,
+        f"The partner's half is of run {' and '.join(lower)} and the head of run {upper}, and no run is "
+        "served by all. Serve halves that were trained together, and exported with the same run=.",
+    )
+
+
+def _of_one_run(halves: Sequence[Client]) -> Iterator[list[Metadata]]:
+    """A version for each half. Older ones are asked about only if the newest will not do."""
+    newest = [half._metadata() for half in halves]
+    if newest[0].run is not None and len({version.run for version in newest}) == 1:
+        yield newest
+    served = [half._served_runs() for half in halves]
+    for run in served[-1]:
+        if run is not None and all(run in runs for runs in served):
+            yield [runs[run] for runs in served]
+
+
+def _predict_with(
+    halves: Sequence[Client], versions: Sequence[Metadata], inputs: Mapping[str, Any]
+) -> dict[str, np.ndarray]:
+    def predict(half: Client, metadata: Metadata, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        own = {name: x for name, x in given.items() if name in metadata.signature.inputs}
+        return half._predict(own, metadata, metadata.version)
+
+    cut: dict[str, np.ndarray] = {}
+    for partner, metadata in zip(halves[:-1], versions, strict=False):
+        if cut.keys() & metadata.signature.outputs:
+            raise invalid("Two partners' outputs have the same name. Export each under its name at the head.")
+        cut |= predict(partner, metadata, inputs)
+    lacking = [name for name in versions[-1].signature.inputs if name not in inputs]
     if len(cut) == len(lacking) == 1:
         cut = dict(zip(lacking, cut.values(), strict=True))
-    head_inputs = {name: x for name, x in {**inputs, **cut}.items() if name in upper.signature.inputs}
-    return head.predict(head_inputs, version=upper.version)
+    return predict(halves[-1], versions[-1], {**inputs, **cut})

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,19 +13,57 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard._base import _checks
+from tf_labelguard._base import _checks, _publish
 from tf_labelguard._base._compat import all_layers
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._files import write_json
-from tf_labelguard.serving import _graph_check, _saved_model, _versions, _warm_up
-from tf_labelguard.serving._blunting import Blunting
+from tf_labelguard.serving import _graph_check, _saved_model, _warm_up
 from tf_labelguard.serving._loaded import Loaded
-from tf_labelguard.serving._metadata import SIGNATURE, alias_names, check_run
+from tf_labelguard.serving._protocol import SIGNATURE, alias_names, check_run
 from tf_labelguard.serving._seeds import SEED_INPUT, TEXT_SIGNATURE, parse_seeds
 from tf_labelguard.serving._signature import Inputs, model_inputs, named_outputs
 
 _CARD_FORMAT = 1
+# What the layers that have such a setting are told while they are traced. Beside a GPU, Keras would trace an
+# LSTM to an op that no CPU can run. A release would digest its weights at each request.
+_SERVED_SETTINGS = {"use_cudnn": False, "weights_may_change": False}
 Predict = Callable[[Mapping[str, Any]], dict[str, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class _Blunting:
+    """Serves less than a model's exact probabilities."""
+
+    decimals: int | None
+    label_only: bool
+
+    def __post_init__(self) -> None:
+        if self.decimals is not None and _checks.count("decimals", self.decimals, least=0) > 30:
+            raise ValueError(f"decimals must be at most 30, but is {self.decimals}.")
+
+    def __bool__(self) -> bool:
+        return self.decimals is not None or self.label_only
+
+    def _picks_a_class(self, scores: tf.Tensor | np.ndarray) -> bool:
+        return self.label_only and len(scores.shape) == 2 and (scores.shape[1] or 1) > 1
+
+    @property
+    def _scale(self) -> float:
+        return 1.0 if self.label_only else float(10 ** (self.decimals or 0))
+
+    def apply(self, scores: tf.Tensor) -> tf.Tensor:
+        if not self:
+            return scores
+        if self._picks_a_class(scores):
+            return tf.one_hot(tf.argmax(scores, 1), scores.shape[1])
+        return tf.round(scores * self._scale) / self._scale
+
+    def agrees(self, served: np.ndarray, exact: np.ndarray, tolerance: float) -> bool:
+        """Whether `served` is what `apply` gives for some scores within `tolerance` of `exact`."""
+        if self._picks_a_class(exact):
+            return bool(np.all((served * exact).sum(1) >= exact.max(1) - tolerance))
+        rounding = 0.5 / self._scale if self else 0
+        return bool(np.isfinite(exact).all() and np.allclose(served, exact, tolerance, tolerance + rounding))
 
 
 def export(
@@ -61,11 +101,20 @@ def export(
     """
     _checks.not_keras_2(model=model)
     check_run(run)
-    blunting, inputs = Blunting(decimals, label_only), model_inputs(model, examples)
-    expected = _predicted(model, inputs)
-    if blunting and not all(x.dtype == np.float32 and np.all((x >= 0) & (x <= 1)) for x in expected.values()):
-        raise ValueError("decimals and label_only need probabilities. End the model in a sigmoid or softmax.")
-    with _without_cudnn(model):
+    if re.match(r"\w+://", str(folder)):
+        raise InputError(
+            f"{folder} is a URL, where a version cannot appear in one step. Export to a local folder, and "
+            "copy the version from there."
+        )
+    blunting, inputs = _Blunting(decimals, label_only), model_inputs(model, examples)
+    with _as_served(model):
+        expected = _predicted(model, inputs)
+        if blunting and not all(
+            x.dtype == np.float32 and np.all((x >= 0) & (x <= 1)) for x in expected.values()
+        ):
+            raise ValueError(
+                "decimals and label_only need probabilities. End the model in a sigmoid or softmax."
+            )
         serve = _trace(model, inputs, inputs.specs, blunting)
         used = _graph_check.read_inputs(serve) or set(inputs.specs) - set(inputs.not_given)
         specs = {name: spec for name, spec in inputs.specs.items() if name in used}
@@ -89,24 +138,20 @@ def export(
         "versions": {"tensorflow": tf.__version__, "tf_labelguard": metadata.version("tf_labelguard")},
     }
     signatures = {SIGNATURE: serve, **_with_text_seeds(serve, specs)}
-    try:
-        with _versions.draft(Path(folder)) as path:
-            _saved_model.save(
-                model, signatures, path, _saved_model.node_names(specs), alias_names(run, unread)
-            )
-            (extra := path / "assets.extra").mkdir()
-            loaded = Loaded(path)
-            _graph_check.require_stock(loaded.meta_graph.graph_def)
-            for _ in range(2):  # Under a global seed, a random layer's first draw is the same in every graph.
-                _verify(loaded.predict(rows), expected, blunting, _tolerance(model))
-            with tf.device("CPU"):
-                on_cpu = _checked_on_cpu(path, rows) if tf.config.list_logical_devices("GPU") else loaded
-                _warm_up.write(path, rows, on_cpu.run)
-            facts = card(loaded.predict) if callable(card) else card
-            write_json(extra / "model_card.json", {**_privacy(model), **(facts or {}), **about})
-            return _versions.publish(path)
-    except OSError as error:
-        raise InputError(f"Cannot export to {folder}: {error.strerror}. Choose another folder.") from error
+    with _publish.draft(Path(folder)) as path:
+        _saved_model.save(model, signatures, path, _saved_model.node_names(specs), alias_names(run, unread))
+        (extra := path / "assets.extra").mkdir()
+        loaded = Loaded(path)
+        _graph_check.require_stock(loaded.meta_graph.graph_def)
+        _require_a_row_each(loaded, rows)
+        for _ in range(2):  # Under a global seed, a random layer's first draw is the same in every graph.
+            _verify(loaded.predict(rows), expected, blunting, _tolerance(model))
+        with tf.device("CPU"):
+            on_cpu = _checked_on_cpu(path, rows) if tf.config.list_logical_devices("GPU") else loaded
+            _warm_up.write(path, rows, on_cpu.run)
+        facts = card(loaded.predict) if callable(card) else card
+        write_json(extra / "model_card.json", {**_privacy(model), **(facts or {}), **about})
+        return _publish.publish(path)
 
 
 def _widened(x: tf.Tensor) -> tf.Tensor:
@@ -124,16 +169,16 @@ def _predicted(model: keras.layers.Layer, inputs: Inputs) -> dict[str, np.ndarra
 
 
 @contextlib.contextmanager
-def _without_cudnn(model: keras.layers.Layer) -> Iterator[None]:
-    """Beside a GPU, Keras traces an LSTM or GRU to an op that no CPU can run."""
-    settings = [(layer, layer.use_cudnn) for layer in all_layers(model) if hasattr(layer, "use_cudnn")]
-    try:
-        for layer, _ in settings:
-            layer.use_cudnn = False
+def _as_served(model: keras.layers.Layer) -> Iterator[None]:
+    """Also turns off XLA, which Keras chooses beside a GPU. It has no text, and no server uses it."""
+    changes = [(layer, *setting) for layer in all_layers(model) for setting in _SERVED_SETTINGS.items()]
+    changes += [(model, "jit_compile", False), (model, "predict_function", None)]
+    with contextlib.ExitStack() as undo:
+        for layer, name, value in changes:
+            if hasattr(layer, name):
+                undo.callback(setattr, layer, name, getattr(layer, name))
+                setattr(layer, name, value)
         yield
-    finally:
-        for layer, setting in settings:
-            layer.use_cudnn = setting
 
 
 def _concrete(function: Callable[..., Any], specs: Mapping[str, tf.TensorSpec]) -> Any:
@@ -142,7 +187,7 @@ def _concrete(function: Callable[..., Any], specs: Mapping[str, tf.TensorSpec]) 
     return tf.function(function, autograph=False).get_concrete_function(named)
 
 
-def _trace(model: keras.layers.Layer, inputs: Inputs, names: Collection[str], blunting: Blunting) -> Any:
+def _trace(model: keras.layers.Layer, inputs: Inputs, names: Collection[str], blunting: _Blunting) -> Any:
     """Inference as a function of the inputs `names`. The model gets zeros for the others."""
 
     def serve(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -174,8 +219,22 @@ def _tolerance(model: keras.layers.Layer) -> float:
     return 1e-2 if half or tf.config.list_logical_devices("GPU") else 1e-5
 
 
+def _require_a_row_each(loaded: Loaded, rows: Mapping[str, tf.Tensor]) -> None:
+    """TF Serving joins the requests of several callers, and cuts each output into their rows again."""
+    for count in (2, 3):
+        for name, output in loaded.predict({n: tf.repeat(x[:1], count, 0) for n, x in rows.items()}).items():
+            if np.shape(output)[:1] != (count,):
+                raise ValueError(
+                    f"The output {name!r} does not have one row for each example, so a server cannot batch "
+                    "it. Keep the batch as its first axis. Nothing was published."
+                )
+
+
 def _verify(
-    served: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], blunting: Blunting, tolerance: float
+    served: Mapping[str, np.ndarray],
+    expected: Mapping[str, np.ndarray],
+    blunting: _Blunting,
+    tolerance: float,
 ) -> None:
     for name, exact in expected.items():
         if served[name].shape == exact.shape and exact.dtype == np.float32:

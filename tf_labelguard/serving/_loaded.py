@@ -1,6 +1,7 @@
 """One SavedModel in memory."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,27 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from tensorflow_serving.apis import predict_pb2
 
 from tf_labelguard.serving import _warm_up
-from tf_labelguard.serving._metadata import SIGNATURE, input_specs, is_alias
+from tf_labelguard.serving._protocol import (
+    OWN_MESSAGE,
+    SIGNATURE,
+    Code,
+    ServingError,
+    input_specs,
+    invalid,
+    is_alias,
+)
 from tf_labelguard.serving._request_check import check_request
-from tf_labelguard.serving._status import Code, ServingError
+
+_FAILED = "The model could not run on this request. Check its values."
 
 
 class Loaded:
+    """A version that has loaded and run its warm-up."""
+
     def __init__(self, path: Path) -> None:
         saved = saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes())
         self.meta_graph = next(graph for graph in saved.meta_graphs if "serve" in graph.meta_info_def.tags)
@@ -46,7 +59,7 @@ class Loaded:
         nodes = {key: specs[key].name.removeprefix(f"{name}_").removesuffix(":0") for key in inputs}
         return function(**{key if key in known else nodes[key]: x for key, x in inputs.items()})
 
-    def signature(self, name: str) -> Any:
+    def signature(self, name: str) -> SignatureDef:
         if (name := name or SIGNATURE) not in self._calls:
             raise ServingError(Code.FAILED_PRECONDITION, f"Serving signature key {name[:200]!r} not found.")
         return self.meta_graph.signature_def[name]
@@ -62,9 +75,12 @@ class Loaded:
         protos = [request.inputs[key].SerializeToString() for key in sorted(definition.inputs)]
         try:
             results = self._calls[name](tf.constant(protos, tf.string)).numpy()
+        except UnicodeDecodeError:  # TensorFlow could not word its error, which quotes bytes of the request.
+            raise invalid(_FAILED) from None
         except tf.errors.OpError as error:  # Its message may quote the values.
             code = next(code for code in Code if code.value[0] == error.error_code)
-            raise ServingError(code, "The model could not run on this request. Check its values.") from None
+            own = re.search(re.escape(OWN_MESSAGE) + r"([^\]\n]*)", error.message)
+            raise ServingError(code, own[1] if own else _FAILED) from None
         response = predict_pb2.PredictResponse()
         response.model_spec.signature_name = name
         for key, result in zip(sorted(definition.outputs), results, strict=True):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from tensorflow_serving.apis import predict_pb2
 
-from tf_labelguard.serving._status import Code, ServingError, invalid
-from tf_labelguard.serving._tensors import as_array, fill_proto
+from tf_labelguard.serving._protocol import Code, ServingError, as_array, fill_proto, invalid
 
 
 class _Constant(float):
@@ -63,7 +63,9 @@ def signature_name(document: dict[str, Any]) -> str:
     return name.encode(errors="replace").decode()
 
 
-def fill_request(document: dict[str, Any], signature: Any, request: predict_pb2.PredictRequest) -> None:
+def fill_request(
+    document: dict[str, Any], signature: SignatureDef, request: predict_pb2.PredictRequest
+) -> None:
     if ("instances" in document) == ("inputs" in document):
         raise invalid('Give exactly one of "instances" and "inputs".')
     names, given = list(signature.inputs), document.get("instances", document.get("inputs"))

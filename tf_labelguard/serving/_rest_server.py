@@ -14,8 +14,9 @@ from google.protobuf.json_format import MessageToDict
 from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2
 
 from tf_labelguard.serving import _rest
+from tf_labelguard.serving._protocol import HTTP_STATUS, SIGNATURE, Code, ServingError, invalid, too_large
+from tf_labelguard.serving._request_check import check_json_size
 from tf_labelguard.serving._service import Service
-from tf_labelguard.serving._status import HTTP_STATUS, Code, ServingError, invalid, too_large
 
 _ROUTE = re.compile(r"/v1/models/([^/:?]+)(?:/versions/([0-9]{1,18}))?(:predict|/metadata)?")
 _JSON = {"preserving_proto_field_name": True, "always_print_fields_with_no_presence": True}
@@ -44,6 +45,7 @@ def _answer(service: Service, method: str, path: str, body: bytes) -> bytes:
     if not route[3]:
         return _rest.dumps(MessageToDict(service.status(request), **_JSON))
     _, model = service.find(request.model_spec)
+    check_json_size(body, model.signature(SIGNATURE))
     document = _rest.loads(body)
     request.model_spec.signature_name = _rest.signature_name(document)
     _rest.fill_request(document, model.signature(request.model_spec.signature_name), request)

@@ -1,9 +1,11 @@
 """Writes concrete functions as a SavedModel."""
 
+import contextlib
+import errno
 import keyword
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,19 @@ import keras
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tf_labelguard.serving._metadata import SIGNATURE
+from tf_labelguard.serving._protocol import SIGNATURE
+
+
+@contextlib.contextmanager
+def as_os_error() -> Iterator[None]:
+    """TensorFlow reports a failed write in an error of its own, which ends in the system's words."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        for number in errno.errorcode:
+            if f"; {os.strerror(number)}" in error.message:
+                raise OSError(number, os.strerror(number)) from error
+        raise
 
 
 def node_names(names: Iterable[str]) -> dict[str, str]:
@@ -45,7 +59,8 @@ def save(
         part for part in resources if any(part.resource_handle is x for x in serve.captured_inputs)
     ]
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(root, os.fspath(path), signatures=dict(signatures), options=options)
+    with as_os_error():
+        tf.saved_model.save(root, os.fspath(path), signatures=dict(signatures), options=options)
     if aliases or any(name != node for name, node in nodes.items()):
         _rename(path, list(signatures), nodes, aliases)
 

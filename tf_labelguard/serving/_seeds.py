@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard.ops._inputs import require
+from tf_labelguard.serving._protocol import OWN_MESSAGE
 
 SEED_INPUT = "noise_seed"
 TEXT_SIGNATURE = "text_seeds"
@@ -25,14 +26,6 @@ def is_unset(seeds: Any) -> Any:
     return (first == second) & ((first == _FILLERS[0]) | (first == _FILLERS[1]) | (first == _FILLERS[2]))
 
 
-def seeds_as_text(seeds: Any) -> np.ndarray:
-    """Each int64 seed as 32 hexadecimal digits, which give the same noise and survive any JSON parser."""
-    words = np.asarray(seeds)
-    if words.dtype != np.int64 or words.shape[1:] != (2,):
-        raise ValueError("seeds must be int64 of shape (rows, 2), as new_seeds and derive_seeds give them.")
-    return np.array([row.tobytes().hex() for row in words.astype(">i8")], object)
-
-
 def seeds_from_text(texts: np.ndarray) -> np.ndarray:
     digits = [text.decode("latin-1") if isinstance(text, bytes) else text for text in texts.tolist()]
     if not all(isinstance(text, str) and re.fullmatch(_TEXT, text) for text in digits):
@@ -42,7 +35,7 @@ def seeds_from_text(texts: np.ndarray) -> np.ndarray:
 
 def parse_seeds(texts: tf.Tensor) -> tf.Tensor:
     """`seeds_from_text` in stock ops."""
-    require(tf.reduce_all(tf.strings.regex_full_match(texts, _TEXT)), _BAD_TEXT)
+    require(tf.reduce_all(tf.strings.regex_full_match(texts, _TEXT)), OWN_MESSAGE + _BAD_TEXT)
     characters = tf.io.decode_raw(tf.strings.lower(tf.reshape(texts, [-1])), tf.uint8, fixed_length=32)
     characters = tf.cast(characters, tf.int64)
     digits = tf.where(characters >= ord("a"), characters - (ord("a") - 10), characters - ord("0"))

@@ -14,9 +14,9 @@ from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
+from tf_labelguard.serving._protocol import ServingError
 from tf_labelguard.serving._rest_server import RestServer
 from tf_labelguard.serving._service import Service
-from tf_labelguard.serving._status import ServingError
 
 MAX_REQUEST_BYTES = 64 * 2**20
 
@@ -39,7 +39,7 @@ def _grpc_method(call: Callable[[Any], Any], request_type: Any) -> grpc.RpcMetho
 
 
 class Server:
-    """Serves the newest version under `folder` until `close`, for trying an export. It has no TLS.
+    """Serves the two newest versions under `folder` until `close`, for trying an export. It has no TLS.
 
     Args:
         name: The model's name in requests. By default the folder's.
@@ -91,7 +91,7 @@ class Server:
 
     @property
     def version(self) -> int:
-        """The version that is being served."""
+        """The newest version that is being served."""
         return self._service.version
 
     def _poll(self) -> None:

@@ -1,13 +1,12 @@
 """Feature extractors that hide a private attribute (Li, Duan, Yang, Chen and Yang 2020)."""
 
-from tf_labelguard.serving._seeds import seeds_as_text
 from tf_labelguard.tiprdc import baselines
 from tf_labelguard.tiprdc._architectures import Networks, for_images, for_tables, for_text
 from tf_labelguard.tiprdc._judge import judge, judge_release
 from tf_labelguard.tiprdc._model import TIPRDC
 from tf_labelguard.tiprdc._recipe import Recipe
 from tf_labelguard.tiprdc._release import Release
-from tf_labelguard.tiprdc._seeds import derive_seeds, new_seeds
+from tf_labelguard.tiprdc._seeds import derive_seeds, new_seeds, seeds_as_text
 from tf_labelguard.tiprdc._transport import Transport
 
 __all__ = [

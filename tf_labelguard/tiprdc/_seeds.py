@@ -47,6 +47,14 @@ def derive_seeds(key: bytes | str, record_ids: Iterable[Any]) -> np.ndarray:
     return np.frombuffer(b"".join(digests), ">i8").astype(np.int64).reshape(-1, 2)
 
 
+def seeds_as_text(seeds: Any) -> np.ndarray:
+    """Each int64 seed as 32 hexadecimal digits, which give the same noise and survive any JSON parser."""
+    words = np.asarray(seeds)
+    if words.dtype != np.int64 or words.shape[1:] != (2,):
+        raise ValueError("seeds must be int64 of shape (rows, 2), as new_seeds and derive_seeds give them.")
+    return np.array([row.tobytes().hex() for row in words.astype(">i8")], object)
+
+
 def _id_bytes(record_id: Any) -> bytes:
     if isinstance(record_id, float | np.floating) and float(record_id).is_integer():
         if np.spacing(np.abs(record_id)) > 1:
