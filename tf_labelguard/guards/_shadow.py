@@ -11,9 +11,13 @@ from tf_labelguard._base import _compat
 from tf_labelguard.privacy._accountant import read, write
 from tf_labelguard.privacy._tasks import widened
 
+GIVE_A_SHADOW = (
+    "Build your model a second time, with nothing in it that labels taught, and pass that too: "
+    "lg.protect(build(), ..., shadow=build()). SplitModel and LabelDP take a second head."
+)
 SHARES_A_LAYER = (
     "The head and its shadow share a layer, through which true labels would reach the partner. "
-    "Pass shadow=, built from layers of its own."
+    + GIVE_A_SHADOW
 )
 
 # Their state comes from the features, so both heads may use the same one.
@@ -28,16 +32,21 @@ _FEATURE_LAYERS = (
 
 
 def _without_constants(config: Any) -> Any:
-    """Drops each Constant initialiser, since it may hold the label rate or a target encoding."""
+    """Drops each Constant initialiser, since it may hold the label rate or a target encoding.
+
+    A frozen layer keeps those of one number, which it could not learn again.
+    """
     if isinstance(config, list | tuple):
         return type(config)(map(_without_constants, config))
     if not isinstance(config, dict):
         return config
-    return {
-        name: _without_constants(value)
-        for name, value in config.items()
-        if not (isinstance(value, dict) and value.get("class_name") == "Constant")
-    }
+
+    def is_dropped(value: Any) -> bool:
+        if not isinstance(value, dict) or value.get("class_name") != "Constant":
+            return False
+        return config.get("trainable", True) or np.size(keras.initializers.get(value).value) > 1
+
+    return {name: _without_constants(value) for name, value in config.items() if not is_dropped(value)}
 
 
 def _fresh_layer(layer: keras.layers.Layer) -> keras.layers.Layer:
@@ -60,8 +69,8 @@ def fresh_copy(head: keras.layers.Layer, *, suffix: str = "_shadow") -> keras.la
             shadow = _fresh_layer(head)
     except Exception as error:
         raise ValueError(
-            f"Label DP could not copy {head.name!r} from its config ({type(error).__name__}). Give it a "
-            "get_config, or build a second, untrained head and pass that as shadow=."
+            f"The shadow head needs a copy of {head.name!r}, which its config does not give "
+            f"({type(error).__name__}). {GIVE_A_SHADOW}"
         ) from error
     if shadow is not head:
         shadow.name = f"{head.name}{suffix}"
