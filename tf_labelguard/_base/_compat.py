@@ -128,6 +128,24 @@ def copy_decay_exclusions(source: Any, target: Any) -> None:
             target._exclude_from_weight_decay_cache = {}
 
 
+def show_averages(wrapper: Any, optimizers: Sequence[Any], variables: Sequence[keras.Variable]) -> None:
+    """Puts the moving averages of several built optimizers where `SwapEMAWeights` looks for one's.
+
+    They keep the order of `variables`, with which older Keras pairs them.
+    """
+    averages = {
+        id(variable): average
+        for each in optimizers
+        if each.built and each.use_ema
+        for variable, average in zip(
+            each._trainable_variables, each._model_variables_moving_average, strict=True
+        )
+    }
+    if averaged := [variable for variable in variables if id(variable) in averages]:
+        vars(wrapper)["_trainable_variables"] = averaged
+        vars(wrapper)["_model_variables_moving_average"] = [averages[id(each)] for each in averaged]
+
+
 def model_classes() -> tuple[type, ...]:
     """Keras 3's `Model`, and Keras 2's if the program has imported it."""
     keras_2 = sys.modules.get("tf_keras")

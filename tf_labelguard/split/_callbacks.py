@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -41,12 +42,30 @@ def _steers(callback: keras.callbacks.Callback) -> bool:
     return isinstance(getattr(callback, "monitor", None), str)
 
 
+def _refuse_threshold(callback: keras.callbacks.Callback) -> None:
+    """The private loss is on another scale, so a figure for the true loss would never be reached."""
+    threshold = getattr(callback, "baseline", None)
+    if isinstance(callback, keras.callbacks.ModelCheckpoint) and not hasattr(
+        callback, "follows_private_loss"
+    ):
+        threshold = callback.best
+    if threshold is not None and math.isfinite(threshold):
+        raise ValueError(
+            f"{type(callback).__name__} has a threshold for {callback.monitor!r}, which true labels enter. "
+            f"It must follow {_PRIVATE_TWIN[callback.monitor]!r}, which is on another scale. Leave the "
+            "threshold out, or monitor that figure with a threshold of its own."
+        )
+
+
 @contextlib.contextmanager
 def private_callbacks(guard: Guard, callbacks: Sequence[Any]) -> Iterator[list[Any]]:
     """Yields the callbacks to run. Those that follow the loss follow the private loss meanwhile."""
     with contextlib.ExitStack() as restore:
         for callback in callbacks:
             if _steers(callback):
+                if callback.monitor in _PRIVATE_TWIN:
+                    _refuse_threshold(callback)
+                    callback.follows_private_loss = True
                 restore.callback(setattr, callback, "monitor", callback.monitor)
                 callback.monitor = _PRIVATE_TWIN.get(callback.monitor, callback.monitor)
                 if callback.monitor.endswith("private_loss") and getattr(callback, "mode", None) == "auto":

@@ -119,10 +119,6 @@ class SplitTrainer(keras.Model):
         if isinstance(validation_data, list | tuple):
             validation_data = (self._as_keras_takes(validation_data[0]), *validation_data[1:])
         callbacks = [*filter(None, keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)))]
-        if self.guard.enabled and any(isinstance(each, keras.callbacks.SwapEMAWeights) for each in callbacks):
-            raise ValueError(
-                "SwapEMAWeights cannot reach each half's optimizer. Leave it out; use_ema works."
-            )
         with contextlib.ExitStack() as stack:
             running = callbacks
             if self.guard.has_proof:
