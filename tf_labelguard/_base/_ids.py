@@ -3,11 +3,18 @@
 import hashlib
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 ID_NUMBER = np.dtype("<u8")
 _WHOLE_NUMBER_WITH_POINT = re.compile(rb"(-?[0-9]+)\.0+")
+
+
+class HashedIds(NamedTuple):
+    """IDs that have been through `id_numbers` already, as a party's have."""
+
+    numbers: np.ndarray
 
 
 def id_text(value: int | str | bytes) -> bytes:

@@ -135,6 +135,9 @@ class Guard(keras.layers.Layer):
         `batches()` starts one pass over them, and gives the arguments of `admit` for each batch.
         """
 
+    def plan_passes(self, passes: int) -> None:
+        """Says that a training begins in which each row is sent this often. `fit` does so itself."""
+
     def check_targets(self, targets: Sequence[Target]) -> None:
         """Raises if this guard cannot protect all the labels that are not public."""
 

@@ -86,6 +86,11 @@ class PrivacyStatement:
         return "\n".join([*lines, "Assumptions:", *(f"- {text}" for text in self.assumptions)])
 
     def _guarantee(self) -> list[str]:
+        if self.epsilon is None and self.sum_kl is not None:
+            return [
+                f"sumKL spent: {self.sum_kl:.4g}. The published bound on an attack for that total is AUC "
+                f"{self.max_auc:.3f}. There is no proof."
+            ]
         if self.epsilon is None:
             return ["Guarantee: there is no proof, and no bound on what an attack can read."]
         spent = f"Epsilon spent: {self.epsilon:.4g}" + (f", at delta {self.delta:g}" if self.delta else "")

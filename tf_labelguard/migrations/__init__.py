@@ -1,0 +1,1 @@
+"""One-way readers of what earlier releases stored. Nothing else knows those formats."""
