@@ -10,6 +10,7 @@ HEADERS = sorted(glob("cc_ops/*/*.h"))
 # No -march=native, which would tie the wheel to this machine; no -ffast-math, which drops NaN checks.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-fopenmp-simd", "-fvisibility=hidden", "-Wall"]
 FLAGS += ["-fno-wrapv"]  # Python adds -fwrapv, which slows the inner loops.
+FLAGS += ["-fno-trapping-math"]  # Lets loops that take a minimum vectorise. NaN still propagates.
 
 
 def extension(kind: type[Extension], name: str, source: str, libraries: list[str]) -> Extension:

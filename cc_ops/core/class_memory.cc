@@ -9,7 +9,7 @@ namespace {
 // energy displace the memory: noise sized for the past would not hide them.
 constexpr double kSurprise = 2;
 
-void Blend(ClassMoments& batch, const ClassMoments& past, bool clipped) {
+void Blend(ClassMoments& batch, const ClassMoments& past) {
   if (batch.count == 0) {
     batch = past;
     return;
@@ -19,7 +19,7 @@ void Blend(ClassMoments& batch, const ClassMoments& past, bool clipped) {
   for (size_t j = 0; j < width; ++j) shift += std::pow(batch.mean[j] - past.mean[j], 2);
   const double borrowed = std::clamp(kEnoughRows - batch.count, 0.0, past.count);
   double share = batch.count / (batch.count + borrowed);
-  if (const double distance = shift + width * batch.variance; distance > 0 && !clipped) {
+  if (const double distance = shift + width * batch.variance; distance > 0) {
     share = std::max(share, 1 - kSurprise * past.Energy() / distance);
   }
   batch.variance = share * batch.variance + (1 - share) * (past.variance + share * shift / width);
@@ -40,7 +40,7 @@ Moments Remembered(const double* memory, int64_t width) {
   return past;
 }
 
-double TopUp(Moments& moments, double* memory, bool clipped) {
+double TopUp(Moments& moments, double* memory) {
   const int64_t width = moments[0].mean.size();
   const double rows = moments[0].count + moments[1].count;
   const bool enough = std::min(moments[0].count, moments[1].count) >= kEnoughRows;
@@ -57,7 +57,7 @@ double TopUp(Moments& moments, double* memory, bool clipped) {
   for (int k = 0; k < 2; ++k) {
     past[k].variance *= unit * unit;
     for (double& x : past[k].mean) x *= unit;
-    Blend(moments[k], past[k], clipped);
+    Blend(moments[k], past[k]);
     memory[kWeight + k] = std::min(moments[k].count, kEnoughRows);
     memory[kVariance + k] = moments[k].variance;
     std::copy_n(moments[k].mean.begin(), width, memory + kHeader + k * width);

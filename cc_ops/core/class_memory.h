@@ -16,8 +16,6 @@ inline int64_t ClassMemorySize(int64_t width) { return kHeader + 2 * width; }
 Moments Remembered(const double* memory, int64_t width);
 
 // Blends `moments` with the memory, stores the result, and returns the positive rate to solve for.
-// `clipped` says that the rows will be clipped to fit the noise, so that none need displace the
-// memory.
-double TopUp(Moments& moments, double* memory, bool clipped);
+double TopUp(Moments& moments, double* memory);
 
 }  // namespace labelguard

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cc_ops/core/class_memory.h"
-
 namespace labelguard {
 namespace {
 
@@ -44,11 +42,9 @@ double Median(double* values, size_t count) {
 
 }  // namespace
 
-Clipper::Clipper(const Matrix& gradients, const float* labels, const double* memory,
-                 Execution execution)
+Clipper::Clipper(const Matrix& gradients, const float* labels, Execution execution)
     : labels_(labels), sums_(gradients, labels, execution) {
   std::vector<double> of_class(gradients.rows);
-  size_t counts[2];
   for (int k = 0; k < 2; ++k) {
     size_t count = 0;
     for (int64_t i = 0; i < gradients.rows; ++i) {
@@ -56,20 +52,7 @@ Clipper::Clipper(const Matrix& gradients, const float* labels, const double* mem
       const double length = of_class[count] = sums_.lengths()[i];
       count += (labels[i] == k) & (length > 0);
     }
-    counts[k] = count;
     typical_[k] = Median(of_class.data(), count);
-  }
-  if (memory) {
-    // A few rows cannot outvote a huge one, so a rare class takes its remembered size.
-    const Moments past = Remembered(memory, gradients.width);
-    const int common = counts[1] > counts[0];
-    const double growth = std::max(typical_[common] / std::sqrt(past[common].Energy()), 1.0);
-    for (int k = 0; k < 2; ++k) {
-      const double expected = std::sqrt(past[k].Energy()) * growth;
-      if (counts[k] < kEnoughRows && expected > 0 && std::isfinite(expected)) {
-        typical_[k] = expected;
-      }
-    }
   }
   length_limit_ = kTimesTypical * std::max(typical_[0], typical_[1]);
 }

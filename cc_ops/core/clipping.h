@@ -1,4 +1,4 @@
-// Shortens rows that would stand out. docs/methods.md gives the reasons.
+// Shortens rows that would stand out. docs/guards.md gives the reasons.
 #pragma once
 
 #include <algorithm>
@@ -25,8 +25,7 @@ struct Clip {
 
 class Clipper {
  public:
-  // `memory` is the class memory before this batch, or null.
-  Clipper(const Matrix& gradients, const float* labels, const double* memory, Execution execution);
+  Clipper(const Matrix& gradients, const float* labels, Execution execution);
 
   // The moments of the batch, with each row so short that it cannot sway its class's.
   Moments RobustMoments() const;

@@ -10,6 +10,7 @@
 
 #include <cmath>
 #include <optional>
+#include <stdexcept>
 
 #include "cc_ops/core/aes.h"
 #include "cc_ops/core/chacha.h"
@@ -181,5 +182,33 @@ class NormalSource {
   GroupStart chacha_;
   std::optional<AesCounter> aes_;
 };
+
+// Reads runs of a stream for one thread, and draws each group once if they come in order.
+template <class LanesN>
+class NormalReader {
+ public:
+  NormalReader(const NormalSource& source, LanesN) : source_(source) {}
+
+  // Calls `body(offset, count, normals)` on each part of the `length` draws from `start` on.
+  template <class Body>
+  void Read(int64_t start, int64_t length, Body body) {
+    for (int64_t done = 0, count; done < length; done += count) {
+      const int64_t group = (start + done) / kGroup, place = (start + done) % kGroup;
+      if (group != drawn_) source_.Draw(LanesN{}, drawn_ = group, normals_);
+      count = std::min(length - done, kGroup - place);
+      body(done, count, normals_ + place);
+    }
+  }
+
+ private:
+  const NormalSource& source_;
+  int64_t drawn_ = -1;
+  alignas(64) float normals_[kGroup];
+};
+
+// The ciphers count their blocks in 32 bits.
+inline void CheckStreamLength(int64_t normals) {
+  if (normals >> 34) throw std::invalid_argument("The batch is too large. Split it.");
+}
 
 }  // namespace labelguard

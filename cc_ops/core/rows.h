@@ -1,6 +1,7 @@
 // Sums over one row, in the precision that the row is worked on.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "cc_ops/core/matrix.h"
@@ -59,6 +60,15 @@ inline Wide<A> Dot(const A* a, const B* b, int64_t width) {
   Real sum = (four[0] + four[2]) + (four[1] + four[3]);
   for (; j < width; ++j) sum += static_cast<Real>(a[j]) * static_cast<Real>(b[j]);
   return sum;
+}
+
+// Asks for a later row of the input and the output, to arrive while normals are being drawn.
+template <class T>
+inline void Prefetch(const T* in, T* out, int64_t start, int64_t width) {
+  for (int64_t j = 0; j < std::min<int64_t>(width, 256); j += 64 / sizeof(T)) {
+    __builtin_prefetch(in + start + j);
+    __builtin_prefetch(out + start + j, 1);
+  }
 }
 
 // sums += factor * row

@@ -1,4 +1,4 @@
-// The sumKL problem. docs/methods.md derives the closed forms.
+// The sumKL problem. docs/guards.md derives the closed forms.
 #pragma once
 
 namespace labelguard {

@@ -41,8 +41,7 @@ void AddNoise(const T* in, T* out, const Matrix& shape, const float* labels,
   std::copy_n(noise.direction.begin(), width, direction);
   const NormalSource source(key, Stream::kElements, execution.isa);
   auto guard_rows = [&](auto lanes, int, int64_t begin, int64_t end) {
-    alignas(64) float normals[kGroup];
-    int64_t drawn = -1;  // The group that `normals` holds.
+    NormalReader normals(source, lanes);
     for (int64_t first = begin; first < end; first += kRowsAtOnce) {
       const int rows = std::min<int64_t>(kRowsAtOnce, end - first);
       Clip clips[kRowsAtOnce];
@@ -59,28 +58,16 @@ void AddNoise(const T* in, T* out, const Matrix& shape, const float* labels,
         const int k = labels[row] != 0;
         const Real factor = clips[row - first].factor, spread = noise.spread[k];
         const Real step = noise.stretch[k] * row_normals[row] + clips[row - first].shift;
-        for (int64_t at = row * width, count; at < (row + 1) * width; at += count) {
-          if (at / kGroup != drawn) {
-            // The next rows arrive from memory while the normals are being drawn.
-            if (const int64_t ahead = at + kRowsAtOnce * width; ahead + kGroup <= end * width) {
-#pragma GCC unroll 32
-              for (int j = 0; j < kGroup; j += 64 / sizeof(T)) {
-                __builtin_prefetch(in + ahead + j);
-                __builtin_prefetch(out + ahead + j, 1);
-              }
-            }
-            source.Draw(lanes, drawn = at / kGroup, normals);
-          }
-          count = std::min((row + 1) * width, (drawn + 1) * kGroup) - at;
-          const Real* towards = &direction[at - row * width];
-          const float* z = normals + (at - drawn * kGroup);
+        const int64_t start = row * width;
+        if (row + kRowsAtOnce < end) Prefetch(in, out, start + kRowsAtOnce * width, width);
+        normals.Read(start, width, [&](int64_t from, int64_t count, const float* z) {
 #pragma GCC ivdep
 #pragma GCC unroll 4
-          for (int64_t j = 0; j < count; ++j) {
-            const Real kept = factor * static_cast<Real>(in[at + j]);
-            Store(kept + (spread * z[j] + step * towards[j]), out[at + j]);
+          for (int64_t j = from; j < from + count; ++j) {
+            const Real kept = factor * static_cast<Real>(in[start + j]);
+            Store(kept + (spread * z[j - from] + step * direction[j]), out[start + j]);
           }
-        }
+        });
       }
     }
   };
@@ -105,10 +92,9 @@ Report SumKlNoise(const Matrix& gradients, const float* labels, const SumKlSetti
                   const NoiseKey& key, double* memory, Execution execution, void* out) {
   CheckLabels(labels, gradients.rows);
   if (gradients.size() == 0) return {};
-  // The ciphers count their blocks in 32 bits.
-  if (gradients.size() >> 34) throw std::invalid_argument("The batch is too large. Split it.");
+  CheckStreamLength(gradients.size());
   std::optional<Clipper> clipper;
-  if (settings.hardened) clipper.emplace(gradients, labels, memory, execution);
+  if (settings.hardened) clipper.emplace(gradients, labels, execution);
   Moments moments =
       clipper ? clipper->RobustMoments() : ClassStatistics(gradients, labels, execution);
   const double fewest = std::min(moments[0].count, moments[1].count);
@@ -123,7 +109,7 @@ Report SumKlNoise(const Matrix& gradients, const float* labels, const SumKlSetti
     FillWithNan(gradients, out);
     return {};
   }
-  if (memory && signal > 0) rate = TopUp(moments, memory, settings.hardened);
+  if (memory && signal > 0) rate = TopUp(moments, memory);
   if (rate == 0 || rate == 1) rate = 0.5;  // One class, all zeros: any rate gives no noise.
 
   const int64_t width = gradients.width;

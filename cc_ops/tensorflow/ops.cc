@@ -5,14 +5,15 @@
 #include "cc_ops/core/class_memory.h"
 #include "cc_ops/core/keyed_draws.h"
 #include "cc_ops/core/max_norm.h"
+#include "cc_ops/core/preset_noise.h"
 #include "cc_ops/core/sum_kl.h"
 #include "cc_ops/tensorflow/call.h"
 
 namespace labelguard::tf {
 namespace {
 
-// Both guards have these inputs, and give the guarded batch, the new memory and a report.
-enum GuardInput { kGradients, kLabels, kThreads, kExtra, kMemory, kKey };
+// All guards have these inputs, and give the guarded batch, the new memory and a report.
+enum GuardInput { kGradients, kLabels, kThreads, kExtra, kMemory, kKey, kShare };
 
 Execution ReadExecution(Call& call) {
   return {ChooseIsa(""), *call.Required<int32_t>(kThreads, 1, "thread counts")};
@@ -47,6 +48,19 @@ void SumKl(Call& call) {
   const SumKlSettings settings = {values[0], values[1], values[2], values[3] != 0};
   RunGuard(call, gradients, ClassMemorySize(gradients.width),
            [&](auto... rest) { return SumKlNoise(gradients, labels, settings, rest...); });
+}
+
+void Preset(Call& call) {
+  const Matrix gradients = call.InputMatrix(kGradients);
+  const auto* labels = call.Required<float>(kLabels, gradients.rows, "labels");
+  const auto* predictions = call.Optional<float>(kExtra, gradients.rows, "predictions");
+  const double share = *call.Required<double>(kShare, 1, "shares");
+  const bool has_heading = call.Size(kMemory) != kPresetHeader;
+  const int64_t memory_size = kPresetHeader + (has_heading ? gradients.width : 0);
+  call.Required<double>(kMemory, memory_size, "memory values");
+  RunGuard(call, gradients, memory_size, [&](const NoiseKey& key, double* memory, auto... rest) {
+    return PresetNoise(gradients, labels, predictions, share, key, {memory, has_heading}, rest...);
+  });
 }
 
 void MaxNorm(Call& call) {
@@ -125,6 +139,10 @@ const char* const missing = [] {
            {"gradients: T", "labels: float", "threads: int32", "settings: double", "memory: double",
             "key: uint32"},
            guarded, true, GuardShapes, Call::Kernel<SumKl>);
+  Register("LabelguardPresetNoise", floats,
+           {"gradients: T", "labels: float", "threads: int32", "predictions: float",
+            "memory: double", "key: uint32", "share: double"},
+           guarded, true, GuardShapes, Call::Kernel<Preset>);
   Register("LabelguardMaxNorm", floats,
            {"gradients: T", "labels: float", "threads: int32", "predictions: float",
             "memory: double", "key: uint32"},

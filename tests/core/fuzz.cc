@@ -9,6 +9,7 @@
 #include "cc_ops/core/class_memory.h"
 #include "cc_ops/core/keyed_draws.h"
 #include "cc_ops/core/max_norm.h"
+#include "cc_ops/core/preset_noise.h"
 #include "cc_ops/core/sum_kl.h"
 
 namespace {
@@ -38,6 +39,8 @@ void Round(Random& random, DType dtype, int round, bool overrun) {
   const auto isa = static_cast<Isa>(random.engine() % SupportedIsas().size());
   const double rate = random.OneOf({0.0, 0.01, 0.3, 1.0});
   std::vector<double> class_memory(ClassMemorySize(width)), norm_memory(kMaxNormMemorySize);
+  const bool has_heading = random.Uniform() < 0.8;
+  std::vector<double> preset_memory(kPresetHeader + has_heading * width);
 
   for (int step = 0; step < 3; ++step) {
     const double scale = random.OneOf({0.0, 1e-300, 1e-42, 1e-6, 1.0, 1.0, 6e4, 1e37, 1e300});
@@ -56,10 +59,14 @@ void Round(Random& random, DType dtype, int round, bool overrun) {
     const SumKlSettings settings = {random.OneOf({0.0, 1e-9, 0.16, 1e9}), 3,
                                     random.OneOf({0., 64.}), random.Uniform() < 0.5};
     const float* known = random.Uniform() < 0.5 ? predictions.data() : nullptr;
-    for (std::vector<double>* memory : {&class_memory, &norm_memory}) {
+    for (std::vector<double>* memory : {&class_memory, &norm_memory, &preset_memory}) {
       auto guard = [&](const std::vector<T>& from, std::vector<T>& to, double* past, int threads) {
         const Matrix matrix = {from.data(), dtype, rows, width};
         const Execution execution = {isa, threads};
+        if (memory == &preset_memory) {
+          return PresetNoise(matrix, labels.data(), known, settings.sum_kl + 1e-12, key,
+                             {past, has_heading}, execution, to.data());
+        }
         return memory == &class_memory
                    ? SumKlNoise(matrix, labels.data(), settings, key, past, execution, to.data())
                    : MaxNormNoise(matrix, labels.data(), known, key, past, execution, to.data());

@@ -206,3 +206,16 @@ def running(owner: type | tuple[type, ...], methods: Sequence[str]) -> dict[str,
 def kernels_of(op: str) -> list[Any]:
     """The op's registered KernelDefs, also those for a device that is not present."""
     return list(kernels.get_registered_kernels_for_op(op).kernel)
+
+
+def dataset_behind(data: Any) -> tf.data.Dataset | None:
+    """The data set that `data` is, or that a strategy made it from."""
+    dataset = getattr(data, "_original_dataset", data)
+    return dataset if isinstance(dataset, tf.data.Dataset) else None
+
+
+def repeats_in(dataset: tf.data.Dataset) -> int | None:
+    """The most copies of a row that the pipeline's `repeat` steps make. None if one has no end."""
+    own = int(dataset._count) if type(dataset).__name__ == "_RepeatDataset" else 1
+    earlier = [repeats_in(each) for each in dataset._inputs()]
+    return None if own < 0 or None in earlier else own * max(filter(None, earlier), default=1)

@@ -39,6 +39,8 @@ class LossInputs:
     predictions: Any = None
     from_logits: bool | None = None
     binary: bool | None = None  # Whether each column is its own task.
+    is_plain: bool = False  # Whether a row's gradient is its probability less its label, times a Jacobian.
+    is_alone: bool = True  # Whether no other loss adds to the gradient.
     contested: bool = False  # Another loss came with other labels, and no forward pass of its own.
     shared: bool = False  # It filled several tickets, so one of them may be another batch's.
     backward_at: int = -1
@@ -56,7 +58,7 @@ class Ticket:
         self.outputs = outputs if len(outputs) > 1 else ()
         self.losses: dict[int, LossInputs] = {}
         self.penalty: Callable[[Any], tf.Tensor] | None = None  # Of the labels; it joins their loss.
-        self.drawn: tuple[tf.Tensor, tf.Tensor | None] | None = None  # A key and a memory, if drawn early.
+        self.drawn: tuple[tf.Tensor, tf.Tensor] | None = None  # A key and a memory, if drawn early.
         self.gate: tf.Tensor | None = None  # The output of a noise guard at work, in a traced step.
         # Which call of the layer this is, within one step.
         self.use = sum(ticket.owner is owner for ticket in _desk.open_tickets())

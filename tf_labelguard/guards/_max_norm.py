@@ -9,8 +9,7 @@ from tf_labelguard._base._saving import register
 from tf_labelguard.guards._noise_guard import NoiseGuard
 from tf_labelguard.ops._batch import Guarded
 from tf_labelguard.ops._inputs import per_row
-from tf_labelguard.ops._known_leaks import MAX_NORM_LEAKS
-from tf_labelguard.ops._max_norm import ALIGNMENTS
+from tf_labelguard.ops._max_norm import ALIGNMENTS, KNOWN_LEAK
 from tf_labelguard.ops._max_norm import MEMORY_SIZE as MAX_NORM_MEMORY_SIZE
 from tf_labelguard.ops._max_norm import guard as guard_max_norm
 
@@ -63,12 +62,12 @@ class MaxNormAlignment(NoiseGuard):
         return "Max-norm stops only the norm attack. Use SumKLNoise() or LabelDP."
 
     def _known_leaks(self) -> tuple[str, ...]:
-        return MAX_NORM_LEAKS
+        return (KNOWN_LEAK,)
 
     def _describe(self) -> str:
         return f"max-norm alignment, to {'the longest row' if self.align == 'all' else 'the positives'}"
 
-    def _memory_size(self, width: int) -> int:
+    def _memory_size(self, width: int | None) -> int:
         return MAX_NORM_MEMORY_SIZE
 
     def _perturb(

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard._base import _compat
-from tf_labelguard.guards import _handoff, _routes, _supervisor
+from tf_labelguard.guards import _handoff, _routes
+from tf_labelguard.guards._follow import follow
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._step_parts import Boundary, Crossing, HeadPass, Reply, Target
 from tf_labelguard.guards._tensors import dense, is_float, joined, split_like
@@ -19,7 +20,6 @@ from tf_labelguard.ops._cell import Cell
 from tf_labelguard.ops._chacha import ELEMENTS, normals
 from tf_labelguard.ops._distance_correlation import penalty as distance_correlation_penalty
 from tf_labelguard.ops._inputs import as_rows, as_tensor, binary_labels, nan_unless, require, shaped_like
-from tf_labelguard.ops._known_leaks import announce_leaks
 from tf_labelguard.ops._replicas import replica_count
 
 _WIDEST = 2**20
@@ -45,7 +45,7 @@ class NoiseGuard(Guard):
     """
 
     _needs_labels = True
-    _can_leak = True
+    _pools_replicas = True  # Whether its statistics are those of the global batch.
 
     def perturb(self, gradients: tf.Tensor, labels: tf.Tensor | None) -> tf.Tensor:
         """Returns what to send, for the true `gradients` as (rows, width) and a float 0 or 1 for each row."""
@@ -56,7 +56,8 @@ class NoiseGuard(Guard):
         draws = normals(self._key("portable"), ELEMENTS, tf.size(tensor))
         return tf.cast(tf.reshape(draws, tf.shape(tensor)), tensor.dtype)
 
-    def _memory_size(self, width: int) -> int:
+    def _memory_size(self, width: int | None) -> int:
+        """How many numbers the guard keeps between batches. `width` is None if it may change."""
         return 0
 
     def _perturb(
@@ -75,7 +76,7 @@ class NoiseGuard(Guard):
         return Guarded(tf.cast(nan_unless(sendable, sent), rows.dtype), memory, report)
 
     def _choose_path(self) -> str:
-        if not self.enabled or replica_count() == 1:
+        if not (self.enabled and self._pools_replicas) or replica_count() == 1:
             return super()._choose_path()
         if self._wanted_path == "native":
             raise ValueError("The native path cannot pool statistics over replicas. Use path='auto'.")
@@ -89,6 +90,15 @@ class NoiseGuard(Guard):
     @property
     def _wants_labels(self) -> bool:
         return (self.enabled and self._needs_labels) or self._penalised or bool(self._runtime.observers)
+
+    def restore_running_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Statistics that another mechanism kept are left out, and this one starts cold."""
+
+        def fits(name: str) -> bool:
+            is_memory = name.startswith("guard/memory/")
+            return not is_memory or len(state[name]) == self._memory_size(int(name.split("/")[-1]) or None)
+
+        super().restore_running_state({name: state[name] for name in state if fits(name)})
 
     def connect(self, boundary: Boundary) -> None:
         shapes = [spec.shape for spec in boundary.tensors.values() if spec.dtype.is_floating]
@@ -116,6 +126,7 @@ class NoiseGuard(Guard):
             return Reply(clean)
         target = next(target for target in head.targets if not target.public)
         loss = target.loss.inputs(target.labels, head.predictions[target.index], weighted=target.weighted)
+        loss.is_alone = len(head.targets) == 1 and not self._penalised
         rows, embeddings = joined(clean), joined([*filter(is_float, head.cut)])
         if self._penalised:
             with tf.GradientTape() as tape:
@@ -149,12 +160,11 @@ class NoiseGuard(Guard):
         if not self._will_train(training):
             return self._for_inference(inputs) if self.enabled else inputs
         self._runtime.bare_tensors["cut"] = tf.TensorSpec(inputs.shape, inputs.dtype)
-        if _compat.under_xla():
-            _supervisor.follow(self)
+        follow(self)
         ticket = _handoff.Ticket(self, labels, self._wants_labels)
         if self.enabled and not tf.executing_eagerly():
             # A tape outside this function may run its gradient many times for one forward pass.
-            ticket.drawn = self._key("portable"), self._recall(as_rows(inputs).shape[1], ticket.use)
+            ticket.drawn = self._key("portable"), self._memory(as_rows(inputs).shape[1], ticket.use).read()
         below = _routes.watched_below([inputs]) if self.enabled else []
         answers: list[tuple[tf.Tensor, tf.Tensor]] = []
 
@@ -196,6 +206,8 @@ class NoiseGuard(Guard):
         if not self.enabled:
             return self._send(clean, as_rows(inputs), loss, ticket.use)
         _routes.refuse_jacobian(self)
+        if loss is not None:
+            loss.is_alone = _routes.compiled_losses() <= 1 and not self._penalised
         if ticket.drawn is not None and ticket.graph is not _handoff.current_graph():
             key, memory = ticket.drawn
             return self._send(clean, as_rows(inputs), loss, ticket.use, fixed=(_tied_to(key, clean), memory))
@@ -207,13 +219,10 @@ class NoiseGuard(Guard):
         require(same, _ASKED_AGAIN)
         return nan_unless(same, sent)
 
-    def _memory_cell(self, width: int, use: int) -> Cell:
-        cell: Cell = self._runtime.cells.get((use, width), lambda: Cell(np.zeros(self._memory_size(width))))
+    def _memory(self, width: int | None, use: int) -> Cell:
+        size = self._memory_size(width)
+        cell: Cell = self._runtime.cells.get((use, width or 0), lambda: Cell(np.zeros(size)))
         return cell
-
-    def _recall(self, width: int | None, use: int) -> tf.Tensor | None:
-        """Nothing carries over between batches of different widths."""
-        return None if width is None else self._memory_cell(width, use).read()
 
     def _send(
         self,
@@ -222,7 +231,7 @@ class NoiseGuard(Guard):
         loss: _handoff.LossInputs | None,
         use: int = 0,
         *,
-        fixed: tuple[tf.Tensor, tf.Tensor | None] | None = None,
+        fixed: tuple[tf.Tensor, tf.Tensor] | None = None,
         candidates: Callable[[], list[tf.Tensor] | None] | None = None,
     ) -> tf.Tensor:
         """`fixed` is a key and a memory to use in place of new ones."""
@@ -230,15 +239,11 @@ class NoiseGuard(Guard):
         labels = binary_labels(loss.labels, clean, path) if loss else None
         sent, report = clean, double([0, math.nan, 0])
         if self.enabled:
-            if self._can_leak and self._runtime.seed is None:  # A seed has a warning of its own.
-                announce_leaks(type(self).__name__, self._known_leaks())
-            key, memory = fixed or (self._key(path), self._recall(width, use))
-            if memory is None:
-                memory = tf.zeros([self._memory_size(tf.shape(clean)[1])], tf.float64)
+            cell = self._memory(width, use)
+            key, memory = fixed or (self._key(path), cell.read())
             sent, memory, report = self._perturb(clean, labels, loss, key, memory, path)
-            if width is not None:
-                with tf.control_dependencies([self._memory_cell(width, use).write(memory)]):
-                    sent = tf.identity(sent)
+            with tf.control_dependencies([cell.write(memory)]):
+                sent = tf.identity(sent)
         if labels is not None and self._runtime.observers:
             both = candidates() if candidates else None
             known = None if both is None else lambda: both

@@ -177,7 +177,9 @@ register("max-norm-positives", takes=_SHARED)(_built_in("_max_norm.MaxNormAlignm
 register("isotropic", strength=25.0, takes=["seed"], yardstick=True, secret=False)(
     _built_in("_yardsticks.IsotropicNoise", "power")
 )
-register("sum-kl", strength=0.16, takes=(*_SHARED, "noise_floor"))(_built_in("_sum_kl.SumKLNoise", "sum_kl"))
+register("sum-kl", strength=0.16, takes=(*_SHARED, "noise_floor", "passes"))(
+    _built_in("_sum_kl.SumKLNoise", "sum_kl")
+)
 register("sum-kl-paper", strength=0.16, takes=_SHARED)(
     _built_in("_sum_kl.SumKLNoise", "sum_kl", noise_floor=0)
 )

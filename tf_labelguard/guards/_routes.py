@@ -27,14 +27,14 @@ def check_optimizer(optimizer: Any, variables: Sequence[keras.Variable] = ()) ->
         )
 
 
-def _compiled_losses() -> int:
+def compiled_losses() -> int:
     step = _compat.running(_compat.model_classes(), ("train_step",))
     losses = getattr(step["self"], "loss", None) if step else None
     return sum(loss is not None for loss in tf.nest.flatten(losses))
 
 
 def check_losses(outputs: int) -> None:
-    if _compiled_losses() > outputs:
+    if compiled_losses() > outputs:
         raise ValueError(
             "The model has more losses than LabelDP's head has outputs, so some labels go around the guard. "
             "Put every task into one head, under one budget; or use lg.protect with public=."
@@ -166,7 +166,7 @@ def warn_of_noise_routes(
 ) -> None:
     """`labels` is None for a guard that needs none."""
     name = type(guard).__name__
-    if _compiled_losses() > 1:
+    if compiled_losses() > 1:
         warnings.warn(
             f"{name} protects one label, and the labels of the other outputs stay exposed. lg.protect "
             "guards each label, or has you name it in public=.",

@@ -1,37 +1,46 @@
 """The sumKL guard."""
 
+import math
+from collections.abc import Mapping, MutableMapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from tf_labelguard._base import _checks
 from tf_labelguard._base._saving import register
+from tf_labelguard.guards._handoff import LossInputs
 from tf_labelguard.guards._noise_guard import NoiseGuard
+from tf_labelguard.guards._passes import Passes
+from tf_labelguard.ops import _class_memory, _preset_noise, _sum_kl
 from tf_labelguard.ops._batch import Guarded
-from tf_labelguard.ops._class_memory import memory_size as class_memory_size
-from tf_labelguard.ops._known_leaks import sum_kl_leaks
-from tf_labelguard.ops._sum_kl import SumKLSettings
-from tf_labelguard.ops._sum_kl import guard as guard_sum_kl
+from tf_labelguard.ops._inputs import per_row
+from tf_labelguard.privacy._statement import PrivacyStatement
+
+_PASSES, _TOTAL = "guard/passes", "sum_kl_spent"
 
 
 @register
 class SumKLNoise(NoiseGuard):
     """Adds Gaussian noise to the gradient, so that positive and negative rows look alike.
 
-    Each batch gets the least noise that brings `KL(pos || neg) + KL(neg || pos)`, between Gaussian models
-    of the two classes, down to `sum_kl`. Going forward the layer is the identity. It stops the cheap
-    attacks on one pass. It has no proof, and its noise averages away over epochs.
+    `sum_kl` limits `KL(pos || neg) + KL(neg || pos)` over the whole training, and each pass gets its share.
+    The published bound on an attack's AUC is then `1/2 + sqrt(sum_kl)/2 - sum_kl/8`, or 0.68 by default.
+    Going forward the layer is the identity. It has no proof, because the head learns true labels.
 
     Labels come from a loss wrapped in `with_labels`, or from the call: `layer(x, labels=y)`.
 
     Args:
-        sum_kl: The target divergence, 0.16 by default. Smaller is safer.
+        sum_kl: The divergence over all sightings of a row, 0.16 by default. Smaller is safer.
+        passes: How often a row is sent. `fit` counts this itself where it can, and takes the larger number.
+            A custom loop is one pass unless it is given.
         error_bound: The same target as the attacker's least error rate L: `sum_kl = (2 - 4L)^2`.
-        power_scale: In place of a target, a fixed noise power, as a multiple of the squared distance
+        power_scale: In place of a target, each pass's noise power, as a multiple of the squared distance
             between the class means.
-        noise_floor: Variance added in every direction, as a multiple of the larger class variance. 0 is
-            the published method, which gives every label away to the residual attack. By default the
-            floor also follows the gap between the classes, and rows that would stand out from the noise
-            are clipped. A number turns both off, and a partner who crafts embeddings then reads labels.
+        noise_floor: Selects the published method, in which each batch meets the target by itself and no row
+            is clipped. It is the variance added in every direction, as a multiple of the larger class
+            variance. The paper's is 0, which gives every label away to the residual attack.
         distance_correlation: The weight of a penalty on what the cut itself tells of the label. With
             `labels=` it is added to the layer's `losses`.
         enabled: False passes the gradient on untouched.
@@ -50,6 +59,7 @@ class SumKLNoise(NoiseGuard):
         self,
         *,
         sum_kl: float | None = None,
+        passes: int | None = None,
         error_bound: float | None = None,
         power_scale: float | None = None,
         noise_floor: float | None = None,
@@ -62,7 +72,15 @@ class SumKLNoise(NoiseGuard):
         super().__init__(
             enabled=enabled, path=path, seed=seed, distance_correlation=distance_correlation, **kwargs
         )
-        self._settings = SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
+        self._settings = _sum_kl.SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
+        self.passes = None if passes is None else _checks.count("passes", passes)
+        has_total = noise_floor is None and power_scale is None
+        if passes is not None and not has_total:
+            raise ValueError(
+                "noise_floor and power_scale set each pass's noise, so leave out them or passes."
+            )
+        self._passes = Passes(self._settings.sum_kl, self.passes) if has_total and enabled else None
+        self._pools_replicas = noise_floor is not None
 
     @property
     def sum_kl(self) -> float | None:
@@ -76,30 +94,89 @@ class SumKLNoise(NoiseGuard):
     def noise_floor(self) -> float | None:
         return self._settings.noise_floor
 
+    def plan_passes(self, passes: int) -> None:
+        """Says that a training begins in which each row is sent this often. `fit` does so itself."""
+        if self._passes is not None:
+            self._passes.plan(_checks.count("passes", passes))
+            self._passes.charge(passes)
+
+    def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
+        statement = super().privacy_statement(positive_rate=positive_rate)
+        if self._passes is None or (total := self._passes.total) == math.inf:
+            return statement
+        total = round(total, 12)  # The shares of one training add up to its sum_kl.
+        bound = 0.5 + math.sqrt(total) / 2 - total / 8 if total < 4 else 1.0
+        return replace(statement, sum_kl=total, max_auc=bound)
+
+    def running_state(self) -> dict[str, np.ndarray]:
+        return super().running_state() | ({} if self._passes is None else {_PASSES: self._passes.state()})
+
+    def restore_running_state(self, state: Mapping[str, np.ndarray]) -> None:
+        super().restore_running_state(state)
+        if self._passes is not None and _PASSES in state:
+            self._passes.restore(state[_PASSES])
+        elif self._passes is not None:
+            self._passes.raise_total_to(math.inf)
+
+    def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
+        if self._passes is not None:
+            store[_TOTAL] = np.array(self._passes.total)
+
+    def load_own_variables(self, store: Mapping[str, Any]) -> None:
+        """Going back to earlier weights does not take back what the partner has seen."""
+        if self._passes is not None:
+            is_counted = _TOTAL in list(store.keys())
+            self._passes.raise_total_to(float(np.asarray(store[_TOTAL])) if is_counted else math.inf)
+
     def get_config(self) -> dict[str, Any]:
         own = {"sum_kl": self.sum_kl, "power_scale": self.power_scale, "noise_floor": self.noise_floor}
-        return {**super().get_config(), **own}
+        return {**super().get_config(), **own, "passes": self.passes}
 
     def remedy(self, attack: str) -> str:
         if not self.enabled:
             return super().remedy(attack)
-        if attack == "crafted" and self.noise_floor is not None:
-            return "Leave out noise_floor, so that rows which stand out are clipped, or use LabelDP."
-        if attack in ("residual", "probe") and self.noise_floor is not None:
-            return "Leave out noise_floor, or raise it."
-        return "Lower sum_kl, or use LabelDP."
+        if self.noise_floor is not None and attack in ("crafted", "level", "residual", "probe"):
+            return "Leave out noise_floor, so that the noise is set beforehand and rows are clipped to it."
+        return "Lower sum_kl, or use a guard with a proof."
 
     def _known_leaks(self) -> tuple[str, ...]:
-        return sum_kl_leaks(self._settings)
+        if self.noise_floor is not None:
+            return ("With noise_floor given, the noise averages away over passes, and crafted rows show.",)
+        if self._passes is None:
+            return ("With power_scale given, the noise averages away over passes.",)
+        if self._passes.total == math.inf:
+            return ("The model was trained before with no count of sumKL, so its total is not known.",)
+        return ("One pass holds each row once. A custom loop makes as many as passes= says, or one.",)
 
     def _describe(self) -> str:
         strength = f"sumKL {self.sum_kl:g}" if self.sum_kl else f"power_scale {self.power_scale:g}"
-        return f"Gaussian noise on the gradient, at {strength}"
+        return f"Gaussian noise on the gradient, at {strength} a {'training' if self._passes else 'pass'}"
 
-    def _memory_size(self, width: int) -> int:
-        return class_memory_size(width)
+    def _memory_size(self, width: int | None) -> int:
+        if self.noise_floor is None:
+            return _preset_noise.memory_size(width or 0)
+        return 0 if width is None else _class_memory.memory_size(width)
 
     def _perturb(
-        self, rows: tf.Tensor, labels: Any, claim: Any, key: tf.Tensor, memory: tf.Tensor, path: str
+        self, rows: tf.Tensor, labels: Any, loss: LossInputs, key: tf.Tensor, memory: tf.Tensor, path: str
     ) -> Guarded:
-        return guard_sum_kl(rows, labels, self._settings, key, memory, path)
+        if self.noise_floor is None:
+            passes = self._passes
+            share = (
+                passes.share_for_step() if passes else tf.constant(1 / self._settings.power_scale, tf.float64)
+            )
+            return _preset_noise.guard(rows, labels, _predictions(loss, rows), share, key, memory, path)
+        if rows.shape[1] is not None:
+            return _sum_kl.guard(rows, labels, self._settings, key, memory, path)
+        # No class mean carries over between batches of different widths.
+        cold = tf.zeros([_class_memory.memory_size(tf.shape(rows)[1])], tf.float64)
+        return _sum_kl.guard(rows, labels, self._settings, key, cold, path)._replace(memory=memory)
+
+
+def _predictions(loss: LossInputs, rows: tf.Tensor) -> tf.Tensor | None:
+    """Each row's chance of being positive, if that tells how long its gradient is."""
+    if not loss.is_plain or (predictions := loss.probabilities()) is None:
+        return None
+    predictions = per_row(predictions, rows, "There must be one prediction for each row.")
+    # Another loss adds a part that is long even where this one's prediction is right.
+    return predictions if loss.is_alone else 0.2 + 0.6 * predictions

@@ -15,7 +15,6 @@ class SendZeros(NoiseGuard):
     """Sends no gradient, so the partner's half stays as it began."""
 
     _needs_labels = False
-    _can_leak = False
 
     def _describe(self) -> str:
         return "zeros in place of the gradient"

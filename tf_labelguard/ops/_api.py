@@ -8,7 +8,6 @@ import tensorflow as tf
 from tf_labelguard._base import _checks
 from tf_labelguard.ops import _auc, _keys, _max_norm, _sum_kl
 from tf_labelguard.ops._inputs import as_rows, as_tensor, binary_labels, per_row, require, shaped_like
-from tf_labelguard.ops._known_leaks import MAX_NORM_LEAKS, announce_leaks, sum_kl_leaks
 from tf_labelguard.ops._path import active_path
 
 
@@ -32,12 +31,15 @@ def sum_kl_noise(
 ) -> tf.Tensor:
     """Adds the least Gaussian noise that brings this batch's two classes within `sum_kl` of each other.
 
+    This is the published step for one batch, whose own labels set the noise. To train, use `SumKLNoise`,
+    which holds over all passes and whose noise level shows no label.
     A batch of one class is an error; under XLA, which cannot raise, it gives NaN throughout.
 
     Args:
         gradients: The true gradient of the cut, with one row for each example.
         labels: 0 or 1 for each row.
-        sum_kl, error_bound, power_scale, noise_floor, path: As for `SumKLNoise`.
+        sum_kl, error_bound, power_scale, path: As for `SumKLNoise`, for this batch alone.
+        noise_floor: As for `SumKLNoise`. By default it follows the width, and long rows are clipped.
         seed: Gives the same noise at every call, so only for tests.
 
     Example:
@@ -53,8 +55,6 @@ def sum_kl_noise(
     y = binary_labels(labels, rows, path)
     if path == "portable" or tf.executing_eagerly():
         _sum_kl.require_both_classes(y)
-    if seed is None:
-        announce_leaks("sum_kl_noise", sum_kl_leaks(settings))
     guarded = _sum_kl.guard(rows, y, settings, _key(_keys.check_seed(seed), path), None, path)
     return shaped_like(guarded.gradients, gradients)
 
@@ -94,8 +94,6 @@ def max_norm_noise(
             p = tf.cast(as_tensor("predictions", predictions), tf.float32)
             p = per_row(p, rows, "There must be one prediction for each row.")
             require(~tf.reduce_any((p < 0) | (p > 1)), "predictions must be probabilities, not logits.")
-    if seed is None:
-        announce_leaks("max_norm_noise", MAX_NORM_LEAKS)
     guarded = _max_norm.guard(rows, y, p, _key(_keys.check_seed(seed), path), None, path)
     return shaped_like(guarded.gradients, gradients)
 

@@ -26,18 +26,17 @@ def memory_size(width: int) -> int:
     return _HEADER + 2 * width
 
 
-def remembered(memory: tf.Tensor) -> Moments:
+def _remembered(memory: tf.Tensor) -> Moments:
     return Moments(memory[2:4], memory[4:_HEADER], tf.reshape(memory[_HEADER:], [2, -1]))
 
 
-def _blend(batch: Moments, past: Moments, clipped: bool) -> Moments:
+def _blend(batch: Moments, past: Moments) -> Moments:
     width = double(tf.shape(batch.mean)[1])
     shift = tf.reduce_sum(tf.square(batch.mean - past.mean), 1)
     borrowed = tf.clip_by_value(ENOUGH_ROWS - batch.count, 0, past.count)
     share = batch.count / (batch.count + borrowed)
-    if not clipped:
-        distance = shift + width * batch.variance
-        share = tf.where(distance > 0, tf.maximum(share, 1 - _SURPRISE * past.energy() / distance), share)
+    distance = shift + width * batch.variance
+    share = tf.where(distance > 0, tf.maximum(share, 1 - _SURPRISE * past.energy() / distance), share)
     share = tf.where(batch.count > 0, share, double(0))
     return Moments(
         count=tf.where(batch.count > 0, batch.count / share, past.count),
@@ -46,18 +45,18 @@ def _blend(batch: Moments, past: Moments, clipped: bool) -> Moments:
     )
 
 
-def top_up(batch: Moments, memory: tf.Tensor, *, clipped: bool) -> tuple[Moments, tf.Tensor, tf.Tensor]:
+def top_up(batch: Moments, memory: tf.Tensor) -> tuple[Moments, tf.Tensor, tf.Tensor]:
     """Returns the moments and the positive rate to solve for, and the new memory."""
     rows = tf.reduce_sum(batch.count)
     smoothed = (batch.count[1] + 0.5) / (rows + 1)
     rate = tf.where(memory[1] == 0, smoothed, 0.9 * memory[1] + 0.1 * smoothed)
     rate = tf.where(tf.reduce_min(batch.count) >= ENOUGH_ROWS, batch.count[1] / rows, rate)
 
-    past = remembered(memory)
+    past = _remembered(memory)
     growth = tf.sqrt(batch.energy() / past.energy())
     unit = unit_change(tf.where(batch.count[1] > batch.count[0], growth[1], growth[0]), rows, memory[0])
     rescaled = Moments(past.count, past.variance * unit * unit, past.mean * unit)
-    count, variance, mean = _blend(batch, rescaled, clipped)
+    count, variance, mean = _blend(batch, rescaled)
     memory = tf.concat([[rows, rate], tf.minimum(count, ENOUGH_ROWS), variance, tf.reshape(mean, [-1])], 0)
 
     seen = count > 0

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_labelguard.ops import _replicas
 from tf_labelguard.ops._batch import Scaled, double
-from tf_labelguard.ops._class_memory import ENOUGH_ROWS, remembered
 
 _TIMES_TYPICAL = 4.0
 _TIMES_OWN_TYPICAL = 16.0
@@ -21,12 +19,10 @@ class ClipBounds(NamedTuple):
     across: tf.Tensor
 
 
-def clip_lengths(
-    rows: tf.Tensor, positive: tf.Tensor, memory: tf.Tensor | None
-) -> tuple[tf.Tensor, tf.Tensor]:
+def clip_lengths(rows: tf.Tensor, positive: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The batch with its huge rows shortened, and each row's further factor for the class statistics."""
     lengths = tf.sqrt(tf.reduce_sum(tf.square(double(rows)), 1))
-    typical = _typical_lengths(lengths, positive, memory)
+    typical = _medians(lengths, positive)
     limit = _TIMES_TYPICAL * tf.reduce_max(typical)
     own_limits = _TIMES_OWN_TYPICAL * tf.where(positive, typical[1], typical[0])
     # A row too long to square is left as it is, so that it spoils the batch.
@@ -52,31 +48,12 @@ def _shortening(lengths: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
     return tf.where(lengths > limit, limit / lengths, tf.ones([], lengths.dtype))
 
 
-def _typical_lengths(lengths: tf.Tensor, positive: tf.Tensor, memory: tf.Tensor | None) -> tf.Tensor:
-    counts, medians = _medians(lengths, positive)
-    if memory is None:
-        return medians
-    if _replicas.replica_count() > 1:
-        counts, medians = _over_replicas(counts, medians)
-    past = tf.sqrt(remembered(memory).energy())
-    growths = medians / past
-    growth = tf.where(counts[1] > counts[0], growths[1], growths[0])
-    expected = past * tf.where(growth < 1, double(1), growth)
-    return tf.where((counts < ENOUGH_ROWS) & (expected > 0) & (expected < math.inf), expected, medians)
-
-
-def _medians(lengths: tf.Tensor, positive: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each class's count of rows that are not zero, and their lower median; 0 if there are none."""
+def _medians(lengths: tf.Tensor, positive: tf.Tensor) -> tf.Tensor:
+    """The lower median of each class's rows that are not zero; 0 if there are none."""
     usable = (lengths > 0) & (lengths < math.inf)
     counts = tf.reduce_sum(tf.cast(tf.stack([usable & ~positive, usable & positive]), tf.int32), 1)
     # One sort serves both classes: the negatives come first, with their sign reversed.
     signed = tf.where(usable, tf.where(positive, lengths, -lengths), double(0))
     ordered = tf.sort(tf.concat([signed, double([0])], 0))
     places = tf.stack([counts[0] // 2, tf.size(signed) - counts[1] // 2])
-    return double(counts), tf.where(counts > 0, tf.abs(tf.gather(ordered, places)), double(0))
-
-
-def _over_replicas(counts: tf.Tensor, medians: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The geometric mean of the replicas' medians, which one odd replica moves little."""
-    totals, logs = tf.unstack(_replicas.summed(tf.stack([counts, tf.math.xlogy(counts, medians)])))
-    return totals, tf.where(totals > 0, tf.exp(logs / totals), double(0))
+    return tf.where(counts > 0, tf.abs(tf.gather(ordered, places)), double(0))

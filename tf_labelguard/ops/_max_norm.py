@@ -1,5 +1,7 @@
 """Max-norm alignment on either path. The portable one is the twin of cc_ops/core/max_norm.cc."""
 
+import functools
+import logging
 import math
 
 import tensorflow as tf
@@ -10,6 +12,13 @@ from tf_labelguard.ops._inputs import nan_unless
 
 ALIGNMENTS = ("all", "positives")
 MEMORY_SIZE = 3
+KNOWN_LEAK = "Max-norm stops only the norm attack: a row keeps its line, which other attacks read."
+
+
+@functools.cache
+def _announce() -> None:
+    """Once in a process. It is no Python warning, which `-W error` would raise in a correct program."""
+    logging.getLogger("tf_labelguard.limits").warning(KNOWN_LEAK)
 
 
 def guard(
@@ -20,6 +29,7 @@ def guard(
     memory: tf.Tensor | None,
     path: str,
 ) -> Guarded:
+    _announce()
     if path == "portable":
         return _portable(rows, labels, predictions, key, memory)
     y, p = (tf.zeros([0]) if values is None else values for values in (labels, predictions))

@@ -1,4 +1,4 @@
-"""sumKL noise on either path. The portable one is the twin of cc_ops/core/sum_kl.cc."""
+"""The published sumKL noise, which each batch sets for itself: the twin of cc_ops/core/sum_kl.cc."""
 
 from dataclasses import dataclass
 
@@ -48,7 +48,7 @@ class SumKLSettings:
     def floor(self, rows: tf.Tensor) -> tf.Tensor:
         if self.noise_floor is not None:
             return double(self.noise_floor)
-        # Gradients crowd into a few directions, whose variance grows with the width; see docs/methods.md.
+        # Gradients crowd into a few directions, whose variance grows with the width; see docs/guards.md.
         if rows.shape[1] is None:
             return tf.maximum(double(2 * tf.shape(rows)[1]), _LEAST_FLOOR)
         return double(max(2 * rows.shape[1], _LEAST_FLOOR))
@@ -117,7 +117,7 @@ def _portable(
 ) -> Guarded:
     sent_dtype, positive = rows.dtype, labels == 1
     if settings.hardened:
-        rows, factors = _clipping.clip_lengths(rows, positive, memory)
+        rows, factors = _clipping.clip_lengths(rows, positive)
         batch = scaled(rows)
         moments = _class_statistics(batch._replace(values=factors * batch.values), positive)
     else:
@@ -135,7 +135,7 @@ def _portable(
         fallback, memory = tf.constant(False), double([])
     else:
         usable, fallback = sendable & (signal > 0), fewest < ENOUGH_ROWS
-        blended, rate, updated = top_up(moments, memory, clipped=settings.hardened)
+        blended, rate, updated = top_up(moments, memory)
         moments = Moments(*(tf.where(usable, x, y) for x, y in zip(blended, moments, strict=True)))
         memory = tf.where(usable, updated, memory)
 
