@@ -1,5 +1,6 @@
 """The routes around a bare layer: each is closed, refused, or warned of when the step is traced."""
 
+import contextlib
 import warnings
 
 import keras
@@ -47,15 +48,15 @@ def test_a_branch_beside_label_dp_gives_a_warning_and_a_layer_after_it_does_not(
     assert any("branch beside LabelDP" in str(each.message) for each in caught) == (beside == "wide")
 
 
-def test_a_skip_connection_or_a_second_label_around_a_noise_guard_gives_a_warning():
+def test_a_skip_connection_around_a_noise_guard_is_refused_and_a_second_label_is_named():
     x = keras.Input([8])
     cut = keras.layers.Dense(8)(x)
     guarded = lg.SumKLNoise()(cut)
     model = keras.Model(x, [head()(guarded) + cut[:, :1], head()(guarded)])
     model.compile("adam", [bce(), "mse"])
     with (
-        pytest.warns(RuntimeWarning, match="around the guard"),
         pytest.warns(RuntimeWarning, match="stay exposed"),
+        pytest.raises(ValueError, match="around the guard"),
     ):
         fit(model, X, [Y, Y])
     with warnings.catch_warnings():
@@ -68,7 +69,7 @@ def test_max_norm_finds_a_skip_connection_without_any_labels():
     cut = keras.layers.Dense(8)(x)
     model = keras.Model(x, head()(lg.MaxNormAlignment()(cut)) + cut[:, :1])
     model.compile("adam", "mse")
-    with pytest.warns(RuntimeWarning, match="around the guard"):
+    with pytest.raises(ValueError, match="around the guard"):
         fit(model, X, Y)
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
@@ -198,7 +199,7 @@ def test_bad_labels_under_xla_raise_in_fit_and_at_a_check():
 
 @pytest.mark.parametrize("is_dropped", [True, False])
 @pytest.mark.parametrize("kind", [lg.SumKLNoise, lg.MaxNormAlignment])
-def test_a_guard_whose_result_is_dropped_gives_a_warning(kind, is_dropped, recwarn):
+def test_a_guard_whose_result_is_dropped_is_refused(kind, is_dropped):
     class Model(keras.Model):
         def __init__(self):
             super().__init__()
@@ -211,5 +212,5 @@ def test_a_guard_whose_result_is_dropped_gives_a_warning(kind, is_dropped, recwa
 
     model = Model()
     model.compile("adam", bce())
-    fit(model, X, Y)
-    assert any("does not reach this wrapped loss" in str(each.message) for each in recwarn) == is_dropped
+    with pytest.raises(ValueError, match="does not reach") if is_dropped else contextlib.nullcontext():
+        assert fit(model, X, Y).history["loss"][0] > 0

@@ -5,7 +5,7 @@ from support import leaky_batch, run_python
 
 import tf_labelguard as lg
 from tf_labelguard import _core
-from tf_labelguard.ops import _chacha, _class_memory, _max_norm, _path, _sum_kl
+from tf_labelguard.ops import _chacha, _class_memory, _max_norm, _path, _preset_noise, _sum_kl
 
 
 def op_types(function, *arguments):
@@ -55,7 +55,7 @@ def test_portable_chacha_equals_the_core(rounds):
 @pytest.mark.long
 @pytest.mark.parametrize("guard", ["sum-kl", "max-norm", "max-norm-positives"])
 def test_both_paths_remember_alike(guard):
-    key, settings = tf.constant(range(10), tf.uint32), _sum_kl.SumKLSettings(0.16, 0, None)
+    key, settings = tf.constant(range(10), tf.uint32), _sum_kl.SumKLSettings(0.16, 0, 64)
 
     @tf.function(reduce_retracing=True)
     def step(g, y, memory, path):
@@ -77,6 +77,29 @@ def test_both_paths_remember_alike(guard):
             np.testing.assert_allclose(portable.report, native.report, rtol=1e-3)
         if not scale > 0 or not rows:
             np.testing.assert_array_equal(native.memory, memory)
+        memory = native.memory
+
+
+@pytest.mark.parametrize(
+    ("mode", "predicted", "heading"),
+    [("graph", True, 19), ("graph", False, 19), ("graph", True, 0), ("xla", True, 19)],
+)
+def test_both_paths_preset_their_noise_alike(mode, predicted, heading):
+    def step(g, y, p, key, memory, path="portable"):
+        share = tf.constant(2.0, tf.float64)
+        return _preset_noise.guard(g, y, p if predicted else None, share, key, memory, path)
+
+    portable = tf.function(step, jit_compile=mode == "xla")
+    memory = tf.zeros([_preset_noise.memory_size(heading)], tf.float64)
+    for seed, factor in enumerate([1, 1, 1e30, 1, 0, 1e-30, np.nan, 1]):
+        g, y = leaky_batch(777, 19, seed=seed)
+        g[:300] *= np.float32(factor)
+        batch = tf.constant(g / 777), y, np.linspace(0, 0.5, 777, dtype="f"), tf.fill([10], np.uint32(seed))
+        native, other = step(*batch, memory, "native"), portable(*batch, memory)
+        np.testing.assert_allclose(other.gradients, native.gradients, atol=1e-6)
+        np.testing.assert_allclose(other.memory, native.memory, rtol=1e-4, atol=1e-6)
+        np.testing.assert_allclose(other.report, native.report, rtol=1e-3)
+        assert np.array_equal(native.memory, memory) == np.isnan(factor) == np.isnan(native.gradients).all()
         memory = native.memory
 
 

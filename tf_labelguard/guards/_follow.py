@@ -43,7 +43,7 @@ class _Followed:
         return logs
 
     def join_fit(self) -> None:
-        """Adds each guard's callbacks to the running `fit`, unless it has them, and tells them how far it is."""
+        """Adds each guard's callbacks to the running `fit`, once, and tells them how far it has come."""
         if (fit := _locals_of_fit(self._model())) is None:
             return
         running = fit["callbacks"]

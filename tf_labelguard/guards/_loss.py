@@ -38,7 +38,7 @@ class LossWrapper:
     @tf.autograph.experimental.do_not_convert
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
         self._check_caller()
-        _routes.warn_of_unused_guards(y_pred)
+        _routes.refuse_unused_guards(y_pred)
         value = self.value(y_true, y_pred, sample_weight)
         return _handoff.offer(self.inputs(y_true, y_pred, weighted=sample_weight is not None), value)
 

@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard._base import _compat
 from tf_labelguard.guards import _handoff, _routes
 from tf_labelguard.guards._follow import follow
 from tf_labelguard.guards._guard import Guard
@@ -170,10 +169,10 @@ class NoiseGuard(Guard):
 
         def backward(gradient: tf.Tensor) -> tf.Tensor:
             gradient = dense(gradient, inputs)
+            if self.enabled and not answers:
+                _routes.refuse_routes(self, below, outputs, ticket.loss and ticket.loss.labels)
             with self.collecting_errors() as checks:
                 sent = self._backward(as_rows(gradient), inputs, ticket, answers)
-            if self.enabled:
-                _routes.warn_of_noise_routes(self, below, outputs, ticket.loss and ticket.loss.labels)
             with tf.control_dependencies(checks):
                 return tf.identity(shaped_like(sent, gradient))
 

@@ -161,7 +161,7 @@ def _is_a_branch(tensor: tf.Tensor, variables: set[int]) -> bool:
     return is_data and any(id(x) in variables for x in upstream)
 
 
-def warn_of_noise_routes(
+def refuse_routes(
     guard: keras.layers.Layer, below: Sequence[tf.Tensor], gate: tf.Tensor, labels: Any
 ) -> None:
     """`labels` is None for a guard that needs none."""
@@ -179,16 +179,14 @@ def warn_of_noise_routes(
         else:
             has_route = bool({*map(id, _reached_by_labels([labels], gate)[0])} & {*map(id, below)})
         if has_route:
-            warnings.warn(
+            raise ValueError(
                 f"The cut, or a layer below {name}, also reaches the loss around the guard, and that "
                 "gradient gives the labels away. Use lg.protect (on Keras 2, lg.keras2.insert_guard), or "
-                "send it through the guard too.",
-                RuntimeWarning,
-                stacklevel=2,
+                "send it through the guard too."
             )
 
 
-def warn_of_unused_guards(predictions: Any) -> None:
+def refuse_unused_guards(predictions: Any) -> None:
     """A guard whose result was dropped never runs backward, so the loss must look for it."""
     tickets = [ticket for ticket in waiting_tickets() if ticket.gate is not None]
     if not tickets:
@@ -196,11 +194,9 @@ def warn_of_unused_guards(predictions: Any) -> None:
     upstream = {*map(id, _reach(_in_graph(tf.nest.flatten(predictions)), lambda x: x.op.inputs))}
     used = {id(ticket.owner) for ticket in tickets if id(ticket.gate) in upstream}
     if names := sorted({type(ticket.owner).__name__ for ticket in tickets if id(ticket.owner) not in used}):
-        warnings.warn(
+        raise ValueError(
             f"The output of {', '.join(names)} does not reach this wrapped loss, so the gradient goes around "
-            "the guard and gives the labels away. Go on with what it returns: cut = guard(cut).",
-            RuntimeWarning,
-            stacklevel=2,
+            "the guard and gives the labels away. Go on with what it returns: cut = guard(cut)."
         )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tf_labelguard.attacks import AttackSuite, Batch, Leak
 from tf_labelguard.attacks._auc import chance_level
-from tf_labelguard.attacks._outliers import OutlierAttack
+from tf_labelguard.attacks._crafted import OutlierAttack
 from tf_labelguard.attacks._pool import Window
 from tf_labelguard.guards._step_parts import Crossing
 from tf_labelguard.monitor._recorder import SAMPLE_ROWS, Counts, Recorder, Sample
