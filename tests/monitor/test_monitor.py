@@ -65,7 +65,7 @@ def test_exact_ranks_at_any_scale_pooled_over_every_step(path, scale):
 
 
 def test_one_class_empty_and_overflowed_batches_give_no_value(path):
-    monitor, step = loop(lg.SumKLNoise(path=path), every=1)
+    monitor, step = loop(lg.SumKLNoise(noise_floor=64, path=path), every=1)
     g, y = leaky_batch()
     for batch in ((g, 0 * y), (g[:0], y[:0]), (g * np.float32(np.inf), y)):
         scalars = step(*batch).scalars()
