@@ -86,7 +86,7 @@ def print_control(name: str, draws: list[audits.Audit]) -> None:
 
 def controls() -> None:
     task = Task.of(ADULT, "income", positive=">50K")
-    model = ObservedModel(table_blueprint(MODEL, task, task.split(0)), task.split(0), guards.parse("none"), 0)
+    model = ObservedModel(table_blueprint(MODEL, task, task.split(0)), task.split(0), guards.make("none"), 0)
     log = interactions()
     popular = np.argsort(-np.bincount(log[1]))[:100].tolist()
     random_properties, random_members = [], []

@@ -19,7 +19,7 @@ from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
 from tf_labelguard.evaluate._results import Settings
-from tf_labelguard.evaluate.training import train
+from tf_labelguard.evaluate._training import train
 from tf_labelguard.reference import WideAndDeep
 
 FLOORS = {258: "Floor alone", None: "Default"}

@@ -9,7 +9,8 @@ from tf_labelguard import guards
 from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
 from tf_labelguard.evaluate._results import Settings
-from tf_labelguard.evaluate.training import Watch, train
+from tf_labelguard.evaluate._training import train
+from tf_labelguard.evaluate._watch import Watch
 from tf_labelguard.reference import Recipe, WideAndDeep
 
 SETTINGS = Settings(epochs=1, batch_size=1024, seeds=(0,))

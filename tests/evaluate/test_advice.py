@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from tf_labelguard import guards
 from tf_labelguard.attacks import FeatureLeak
@@ -10,9 +10,9 @@ from tf_labelguard.attacks._auc import auc
 from tf_labelguard.attacks._leak import measure
 from tf_labelguard.evaluate import Comparison, Run, Split
 from tf_labelguard.evaluate._canaries import plan_canaries, with_canaries
+from tf_labelguard.evaluate._candidates import default_guards
 from tf_labelguard.evaluate._judgement import Advantage
 from tf_labelguard.evaluate._results import Scores, Settings, Trial, Utility
-from tf_labelguard.evaluate._sweep import sweep
 
 PROOF = {"epsilon": 1.0, "max_auc": 0.731, "assumptions": []}
 
@@ -34,9 +34,9 @@ def run(guard, leaks, quality=0.8, *, positives=3000, seed=1, calibration=1.0, *
     return Run(guards.parse(guard), [trial])
 
 
-def comparison(*runs):
+def comparison(*runs, **more):
     settings = Settings(1, 64, (0,), canary_share=0.1, max_leak=0.75)
-    return Comparison("log", False, 100_000, 200, ["theirs"], [], settings, list(runs))
+    return Comparison("log", False, 100_000, 200, ["theirs"], [], settings, list(runs), **more)
 
 
 def test_a_dozen_canaries_neither_reject_a_proof_nor_pass_a_leak():
@@ -140,7 +140,43 @@ def test_canaries_are_enough_to_measure_and_keep_batches_realistic(rate, separat
 
 
 def test_the_sweep_is_milder_for_rare_labels():
+    def sweep(rate):
+        return [spec.text for spec in default_guards(0.75, rate, sweep=True)]
+
     common, rare = sweep(0.2), sweep(0.002)
     assert "label-dp:1" in common and "label-dp:1" in rare
     assert "label-dp:0.4" in set(common) - set(rare) and "label-dp:6" in set(rare) - set(common)
     assert sweep(0.998) == rare
+
+
+@pytest.mark.parametrize("limit", [0.51, 0.6, 0.73, 0.75, 0.8, 0.95])
+def test_the_default_guards_are_just_within_the_limit_and_pool_labels(limit):
+    strength = {spec.name: spec.strength for spec in default_guards(limit, 0.002, sweep=False)}
+    bounds = special.expit(strength["label-dp"]), stats.norm.cdf((strength["pooled"] / 2) ** 0.5)
+    assert all(limit - 0.02 < bound <= limit for bound in bounds)
+    assert 0.5 + strength["sum-kl"] ** 0.5 / 2 - strength["sum-kl"] / 8 <= limit
+
+
+def test_if_the_unguarded_model_learnt_nothing_that_comes_first():
+    def result(unguarded):
+        runs = [run(name, {}, quality, positives=100, seed=seed, privacy=PROOF) for name, quality, seed in (
+            ("none", unguarded, 2), ("frozen", 0.5, 3), ("label-dp:1", 0.5, 4)
+        )]  # fmt: skip
+        return comparison(*runs).document()
+
+    useless, useful = result(0.52), result(0.8)
+    assert useless["verdict"].startswith("Even with no guard the model learnt nothing")
+    assert useless["recommended"] is None and all(each["gain_kept"] is None for each in useless["runs"])
+    assert useful["recommended"] == "label-dp:1" and useful["runs"][0]["gain_kept"] == 1
+
+
+def test_the_verdict_gives_the_price_of_pooled_labels_and_their_groups():
+    none, frozen, pooled = (
+        run("none", {}, 0.8),
+        run("frozen", {}, 0.6),
+        run("pooled", {}, 0.75, privacy=PROOF),
+    )
+    verdict = comparison(none, frozen, pooled, groups="As codes: ad.").verdict()
+    price = none.utility("test_auc").mean - pooled.utility("test_auc").mean
+    assert f"cost {price:.3f} ± 0.00" in verdict and "keep 75%" in verdict and "As codes: ad." in verdict
+    assert "were not tried" in comparison(none, frozen, groups="Left out as constant: ad.").verdict()

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +9,8 @@ from tf_labelguard.attacks import GRADIENT_ATTACKS
 from tf_labelguard.cli import main
 from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._blueprint import table_blueprint
-from tf_labelguard.evaluate._results import Settings, Utility
-from tf_labelguard.evaluate.training import train
+from tf_labelguard.evaluate._results import Scores, Settings, Utility
+from tf_labelguard.evaluate._training import train
 from tf_labelguard.guards import parse as parse_guard
 from tf_labelguard.reference import WideAndDeep
 from tf_labelguard.tabular import read_table
@@ -102,16 +101,39 @@ def test_few_positives_get_their_canaries_in_a_run_of_their_own(log, tmp_path, c
     assert (document["recommended"], runs["label-dp:1"]["judgement"]["basis"]) == ("label-dp:1", "proof")
 
 
-def test_an_amount_is_pooled_by_its_deciles(log):
-    tokens = replace(Task.of(read_table(log), "click"), groups=["theirs", "mine"]).group_tokens()
-    assert [len(np.unique(column)) for column in tokens.T] == [20, 10]
+def test_groups_come_from_the_partners_columns_or_from_those_that_are_named(log):
+    task, rows = Task.of(read_table(log), "click", partner=["theirs", "mine"]), np.arange(4000)
+    tokens, words = task.group_tokens(rows)
+    assert words == "As codes: theirs. In bins: mine." and tokens.shape == (6000, 2)
+    tokens, words = task.with_roles([], ["theirs"]).group_tokens(rows)
+    assert words == "As codes: theirs." and len(np.unique(tokens)) == 20
+
+
+def test_pooled_labels_are_refused_if_no_column_repeats(tmp_path, capsys):
+    (tmp_path / "log.csv").write_text("who,y\n" + "".join(f"u{i},{i % 2}\n" for i in range(500)))
+    assert main(["evaluate", str(tmp_path / "log.csv"), "--label=y", "--guard=pooled"]) == 2
+    assert "nearly unique: who" in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_integer_codes_with_rare_labels_get_pooled_labels_with_no_further_flag(tmp_path):
+    rng = np.random.default_rng(0)
+    shop, slot = rng.integers(1, 150, size=(2, 30_000))
+    bought = rng.random(30_000) < np.where(rng.random(150) < 0.1, 0.1, 0.002)[shop]
+    np.savetxt(tmp_path / "log.csv", np.c_[shop, slot, bought], "%d", ",", header="a,b,y", comments="")
+    document, runs = evaluate(tmp_path, tmp_path / "log.csv", "--label=y", "--epochs=3", guards=["pooled"])
+    assert list(runs) == ["pooled", "none", "frozen"]
+    assert (
+        runs["none"]["test_auc"] > 0.78
+        and runs["pooled"]["test_auc"] > 0.79 > 0.7 > runs["frozen"]["test_auc"]
+    )
+    assert "Pooled labels (pooled) cost" in document["verdict"] and "As codes: a, b." in document["groups"]
 
 
 @pytest.mark.long
 def test_pooled_labels_learn_within_their_proof(log, tmp_path):
     options = [
         "--label=click",
-        "--groups=theirs",
         "--epochs=2",
         "--batch-size=128",
         "--max-leak=0.75",
@@ -159,7 +181,7 @@ def test_our_own_features_reach_the_partner_only_if_they_are_named(tmp_path, cap
         ("{log} --label click --drop when,theirs,mine", "no feature"),
         ("{log} --label when --positive 7", "both classes"),
         ("{log} --label click --json {log}", "input file"),
-        ("{log} --label click --guard pooled", "--groups"),
+        ("{log} --label click --guard none --groups theirs", "--guard pooled"),
         ("{log} --label click --groups click", "reveal"),
         ("{log} --label click --partner theirs --groups mine", "reveal"),
         ("{log} --label click --shadow-inputs theirs", "not our own"),
@@ -252,5 +274,6 @@ def test_the_report_is_self_contained_and_escapes_names(log, tmp_path):
 
 
 def test_a_diverged_run_names_its_guard():
+    scores = {"test": Scores(np.full(4, np.nan), np.array([0, 1, 0, 1], np.float32))}
     with pytest.raises(InputError, match="diverged under sum-kl"):
-        Utility.of(parse_guard("sum-kl"), np.full(4, np.nan), np.array([0, 1, 0, 1], np.float32), None, 1)
+        Utility.of(parse_guard("sum-kl"), scores, 1, None)

@@ -74,7 +74,7 @@ def test_the_command_takes_a_model_and_a_guard_from_files(tmp_path, capsys):
     options = ["--guard=halved", "--guard=label-dp:1", "--max-leak=0.75", "--canaries=0.1", "--batch-size=32"]
     assert main([*COMMAND, *own, *options, "--max-rows=4000", "--report=out.html"]) == 0
     document = json.loads((tmp_path / "out.json").read_text())
-    halved, private = document["runs"]
+    halved, private, *_ = document["runs"]
     assert (sorted(document["partner_columns"]), document["own_columns"]) == (["seen", "site"], ["basket"])
     assert halved["test_auc"] > 0.75 and private["shareable_auc"] > 0.7
     assert halved["canary_auc"]["informed"] > 0.9 and halved["judgement"]["status"] == "over"
@@ -139,7 +139,7 @@ def test_compare_gives_one_result_for_each_form_of_data():
         (sequential, X, {}, "features, labels"),
         (sequential, ({"other": X}, Y), {}, "lack"),
         (sequential, "log.parquet", {}, "label="),
-        (sequential, (X, Y), {"cut": None}, "cut="),
+        (sequential, (X, Y), {"cut": None}, "`cut`"),
         (sequential, (X, Y), {"max_leak": 75}, "0.5 to 1"),
         (sequential, (X, Y), {"guards": [object()]}, "by name"),
         (None, (X, Y), {}, "function"),

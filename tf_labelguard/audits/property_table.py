@@ -18,9 +18,10 @@ from tf_labelguard.audits._property import audit_embedding_rows, audit_property,
 from tf_labelguard.audits._result import Audit
 from tf_labelguard.evaluate import Split, TableModel, Task
 from tf_labelguard.evaluate._blueprint import Blueprint, table_blueprint
-from tf_labelguard.evaluate.training import EXAMPLE_ID, Trainer, seeded_guard
+from tf_labelguard.evaluate._training import EXAMPLE_ID, logits, trial_guard
+from tf_labelguard.guards._guard import Guard
 from tf_labelguard.serving._table_inputs import TableInputs
-from tf_labelguard.split import SplitModel
+from tf_labelguard.split import ActiveParty, PassiveParty, SplitModel
 from tf_labelguard.tabular import Column, Encoder, Table, raw_columns
 
 _STEPS, _STEP_ROWS, _EXTRACTOR_STEPS = 200, 256, 1500
@@ -63,27 +64,25 @@ def _steered(blueprint: Blueprint, known_property: np.ndarray) -> Blueprint:
 class ObservedModel:
     """A trained split model. Observing it changes no weight."""
 
-    def __init__(self, blueprint: Blueprint, split: Split, spec: guards.GuardSpec, seed: int) -> None:
-        self._inputs, self._split = blueprint.inputs, split
-        guard = seeded_guard(spec, seed)
+    def __init__(self, blueprint: Blueprint, split: Split, guard: Guard, seed: int) -> None:
+        self._blueprint, self._split = blueprint, split
         keras.utils.set_random_seed(seed)
-        # A schedule is copied with the optimizer, so it stops the partner's and the shadow's as well.
+        self._model = blueprint.assemble(guard=guard, ids=EXAMPLE_ID)
+        self._partner = self._model.partner
+        # The schedule is copied with the optimizer, so it stops the shadow as well.
         rate = float(blueprint.optimizer().learning_rate)
-        optimizer = keras.optimizers.Adam(
-            keras.optimizers.schedules.PiecewiseConstantDecay([_STEPS - 1], [rate, 0.0])
-        )
-        self._trainer = Trainer(blueprint.assemble(guard=guard, ids=EXAMPLE_ID), optimizer, watched=True)
-        self._partner = self._trainer.model.partner
+        stopping = keras.optimizers.schedules.PiecewiseConstantDecay([_STEPS - 1], [rate, 0.0])
+        self._active = ActiveParty(self._model, optimizer=keras.optimizers.Adam(stopping), unguarded=True)
+        self._passive = PassiveParty(self._model, optimizer=blueprint.optimizer())
         self._backward = tf.function(self._weight_gradients, autograph=False, reduce_retracing=True)
         rng = np.random.default_rng(seed)
         for _ in range(_STEPS):
-            self._exchange(rng.choice(split.train, _STEP_ROWS))
+            self._passive.apply(self._exchange(rng.choice(split.train, _STEP_ROWS))[1])
 
     def _exchange(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        features = {**self._trainer.features(self._inputs, rows), EXAMPLE_ID: rows}
-        traffic = self._trainer.step(features, self._split.labels[rows])
-        assert traffic is not None
-        return traffic.embeddings, traffic.sent
+        features, labels = self._blueprint.features(rows), self._split.labels[rows, None]
+        embedding, own = self._passive.embed(features), [features[name] for name in self._model.own_inputs]
+        return embedding, self._active.train_step(embedding, labels, features=own, ids=rows)
 
     def _weight_gradients(self, inputs: list[tf.Tensor], sent: tf.Tensor) -> list[tf.Tensor]:
         weights = self._partner.trainable_variables
@@ -95,12 +94,12 @@ class ObservedModel:
         return [tf.convert_to_tensor(gradient) for gradient in gradients]
 
     def _updates(self, rows: np.ndarray, sent: np.ndarray) -> list[np.ndarray]:
-        inputs = [tf.constant(self._inputs[x.name][rows]) for x in self._partner.inputs]
+        inputs = [tf.constant(self._blueprint.inputs[x.name][rows]) for x in self._partner.inputs]
         return [np.asarray(part) for part in self._backward(inputs, tf.constant(sent))]
 
     def task_auc(self) -> float | None:
         rows = self._split.test[:20_000]
-        return auc(self._trainer.logits(self._inputs, rows), self._split.labels[rows])
+        return auc(logits(self._model, self._blueprint, rows), self._split.labels[rows])
 
     def observe(self, rows: np.ndarray) -> dict[str, Any]:
         embedding, gradient = self._exchange(rows)
@@ -173,11 +172,12 @@ def audit_table(
     effects, audits, rows = [], [], []
     for name, spec, blueprint in settings:
         on_progress(f"Observing: {name}")
-        observed = ObservedModel(blueprint(), split, spec, seed)
-        audits.append(audit_property(observed.observe, has_property, batch_size=batch_size, seed=seed))
-        effects.append({"setting": name, **aucs(audits[-1].attacks), "task AUC": observed.task_auc()})
-        if len(audits) == 1 and honest.inputs["partner_ids"].shape[1]:
-            rows = audit_embedding_rows(observed.table_gradient, honest.inputs["partner_ids"], seed=seed)
+        with trial_guard(spec, seed) as guard:
+            observed = ObservedModel(blueprint(), split, guard, seed)
+            audits.append(audit_property(observed.observe, has_property, batch_size=batch_size, seed=seed))
+            effects.append({"setting": name, **aucs(audits[-1].attacks), "task AUC": observed.task_auc()})
+            if len(audits) == 1 and honest.inputs["partner_ids"].shape[1]:
+                rows = audit_embedding_rows(observed.table_gradient, honest.inputs["partner_ids"], seed=seed)
     tables = {
         "Single-batch AUC by setting": effects,
         **audits[0].tables,

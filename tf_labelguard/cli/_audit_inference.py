@@ -108,7 +108,7 @@ def _run(audit: Callable[[argparse.Namespace], "Audit"], arguments: argparse.Nam
 def _property(arguments: argparse.Namespace) -> "Audit":
     from tf_labelguard.audits._property import halves
     from tf_labelguard.evaluate import Task
-    from tf_labelguard.evaluate._compare import parse_guards
+    from tf_labelguard.evaluate._candidates import parse_guards
     from tf_labelguard.tabular import Table, class_labels
 
     load_guard_files(arguments)

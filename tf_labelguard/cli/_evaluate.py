@@ -1,24 +1,31 @@
 """`labelguard evaluate`: compare the guards on a file."""
 
 import argparse
+import contextlib
+import dataclasses
 import os
 import sys
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._files import check_writable, write_json, write_text
-from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
+from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, with_flags, within
 from tf_labelguard.cli._model_options import add_model_options, load_guard_files, model_builder
-from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list, load_table
+from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list
 
 if TYPE_CHECKING:
-    from tf_labelguard.evaluate import Task
-    from tf_labelguard.evaluate._blueprint import UsersModel
-    from tf_labelguard.tabular import InputSpec, Table
+    from tf_labelguard.evaluate import Comparison
+    from tf_labelguard.guards import GuardSpec
 
 _DEMO_ROWS = 30_000
 _MAX_ROWS = 2_000_000
 _REPORT_MAX_LEAK = 0.75
+_READING = ("columns", "drop", "categorical")
+_SAME_IN_COMPARE = (
+    *("cut", "positive", "partner", "time", "shadow_inputs", "groups"),
+    *("epochs", "batch_size", "seed", "seeds", "canaries", "max_rows"),
+)
 
 
 def register(commands: Commands) -> None:
@@ -35,8 +42,8 @@ def register(commands: Commands) -> None:
         "--guard",
         metavar="NAME[:STRENGTH]",
         action="append",
-        help="repeatable (default: none, frozen, max-norm, sum-kl-paper:0.16, sum-kl:0.16, label-dp:1); also "
-        "max-norm-positives, isotropic:POWER, pooled:SUM_KL",
+        help="repeatable (default: max-norm, sum-kl, label-dp and pooled, as mild as --max-leak allows); "
+        "also sum-kl-paper, max-norm-positives and isotropic. none and frozen always run",
     )
     add(
         "--groups",
@@ -44,7 +51,7 @@ def register(commands: Commands) -> None:
         type=comma_list,
         action="extend",
         default=[],
-        help="the partner's columns by which pooled counts positives; adds it to the default guards",
+        help="the partner's columns that may pool labels (default: all that repeat)",
     )
     add("--epochs", metavar="N", type=COUNT, default=6, help="default: 6")
     add("--batch-size", metavar="N", type=COUNT, default=1024, help="default: 1024")
@@ -91,90 +98,78 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         raise InputError("--json and --report name the same file. Give each its own.")
 
 
-def _table(
-    arguments: argparse.Namespace, inputs: "dict[str, InputSpec] | None" = None
-) -> "tuple[Table, str]":
-    """The table, and its label's name."""
-    from tf_labelguard.tabular import click_log
-
-    if arguments.file is not None:
-        table = load_table(arguments, max_rows=arguments.max_rows, seed=arguments.seed, inputs=inputs)
-        return table, arguments.label
-    for flag in ("label", "positive", "drop", "categorical", "columns"):
-        if getattr(arguments, flag):
-            raise InputError(f"--{flag} says how to read a file, but none is named. Add FILE.")
-    return click_log(min(_DEMO_ROWS, arguments.max_rows), arguments.seed), "click"
-
-
-def _model_and_task(arguments: argparse.Namespace) -> "tuple[UsersModel | None, Task]":
-    """The model is None for the reference model, so that bad input is refused before TensorFlow loads."""
-    from tf_labelguard.evaluate import Task
-    from tf_labelguard.evaluate._compare import (
-        users_model,
-    )
-    from tf_labelguard.evaluate._data import task_for_inputs
-
-    labelling = {"positive": arguments.positive, "time": arguments.time}
-    build = model_builder(arguments)
-    if build is None:
-        return None, Task.of(*_table(arguments), partner=arguments.partner, **labelling)
-    model = users_model(build, arguments.cut, partner_inputs=arguments.partner)
-    table, label = _table(arguments, model.specs)
-    sides = model.partner_inputs, model.own_inputs
-    return model, task_for_inputs(table, model.specs, *sides, label=label, **labelling)
-
-
 def _run(arguments: argparse.Namespace) -> None:
     quiet_tensorflow()
-    from tf_labelguard.cli._evaluate_output import progress_bars, show
-    from tf_labelguard.evaluate._compare import (
-        check_limits,
-        choose_guards,
-        giveaways_of,
-        parse_guards,
-        plan,
-        run_comparison,
-        source_name,
-    )
-    from tf_labelguard.evaluate._data import with_roles
-    from tf_labelguard.evaluate._results import Settings
+    from tf_labelguard import reference
+    from tf_labelguard.evaluate import compare
 
-    synthetic, max_leak = arguments.file is None, arguments.max_leak
     _check_outputs(arguments)
     load_guard_files(arguments)
-    specs = parse_guards(arguments.guard) if arguments.guard else None
+    data, label, max_leak = arguments.file, arguments.label, arguments.max_leak
+    if arguments.file is None:
+        for flag in ("label", "positive", *_READING):
+            if getattr(arguments, flag):
+                raise InputError(f"--{flag} says how to read a file, but none is named. Add FILE.")
+        data, label = reference.click_log(min(_DEMO_ROWS, arguments.max_rows), arguments.seed), "click"
     if arguments.report and max_leak is None and arguments.canaries != 0:
         max_leak = _REPORT_MAX_LEAK
-    check_limits(max_leak, arguments.canaries)
-    model, task = _model_and_task(arguments)
-    task = with_roles(task, arguments.shadow_inputs, arguments.groups)
-    specs = choose_guards(task, specs, sweep=bool(arguments.report))
-    wanted = Settings(
-        epochs=arguments.epochs,
-        batch_size=arguments.batch_size,
-        seeds=tuple(range(arguments.seed, arguments.seed + arguments.seeds)),
-        max_leak=max_leak,
-        attacked_rows=_DEMO_ROWS if synthetic else Settings.attacked_rows,
-    )
-    settings, giveaways = plan(task, wanted, arguments.canaries), giveaways_of(task)
-    for note in (*(() if synthetic else task.table.notes), *giveaways):
-        print(note, file=sys.stderr)
 
-    from tf_labelguard.reference import WideAndDeep
-
-    with progress_bars(specs) as advance:
-        comparison = run_comparison(
-            model or WideAndDeep(),
-            task,
-            specs,
-            settings,
-            source="A synthetic click log" if synthetic else source_name(arguments.file),
-            synthetic=synthetic,
-            giveaways=giveaways,
+    with _progress_bars() as advance:
+        comparison = compare(
+            model_builder(arguments) or reference.WideAndDeep(),
+            data,
+            label=label,
+            guards=arguments.guard,
+            max_leak=max_leak,
+            sweep=bool(arguments.report),
+            all_attacks=bool(arguments.details or arguments.json or arguments.report),
+            read_options={name: getattr(arguments, name) for name in _READING},
+            on_notice=arguments.file and (lambda note: print(with_flags(note, arguments), file=sys.stderr)),
             on_progress=advance,
+            **{name: getattr(arguments, name) for name in _SAME_IN_COMPARE},
         )
-    show(comparison, details=arguments.details)
+    if arguments.file is None:
+        comparison = dataclasses.replace(comparison, source="A synthetic click log", synthetic=True)
+    _show(comparison, arguments)
     if arguments.json is not None:
         write_json(arguments.json, comparison.document())
     if arguments.report is not None:
         write_text(arguments.report, comparison.html())
+
+
+@contextlib.contextmanager
+def _progress_bars() -> Iterator[Callable[["GuardSpec", float], None]]:
+    """A bar for each guard on a terminal; in a log, one line as each guard starts."""
+    from rich.console import Console
+    from rich.progress import Progress, TaskID
+
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        bars: dict[GuardSpec, TaskID] = {}
+
+        def advance(spec: "GuardSpec", share: float) -> None:
+            if spec not in bars:
+                bars[spec] = progress.add_task(spec.name, total=1)
+                if not console.is_terminal:
+                    console.print(f"Training with {spec.text}")
+            progress.advance(bars[spec], share)
+
+        yield advance
+
+
+def _show(comparison: "Comparison", arguments: argparse.Namespace) -> None:
+    from rich.console import Console
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(f"{comparison.source}: {comparison.description()}", style="bold")
+    if comparison.synthetic:
+        console.print("The data is generated. Name a FILE and its --label to measure your own.")
+    for table in comparison.tables(details=arguments.details):
+        # At its natural width: a narrow terminal may wrap a line, but no figure is cut short.
+        console.print(f"\n{table}", soft_wrap=True)
+    if not arguments.details:
+        console.print("--details or --report shows every attack.", style="dim")
+    choice, *cautions = (with_flags(sentence, arguments) for sentence in comparison.verdict_sentences())
+    console.print(f"\n{choice}", style="bold")
+    for sentence in cautions:
+        console.print(sentence)

@@ -53,12 +53,13 @@ def _show(result: dict[str, Any], features: "dict[str, Column]", lists: dict[str
     from rich.console import Console
     from rich.table import Table
 
+    from tf_labelguard.tabular._table import printable
+
     console = Console(markup=False, emoji=False, highlight=False)
 
     def plain(text: str) -> str:
         """Spells out control characters, and whatever the terminal cannot encode."""
-        shown = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-        return shown.encode(console.encoding, "backslashreplace").decode(console.encoding)
+        return printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
 
     rows, positives = result["rows"], result["positives"]
     summary = f"{rows:,} rows, {positives:,} positive ({positives / rows:.2%})"

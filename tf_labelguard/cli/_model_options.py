@@ -75,12 +75,7 @@ def model_builder(arguments: argparse.Namespace) -> "Callable[[], keras.Model] |
         path = _existing(file)
         make = _function(path, function)
 
-    def build() -> "keras.Model":
-        from tf_labelguard.evaluate._one_logit import require_one_logit
-
-        return require_one_logit(_run_users_code(make, path))
-
-    return build
+    return lambda: _run_users_code(make, path)
 
 
 def load_model(arguments: argparse.Namespace) -> "keras.Model | None":

@@ -1,11 +1,14 @@
 """Chooses a guard, and says why in plain words."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tf_labelguard.evaluate._judgement import Advantage, Judgement
-from tf_labelguard.evaluate._results import Run
+from tf_labelguard.evaluate._results import Figure, Run
 
 _NEGLIGIBLE_AUC = 0.005
 _WORTHWHILE_AUC = 0.03
@@ -20,6 +23,7 @@ class Advice:
     judgements: dict[str, Judgement]
     limit: float | None
     rows: int
+    groups: str | None  # What was chosen for pooled labels, in words.
 
     def _named(self, name: str) -> Run | None:
         return next((run for run in self.runs if run.spec.name == name), None)
@@ -28,6 +32,23 @@ class Advice:
         candidates = (run for run in self.runs if not run.spec.yardstick and run.spec.text in self.judgements)
         return [run for run in candidates if self.judgements[run.spec.text].status in statuses]
 
+    @functools.cached_property
+    def _nothing_was_learnt(self) -> bool:
+        none = self._named("none")
+        return none is not None and not Advantage.of(none, None, "test").is_clear
+
+    def gain_kept(self, run: Run) -> Figure | None:
+        none, frozen = self._named("none"), self._named("frozen")
+        if (
+            not none
+            or not frozen
+            or self._nothing_was_learnt
+            or not Advantage.of(none, frozen, "test").is_clear
+        ):
+            return None
+        own, top, base = (np.array([t.utility.test_auc for t in r.trials]) for r in (run, none, frozen))
+        return Figure.of((own - base) / (top - base)) if (top - base).min() > _NEGLIGIBLE_AUC else None
+
     def recommended(self) -> Run | None:
         """The best on the validation rows, of those within the limit.
 
@@ -35,7 +56,7 @@ class Advice:
         the choice does not follow the noise of a few positives.
         """
         allowed = self._judged("within")
-        if not allowed:
+        if not allowed or self._nothing_was_learnt:
             return None
         best = max(allowed, key=_validation_auc)
         tied = [run for run in allowed if not Advantage.of(best, run, "validation").is_clear]
@@ -52,7 +73,7 @@ class Advice:
     def no_gradient_is_as_good(self) -> bool | None:
         """Against the recommended guard, or else against them all. None if the data cannot tell."""
         found = self._over_frozen()
-        if found is None:
+        if found is None or self._nothing_was_learnt:
             return None
         advantage = found[1]
         if advantage.is_clear and advantage.auc > _NEGLIGIBLE_AUC:
@@ -67,9 +88,18 @@ class Advice:
 
     def sentences(self) -> Iterator[str]:
         best = self.recommended()
-        yield self._choice(best) if best else self._no_choice()
-        yield from self._against_no_gradient()
-        yield from self._undecided(best)
+        if self._nothing_was_learnt and (none := self._named("none")):
+            auc, margin = none.utility("test_auc").mean, Advantage.of(none, None, "test").margin
+            yield (
+                f"Even with no guard the model learnt nothing that these rows can show (test AUC "
+                f"{auc:.3f} ± {margin:.3f}), so what a guard costs is unknown, and none is recommended. "
+                "Give more rows, features or `epochs`."
+            )
+        else:
+            yield self._choice(best) if best else self._no_choice()
+            yield from self._price_of_pooling(best)
+            yield from self._against_no_gradient()
+            yield from self._undecided(best)
         for run in self.runs:
             judgement = self.judgements.get(run.spec.text)
             if judgement and judgement.proof_broken:
@@ -89,14 +119,29 @@ class Advice:
         auc = best.utility("test_auc").mean
         return f"Use {best.spec.text}: test AUC {auc:.3f}{against}. {leak} (limit {self.limit:g})."
 
+    def _price_of_pooling(self, best: Run | None) -> Iterator[str]:
+        if self.groups is None:
+            return
+        pooled = [run for run in self.runs if run.spec.needs_groups]
+        if not pooled:
+            yield f"Pooled labels were not tried, as no column of the partner's can serve. {self.groups}"
+        elif none := self._named("none"):
+            run = best if best and best.spec.needs_groups else pooled[-1]
+            price, kept = Advantage.of(none, run, "test"), self.gain_kept(run)
+            share = f", and keep {kept.mean:.0%} of the partner's gain" if kept else ""
+            yield (
+                f"Pooled labels ({run.spec.text}) cost {price.auc:.3f} ± {price.margin:.3f} of AUC{share}. "
+                f"Their groups were chosen with no look at a label. {self.groups}"
+            )
+
     def _no_choice(self) -> str:
         if self.limit is None:
-            return "Give --max-leak, such as 0.75, for a recommendation."
+            return "Give `max_leak`, such as 0.75, for a recommendation."
         judged = self._judged("over", "undecided")
         if not judged and any(not run.spec.yardstick for run in self.runs):
-            return "The canaries hold only one class, so no guard can be judged; raise --canaries."
+            return "The canaries hold only one class, so no guard can be judged; raise `canaries`."
         if not judged:
-            return "Only yardsticks were tried, and they are never recommended. Add --guard label-dp:1."
+            return "Only yardsticks were tried, and they are never recommended. Add `guards=pooled`."
         nearest = min(judged, key=lambda run: self.judgements[run.spec.text].bound)
         return (
             f"No guard tried is shown to keep the leak within {self.limit:g} (the nearest is "
@@ -130,7 +175,7 @@ class Advice:
             yield f"{opening}: it reads so near that over 100 times the rows would be needed."
         else:
             seeds = judgement.data_needed * len(rival.trials)
-            yield f"{opening}. That would take {self._more_rows(judgement.data_needed)}, or --seeds {seeds}."
+            yield f"{opening}. That would take {self._more_rows(judgement.data_needed)}, or `seeds={seeds}`."
 
     def _more_rows(self, factor: int) -> str:
         return f"about {int(float(f'{factor * self.rows:.2g}')):,} rows"

@@ -86,7 +86,7 @@ class UsersModel:
                 return SplitModel(built[0], require_one_logit(built[1]), **options)
             if not self._cut:
                 raise InputError(
-                    "Give cut=, the layers whose outputs cross, or return (partner, head) from build."
+                    "Give `cut`, the layers whose outputs cross, or return (partner, head) from build."
                 )
             return protect(require_one_logit(built), cut=self._cut, partner_inputs=partner_inputs, **options)
         except ValueError as error:

@@ -3,24 +3,25 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tf_labelguard import guards as registry
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.evaluate import _data, _sweep
 from tf_labelguard.evaluate._canaries import CanaryPlan, plan_canaries, with_canaries
+from tf_labelguard.evaluate._candidates import default_guards, with_yardsticks
 from tf_labelguard.evaluate._comparison import Comparison
+from tf_labelguard.evaluate._data import task_from_arrays, task_from_table
 from tf_labelguard.evaluate._results import Run, Settings
 from tf_labelguard.evaluate._table_model import TableModel
 from tf_labelguard.evaluate._task import Task
-from tf_labelguard.tabular import Giveaway, find_giveaways
+from tf_labelguard.guards import GuardSpec
+from tf_labelguard.tabular import Table, find_giveaways, read_table
+from tf_labelguard.tabular._table import listing, printable
 
 if TYPE_CHECKING:
     from tf_labelguard.evaluate._blueprint import UsersModel
 
-Progress = Callable[[registry.GuardSpec, float], None]
+_MOST_ATTACKED_ROWS = 75_000
 
 
 def compare(
@@ -44,8 +45,11 @@ def compare(
     canaries: float | None = None,
     sweep: bool = False,
     guard_options: Mapping[str, Any] | None = None,
-    max_rows: int = _data.MAX_ROWS,
-    on_progress: Progress | None = None,
+    all_attacks: bool = True,
+    max_rows: int = 2_000_000,
+    read_options: Mapping[str, Any] | None = None,
+    on_notice: Callable[[str], None] | None = None,
+    on_progress: Callable[[GuardSpec, float], None] | None = None,
 ) -> Comparison:
     """Trains your model under each guard, attacks the gradients that it sends, and recommends a guard.
 
@@ -53,18 +57,19 @@ def compare(
 
     Args:
         build: Returns a new, uncompiled Keras model with one logit at each call. It may instead return
-            `(partner, head)` or a `SplitModel`, and `cut` is then not needed. `reference.WideAndDeep()`
-            stands for the reference model.
+            `(partner, head)` or a `SplitModel`, and `cut` is then not needed. Or it is a `TableModel`,
+            such as `reference.WideAndDeep()`.
         data: `(features, labels)`, where `features` has an array for each input, by name or in order; a
             finite data set of such batches; or a `tabular.Table` or a path, with `label`.
         cut: The layers whose outputs cross, as in `protect`.
-        guards: Names as on the command line. Register your own with `guards.register`.
+        guards: Names such as "label-dp:1", to which "none" and "frozen" are added. By default max-norm,
+            sumKL, label DP and pooled labels, at strengths that suit `max_leak`.
         max_leak: The AUC that a recommended guard's leak must stay within.
         label, positive: A table's label column, and which of its values are positive.
         partner: All the features that the partner holds.
         time: A feature by which the latest rows are the test rows.
         shadow_inputs: Our own features that may shape the partner's gradient under label DP.
-        groups: The partner's features by whose values the guard `pooled` counts positives.
+        groups: Those of the partner's features that may pool labels. By default all of them.
         epochs, batch_size: Of each guard's training.
         optimizer: A Keras optimizer, its name, or a function that returns one.
         seed, seeds: The first seed, and how many to run.
@@ -72,7 +77,10 @@ def compare(
             `max_leak`, and with it as many as the positive rate calls for.
         sweep: Without `guards`, try several strengths that suit the positive rate.
         guard_options: Keywords such as `distance_correlation`, for each guard that takes them.
+        all_attacks: False saves time. A guard whose verdict no attack decides then meets only a few.
         max_rows: A larger file is sampled.
+        read_options: For `tabular.read_table`, such as `drop`.
+        on_notice: Called before training with each note on the file, and each giveaway column.
         on_progress: Called after each step with the guard, and that step's share of the guard's work.
 
     Example:
@@ -93,141 +101,68 @@ def compare(
     ):
         _checks.count(name, value)
     _checks.count("seed", seed, least=0)
-    check_limits(max_leak, canaries)
-    specs = None if guards is None else parse_guards(_names(guards))
-    reading: dict[str, Any] = {
-        "label": label,
-        "positive": positive,
-        "time": time,
-        "max_rows": max_rows,
-        "seed": seed,
-    }
+    _check_limits(max_leak, canaries)
+    named = None if guards is None else with_yardsticks(_names(guards))
     partner = None if partner is None else _names(partner)
-    model: TableModel | UsersModel
-    if isinstance(build, TableModel):
-        model, task = build, _data.task_for_any_columns(data, partner, **reading)
-    else:
-        model = users = users_model(build, cut, partner_inputs=partner, optimizer=optimizer)
-        task = _data.task_for_inputs(data, users.specs, users.partner_inputs, users.own_inputs, **reading)
-    task = _data.with_roles(task, _names(shadow_inputs), _names(groups))
-    return run_comparison(
-        model,
-        task,
-        choose_guards(task, specs, sweep=sweep),
-        plan(
-            task, Settings(epochs, batch_size, tuple(range(seed, seed + seeds)), max_leak=max_leak), canaries
-        ),
-        source=source_name(data) if isinstance(data, str | os.PathLike) else "Your data",
-        giveaways=giveaways_of(task),
-        guard_options=guard_options,
-        on_progress=on_progress,
+    model = build if isinstance(build, TableModel) else _users_model(build, cut, partner, optimizer)
+
+    source = "Your data"
+    if isinstance(data, str | os.PathLike):
+        source = os.path.basename(os.path.abspath(data))
+        inputs = None if isinstance(model, TableModel) else model.specs
+        data = read_table(data, inputs=inputs, max_rows=max_rows, seed=seed, **(read_options or {}))
+    task = _task(model, data, label, positive, partner, time, max_rows)
+    task = task.with_roles(_names(shadow_inputs), _names(groups))
+    for each in reversed(range(seed, seed + seeds)):  # Too few rows are refused before any training.
+        split = task.split(each)
+    plan = plan_canaries(split) if canaries is None and max_leak is not None else CanaryPlan(canaries or 0.0)
+    settings = Settings(
+        epochs,
+        batch_size,
+        tuple(range(seed, seed + seeds)),
+        max_leak=max_leak,
+        canary_share=plan.share,
+        canary_boost=plan.boost,
+        separate_canary_run=plan.separate,
+        attacked_rows=min(len(task.labels), _MOST_ATTACKED_ROWS),
+        all_attacks=all_attacks,
     )
 
+    specs = named or default_guards(max_leak, split.positive_rate, sweep=sweep)
+    tokens, group_choice = None, None
+    if any(spec.needs_groups for spec in specs):
+        tokens, group_choice = task.group_tokens(split.train)
+        if tokens is None and (named or task.groups):
+            raise InputError(f"Pooled labels need a partner's column whose values repeat. {group_choice}")
+    elif task.groups:
+        raise InputError("`groups` is for pooled labels. Add `guards=pooled`.")
+    runs = [Run(spec, []) for spec in specs if tokens is not None or not spec.needs_groups]
 
-def users_model(build: Callable[[], Any], cut: str | Sequence[str] | None, **options: Any) -> "UsersModel":
-    from tf_labelguard.evaluate._blueprint import UsersModel  # It loads TensorFlow.
+    giveaways = find_giveaways(task.table, task.labels, task.columns_of([*task.partner, *task.own]))
+    if on_notice:
+        for notice in (*task.table.notes, *giveaways):
+            on_notice(str(notice))
 
-    return UsersModel(build, cut, **options)
-
-
-def _names(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
-def check_limits(max_leak: float | None, canaries: float | None) -> None:
-    if max_leak is not None and not 0.5 <= max_leak <= 1:
-        raise InputError(f"max_leak must be an AUC from 0.5 to 1, but is {max_leak!r}.")
-    if canaries is not None and not 0 <= canaries <= 0.5:
-        raise InputError(f"canaries must be a share from 0 to 0.5, but is {canaries!r}.")
-    if max_leak is not None and canaries == 0:
-        raise InputError(
-            "--max-leak is judged on canaries. Give --canaries a share above 0, or leave it out."
-        )
-
-
-def parse_guards(names: Sequence[str]) -> list[registry.GuardSpec]:
-    if not names or not all(isinstance(name, str) for name in names):
-        raise InputError(
-            "Give the guards by name, such as ['none', 'label-dp:1'], since each run needs a new one. "
-            "lg.guards.register names a guard of your own."
-        )
-    return [registry.parse(name) for name in dict.fromkeys(names)]
-
-
-def choose_guards(
-    task: Task, named: list[registry.GuardSpec] | None, *, sweep: bool
-) -> list[registry.GuardSpec]:
-    """Those that were `named`, or else the ones that suit the task."""
-    if named is None:
-        names = _sweep.sweep(float(task.labels.mean(dtype=float))) if sweep else _sweep.DEFAULT_GUARDS
-        pooled = _sweep.POOLED if sweep else _sweep.POOLED[-1:]
-        return parse_guards([*names, *(pooled if task.groups else ())])
-    pooling = [spec.text for spec in named if spec.needs_groups]
-    if pooling and not task.groups:
-        raise InputError(f"{pooling[0]} needs --groups COLS: the partner's columns to count positives by.")
-    if task.groups and not pooling:
-        raise InputError("--groups is for pooled labels. Add --guard pooled:0.758.")
-    return named
-
-
-def source_name(path: str | os.PathLike[str]) -> str:
-    name = os.path.basename(os.path.abspath(path))
-    return name if name.isprintable() else ascii(name)
-
-
-def giveaways_of(task: Task) -> list[Giveaway]:
-    return find_giveaways(task.table, task.labels, _data.columns_of(task, [*task.partner, *task.own]))
-
-
-def plan(task: Task, settings: Settings, canaries: float | None) -> Settings:
-    """`settings` with the canaries: the share given, or those that a limit needs. Refuses too few rows."""
-    for seed in settings.seeds:  # Now, and not after an hour of training.
-        split = task.split(seed)
-    wanted = canaries is None and settings.max_leak is not None
-    chosen = plan_canaries(split) if wanted else CanaryPlan(canaries or 0.0)
-    return replace(
-        settings, canary_share=chosen.share, canary_boost=chosen.boost, separate_canary_run=chosen.separate
-    )
-
-
-def run_comparison(
-    model: "TableModel | UsersModel",
-    task: Task,
-    specs: Sequence[registry.GuardSpec],
-    settings: Settings,
-    *,
-    source: str,
-    synthetic: bool = False,
-    giveaways: Sequence[Giveaway] = (),
-    guard_options: Mapping[str, Any] | None = None,
-    on_progress: Progress | None = None,
-) -> Comparison:
+    # These load TensorFlow, which bad input need not wait for.
     from tf_labelguard.evaluate._blueprint import table_blueprint
-    from tf_labelguard.evaluate._trial import Experiment  # It loads TensorFlow.
+    from tf_labelguard.evaluate._trial import Experiment
 
-    runs = [Run(spec, []) for spec in specs]
-    canaries = CanaryPlan(settings.canary_share, settings.canary_boost, settings.separate_canary_run)
-    for seed in settings.seeds:
-        split = task.split(seed)
-        experiment = Experiment(
-            task=task,
-            blueprint=table_blueprint(model, task, split)
-            if isinstance(model, TableModel)
-            else model.blueprint(task),
-            split=split,
-            canary_split=with_canaries(split, canaries, seed) if canaries.share else None,
-            settings=settings,
-            seed=seed,
-            guard_options=guard_options or {},
+    steps = seeds * epochs * (1 + plan.separate) * -(-len(split.train) // batch_size)
+    for each in settings.seeds:
+        split = task.split(each)
+        blueprint = (
+            table_blueprint(model, task, split) if isinstance(model, TableModel) else model.blueprint(task)
         )
-        passes = len(settings.seeds) * settings.epochs * (1 + canaries.separate)
-        share = 1 / (passes * -(-len(split.train) // settings.batch_size))
+        canary_split = with_canaries(split, plan, each) if plan.share else None
+        experiment = Experiment(
+            task, blueprint, split, canary_split, tokens, settings, each, guard_options or {}
+        )
         for run in runs:
-            on_step = functools.partial(on_progress or (lambda *_: None), run.spec, share)
+            on_step = functools.partial(on_progress or (lambda *_: None), run.spec, 1 / steps)
             run.trials.append(experiment.trial(run.spec, on_step))
     return Comparison(
-        source=source,
-        synthetic=synthetic,
+        source=printable(source),
+        synthetic=False,
         rows=len(task.labels),
         positives=int(task.labels.sum(dtype=int)),
         partner_columns=task.partner,
@@ -236,5 +171,53 @@ def run_comparison(
         runs=runs,
         shadow_columns=task.shadow,
         sampled_from=task.table.sampled_from,
-        giveaways=list(giveaways),
+        giveaways=giveaways,
+        groups=group_choice,
     )
+
+
+def _names(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _check_limits(max_leak: float | None, canaries: float | None) -> None:
+    if max_leak is not None and not 0.5 <= max_leak <= 1:
+        raise InputError(f"`max_leak` must be an AUC from 0.5 to 1, but is {max_leak!r}.")
+    if canaries is not None and not 0 <= canaries <= 0.5:
+        raise InputError(f"`canaries` must be a share from 0 to 0.5, but is {canaries!r}.")
+    if max_leak is not None and canaries == 0:
+        raise InputError(
+            "`max_leak` is judged on canaries. Give `canaries` a share above 0, or leave it out."
+        )
+
+
+def _users_model(
+    build: Callable[[], Any], cut: str | Sequence[str] | None, partner: list[str] | None, optimizer: Any
+) -> "UsersModel":
+    from tf_labelguard.evaluate._blueprint import UsersModel  # It loads TensorFlow.
+
+    return UsersModel(build, cut, partner_inputs=partner, optimizer=optimizer)
+
+
+def _task(
+    model: "TableModel | UsersModel",
+    data: Any,
+    label: str | None,
+    positive: str | None,
+    partner: list[str] | None,
+    time: str | None,
+    max_rows: int,
+) -> Task:
+    if not isinstance(data, Table):
+        if isinstance(model, TableModel):
+            raise InputError("A TableModel takes a table or a path, with `label` to name its label column.")
+        if label is not None or positive is not None:
+            raise InputError(
+                "`label` and `positive` are for a table or a path. Give arrays as (features, labels)."
+            )
+        return task_from_arrays(data, model, time, max_rows)
+    if label is None:
+        raise InputError(f"Name the label with `label=COL`. The columns are {listing(data.columns)}.")
+    if isinstance(model, TableModel):
+        return Task.of(data, label, positive=positive, partner=partner, time=time)
+    return task_from_table(data, model, label, positive, time)

@@ -1,96 +1,36 @@
-"""Turns the forms of data that `compare` takes into a `Task`."""
+"""Turns the forms of data that `compare` takes into a `Task` for a user's Keras model."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.evaluate._task import Task
-from tf_labelguard.tabular import (
-    Column,
-    InputSpec,
-    Table,
-    binary_labels,
-    model_inputs,
-    read_table,
-    time_order,
-)
+from tf_labelguard.tabular import Column, InputSpec, Table, binary_labels, model_inputs, time_order
 
-MAX_ROWS = 2_000_000
+if TYPE_CHECKING:
+    from tf_labelguard.evaluate._blueprint import UsersModel
+
 _MOST_COLUMNS_OF_AN_INPUT = 64
 
 
-def task_for_any_columns(
-    data: Any,
-    partner: Sequence[str] | None,
-    *,
-    label: str | None,
-    positive: str | None,
-    time: str | None,
-    max_rows: int = MAX_ROWS,
-    seed: int = 0,
+def task_from_table(
+    table: Table, model: "UsersModel", label: str, positive: str | None, time: str | None
 ) -> Task:
-    """For a model that adapts to the table."""
-    table = _table(data, None, max_rows, seed)
-    if table is None or label is None:
-        raise InputError("The reference model takes a table or a path, with label= to name its label column.")
-    return Task.of(table, label, positive=positive, partner=partner, time=time)
-
-
-def task_for_inputs(
-    data: Any,
-    specs: Mapping[str, InputSpec],
-    partner: list[str],
-    own: list[str],
-    *,
-    label: str | None,
-    positive: str | None,
-    time: str | None,
-    max_rows: int = MAX_ROWS,
-    seed: int = 0,
-) -> Task:
-    """For a model that reads only the inputs in `specs`."""
-    table = _table(data, specs, max_rows, seed)
-    if table is None:
-        if label is not None or positive is not None:
-            raise InputError(
-                "label= and positive= are for a table or a path. Give arrays as (features, labels)."
-            )
-        task = _task_from_arrays(data, specs, partner, own, time, max_rows)
-    elif label is None:
-        raise InputError("Name the table's label column with label=.")
-    elif label in (*specs, time):
+    if label in (*model.specs, time):
         raise InputError(
-            f"The label, {label!r}, is also an input of the model, or --time. Use features only."
+            f"The label, {label!r}, is also an input of the model, or `time`. Use features only."
         )
-    else:
-        labels, order = (
-            binary_labels(table, label, positive).values,
-            time_order(table, time) if time else None,
-        )
-        task = Task(table, labels, partner, own, order, arrays=model_inputs(table, specs), label=label)
-    return task
+    labels = binary_labels(table, label, positive).values
+    order = time_order(table, time) if time else None
+    arrays = model_inputs(table, model.specs)
+    return Task(table, labels, model.partner_inputs, model.own_inputs, order, arrays=arrays, label=label)
 
 
-def _table(data: Any, inputs: Mapping[str, InputSpec] | None, max_rows: int, seed: int) -> Table | None:
-    if isinstance(data, str | os.PathLike):
-        return read_table(data, max_rows=max_rows, seed=seed, inputs=inputs)
-    return data if isinstance(data, Table) else None
-
-
-def _task_from_arrays(
-    data: Any,
-    specs: Mapping[str, InputSpec],
-    partner: list[str],
-    own: list[str],
-    time: str | None,
-    max_rows: int,
-) -> Task:
+def task_from_arrays(data: Any, model: "UsersModel", time: str | None, max_rows: int) -> Task:
     """`data` is `(features, labels)`, or an iterable of such batches."""
-    features, labels = _joined(data, list(specs), max_rows)
+    features, labels = _joined(data, list(model.specs), max_rows)
     labels = np.asarray(labels)
     if labels.shape[1:] not in ((), (1,)) or labels.ndim == 0 or not np.isin(labels, (0, 1)).all():
         raise InputError("The labels must be 0 or 1, one for each row.")
@@ -98,9 +38,10 @@ def _task_from_arrays(
         if values.shape[:1] != labels.shape[:1]:
             raise InputError(f"The feature {name!r} has shape {values.shape}, for {len(labels):,} labels.")
     table = Table(len(labels), {name: _column(values) for name, values in _scalars(features)})
-    arrays = {name: _as_input(name, features[name], spec) for name, spec in specs.items()}
+    arrays = {name: _as_input(name, features[name], spec) for name, spec in model.specs.items()}
     order = time_order(table, time) if time else None
-    return Task(table, labels.reshape(-1).astype(np.float32), partner, own, order, arrays=arrays)
+    labels = labels.reshape(-1).astype(np.float32)
+    return Task(table, labels, model.partner_inputs, model.own_inputs, order, arrays=arrays)
 
 
 def _joined(data: Any, names: list[str], max_rows: int) -> tuple[dict[str, np.ndarray], Any]:
@@ -184,22 +125,3 @@ def _column(values: np.ndarray) -> Column:
         return Column.from_numbers(values.astype(np.float64))
     levels, codes = np.unique([str(value) for value in values], return_inverse=True)
     return Column.from_codes(codes, levels.tolist())
-
-
-def columns_of(task: Task, inputs: Sequence[str]) -> list[str]:
-    """The table's columns that hold these inputs."""
-    return [name for name in task.table.columns if name in inputs or name.rpartition("[")[0] in inputs]
-
-
-def with_roles(task: Task, shadow_inputs: Sequence[str], groups: Sequence[str]) -> Task:
-    for name in shadow_inputs:
-        if name not in task.own:
-            own = ", ".join(map(repr, task.own)) or "none, as --partner or the cut leaves us no feature"
-            raise InputError(f"--shadow-inputs names {name!r}, which is not our own. Ours are {own}.")
-    task.table.require(groups, "--groups")
-    for name in groups:
-        if name == task.label or name in columns_of(task, task.own):
-            raise InputError(
-                f"--groups names {name!r}, which the gradient would then reveal. Name the partner's columns."
-            )
-    return replace(task, shadow=list(dict.fromkeys(shadow_inputs)), groups=list(dict.fromkeys(groups)))

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 from tf_labelguard.attacks import FeatureLeak, Leak
+from tf_labelguard.attacks._auc import auc_difference
 from tf_labelguard.evaluate._results import Run, Scores, by_name
 
 _ONE_SIDED_95 = 1.645
@@ -148,9 +149,14 @@ class Advantage(NamedTuple):
     margin: float
 
     @classmethod
-    def of(cls, run: Run, other: Run, rows: Literal["validation", "test"]) -> "Advantage":
-        pairs = zip(run.trials, other.trials, strict=True)
-        found = [_paired_difference(one.scores[rows], two.scores[rows]) for one, two in pairs]
+    def of(cls, run: Run, other: Run | None, rows: Literal["validation", "test"]) -> "Advantage":
+        """With no `other`, the advantage is over chance."""
+        scores = [trial.scores[rows] for trial in run.trials]
+        if other is None:
+            rivals = [Scores(np.zeros_like(each.logits), each.labels) for each in scores]
+        else:
+            rivals = [trial.scores[rows] for trial in other.trials]
+        found = [_paired_difference(one, two) for one, two in zip(scores, rivals, strict=True)]
         differences, errors = np.transpose(found)
         error = errors.mean() / math.sqrt(len(found))
         if len(found) > 1:
@@ -163,14 +169,7 @@ class Advantage(NamedTuple):
 
 
 def _paired_difference(one: Scores, other: Scores) -> tuple[float, float]:
-    """The difference of two AUCs and its standard error, by DeLong, DeLong and Clarke-Pearson (1988)."""
-    positive = one.labels == 1
-    counts = int(positive.sum()), int((~positive).sum())
-    if min(counts) < 2:
+    """The difference of two AUCs and its standard error. With a class nearly absent, nothing is known."""
+    if min(np.sum(one.labels == 1), np.sum(one.labels == 0)) < 2:
         return 0.0, 0.5
-    rank_gaps = stats.rankdata(one.logits) - stats.rankdata(other.logits)
-    wins, losses = (
-        (rank_gaps[rows] - stats.rankdata(one.logits[rows]) + stats.rankdata(other.logits[rows])) / others
-        for rows, others in ((positive, counts[1]), (~positive, counts[0]))
-    )
-    return float(wins.mean()), math.sqrt(wins.var(ddof=1) / counts[0] + losses.var(ddof=1) / counts[1])
+    return auc_difference(one.logits, other.logits, one.labels)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,8 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
 from tf_labelguard._base._svg import svg
-from tf_labelguard.evaluate._findings import Findings
 from tf_labelguard.evaluate._results import Run, counted_attacks
+
+if TYPE_CHECKING:
+    from tf_labelguard.evaluate._comparison import Comparison
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, each with its own marker.
 _STYLES = {
@@ -31,12 +33,12 @@ _DIRECTIONS = ((1, -1), (-1, 1), (1, 1), (-1, -1), (1, 0), (-1, 0), (0, 1), (0, 
 _DISTANCES = (5, 14, 24, 36)  # Of a label from its point, in typographic points.
 
 
-def _families(findings: Findings) -> Iterator[tuple[str, tuple[str, str], list[Run]]]:
+def _families(comparison: "Comparison") -> Iterator[tuple[str, tuple[str, str], list[Run]]]:
     """The runs of each guard, by strength, with its colour and marker. Frozen is drawn as a line."""
     further = itertools.cycle(_FURTHER_STYLES)
-    for name in dict.fromkeys(run.spec.name for run in findings.runs if run.spec.name != "frozen"):
+    for name in dict.fromkeys(run.spec.name for run in comparison.runs if run.spec.name != "frozen"):
         runs = sorted(
-            (run for run in findings.runs if run.spec.name == name), key=lambda run: run.spec.strength
+            (run for run in comparison.runs if run.spec.name == name), key=lambda run: run.spec.strength
         )
         yield name, _STYLES.get(name) or next(further), runs
 
@@ -52,19 +54,19 @@ def _legend(figure: Figure, narrow: bool) -> None:
         figure.legend(loc=place, ncols=1 + narrow, frameon=False, fontsize=9, handlelength=3)
 
 
-def frontier(findings: Findings, *, narrow: bool = False) -> str:
+def frontier(comparison: "Comparison", *, narrow: bool = False) -> str:
     """Test AUC against the bound on the leak, or without canaries against the worst attack on true labels."""
-    bounded = bool(findings.settings.canary_share)
+    bounded = bool(comparison.settings.canary_share)
 
     def leak(run: Run) -> float:
-        judgement, worst = findings.judgement(run), run.worst()
+        judgement, worst = comparison.judgement(run), run.worst()
         if bounded:
             return judgement.bound if judgement else math.nan
         return worst[1].mean if worst else math.nan
 
     figure, axes = _canvas(narrow, 4.6)
     points = []
-    for name, (colour, marker), runs in _families(findings):
+    for name, (colour, marker), runs in _families(comparison):
         aucs = [run.utility("test_auc") for run in runs]
         x, y = [leak(run) for run in runs], [auc.mean for auc in aucs]
         axes.errorbar(
@@ -75,9 +77,9 @@ def frontier(findings: Findings, *, narrow: bool = False) -> str:
         points += [
             (at, label, colour) for *at, label in zip(x, y, labels, strict=True) if not math.isnan(at[0])
         ]
-    if frozen := findings.named("frozen"):
+    if frozen := comparison.named("frozen"):
         axes.axhline(frozen.utility("test_auc").mean, color="grey", linestyle=":", label="partner frozen")
-    if limit := findings.settings.max_leak:
+    if limit := comparison.settings.max_leak:
         axes.axvspan(limit, 1.06, color="#000000", alpha=0.05, linewidth=0, label="over the leak limit")
     meaning = "Leak AUC at most" if bounded else "Worst leak AUC on true labels"
     axes.set(xlim=(0.49, 1.06), xlabel=f"{meaning} (0.5 is chance)", ylabel="Test AUC")
@@ -107,12 +109,12 @@ def _label_points(figure: Figure, axes: Axes, points: list[tuple[list[float], st
             axes.annotate("", (x, y), label.get_position(), textcoords="offset points", arrowprops=line)
 
 
-def leak_over_training(findings: Findings, *, narrow: bool = False) -> str:
+def leak_over_training(comparison: "Comparison", *, narrow: bool = False) -> str:
     def worst(aucs: dict[str, float]) -> float:
         return max((aucs[name] for name in counted_attacks(aucs, canaries=False)), default=math.nan)
 
     figure, axes = _canvas(narrow, 4.0)
-    for _, (colour, marker), runs in _families(findings):
+    for _, (colour, marker), runs in _families(comparison):
         for run, line in zip(runs, itertools.cycle(_LINES)):
             means = np.mean([[worst(aucs) for aucs in trial.leak_by_epoch] for trial in run.trials], axis=0)
             axes.plot(range(1, len(means) + 1), means, line, color=colour, marker=marker, label=run.spec.text)

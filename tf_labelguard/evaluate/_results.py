@@ -1,6 +1,6 @@
 """What was measured of one guard: for one seed, and over all seeds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,6 +26,14 @@ class Settings:
     attacked_rows: int = 75_000
     canary_boost: float = 1.0
     separate_canary_run: bool = False
+    all_attacks: bool = True
+
+
+class Scores(NamedTuple):
+    """A model's logits on held-out rows, kept so that two models can be compared row by row."""
+
+    logits: np.ndarray
+    labels: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -41,16 +49,10 @@ class Utility:
 
     @classmethod
     def of(
-        cls,
-        guard: GuardSpec,
-        logits: np.ndarray,
-        labels: np.ndarray,
-        validation_auc: float | None,
-        epoch: int,
-        shareable_auc: float | None = None,
+        cls, guard: GuardSpec, scores: Mapping[str, Scores], epoch: int, shareable_auc: float | None
     ) -> "Utility":
-        logits = logits.astype(np.float64)
-        test_auc = auc(logits, labels) if np.isfinite(logits).all() else None
+        logits, labels = scores["test"]
+        test_auc = auc(logits, labels) if all(np.isfinite(x.logits).all() for x in scores.values()) else None
         if test_auc is None:
             raise InputError(
                 f"Training diverged under {guard.text}. Choose a milder strength, or scale the model's "
@@ -60,17 +62,10 @@ class Utility:
             test_auc=test_auc,
             log_loss=float(np.mean(np.logaddexp(0, logits) - labels * logits)),
             calibration=float(special.expit(logits).mean() / labels.mean()),
-            validation_auc=validation_auc,
+            validation_auc=auc(*scores["validation"]),
             best_epoch=epoch,
             shareable_auc=shareable_auc,
         )
-
-
-class Scores(NamedTuple):
-    """A model's logits on held-out rows, kept so that two models can be compared row by row."""
-
-    logits: np.ndarray
-    labels: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -137,9 +132,7 @@ class Run:
     def proven_auc(self) -> float | None:
         """The AUC that no attack on labels can exceed, if the guard has a proof."""
         statement = self.privacy
-        if statement is None or (statement["epsilon"] is None and statement["max_auc"] == 1):
-            return None
-        return float(statement["max_auc"])
+        return float(statement["max_auc"]) if statement and self.spec.has_proof else None
 
     @property
     def own_features_cross(self) -> bool:

@@ -3,11 +3,15 @@
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tf_labelguard.evaluate._findings import Findings
 from tf_labelguard.evaluate._results import Figure, Run
+from tf_labelguard.tabular._table import printable
+
+if TYPE_CHECKING:
+    from tf_labelguard.evaluate._comparison import Comparison
 
 _GUARDS_ACROSS = 6
 _WIDTH = 80
@@ -38,31 +42,31 @@ def _cell(figure: Figure | None, form: str = ".3f") -> str:
 
 
 def _by_guard(
-    title: str, findings: Findings, columns: dict[str, Callable[[Run], str]], note: str = ""
+    title: str, comparison: "Comparison", columns: dict[str, Callable[[Run], str]], note: str = ""
 ) -> TextTable:
     """Columns with no figure at all are left out."""
-    cells = {heading: [cell(run) for run in findings.runs] for heading, cell in columns.items()}
+    cells = {heading: [cell(run) for run in comparison.runs] for heading, cell in columns.items()}
     kept = {heading: column for heading, column in cells.items() if set(column) != {MISSING}}
-    names = [run.spec.text for run in findings.runs]
+    names = [run.spec.text for run in comparison.runs]
     return TextTable(
         title, ["guard", *kept], [list(row) for row in zip(names, *kept.values(), strict=True)], note
     )
 
 
-def summary(findings: Findings) -> TextTable:
+def summary(comparison: "Comparison") -> TextTable:
     def mean(figure: Figure | None, form: str) -> str:
         return MISSING if figure is None else format(figure.mean, form)
 
     def bound(run: Run) -> str:
-        judgement = findings.judgement(run)
+        judgement = comparison.judgement(run)
         return f"{'proven ' * judgement.proven}{judgement.bound:.3f}" if judgement else MISSING
 
     def status(run: Run) -> str:
-        judgement = findings.judgement(run)
+        judgement = comparison.judgement(run)
         return (judgement.status if judgement else None) or MISSING
 
     def on_true_labels(run: Run) -> str:
-        worst = None if findings.settings.canary_share else run.worst()
+        worst = None if comparison.settings.canary_share else run.worst()
         return mean(worst[1] if worst else None, ".2f")
 
     columns: dict[str, Callable[[Run], str]] = {
@@ -71,20 +75,21 @@ def summary(findings: Findings) -> TextTable:
         "leak\nat most": bound,
         "limit": status,
         "shareable\nAUC": lambda run: mean(run.shareable_auc(), ".3f"),
-        "gain\nkept": lambda run: mean(findings.gain_kept(run), ".0%"),
-        "calib-\nration": lambda run: mean(run.utility("calibration"), ".2f"),
+        "gain\nkept": lambda run: mean(comparison.gain_kept(run), ".0%"),
+        "calibration": lambda run: mean(run.utility("calibration"), ".2f"),
     }
-    note = "A leak of AUC 0.5 is chance, and 1 is every label."
-    if any(run.spec.text == "frozen" for run in findings.runs):
-        note += " frozen sends no gradient, so it shows the floor of each figure."
-    return _by_guard("", findings, columns, note)
+    note = (
+        "A leak of AUC 0.5 is chance, and 1 is every label. frozen sends no gradient, so it shows the floor "
+        "of each figure."
+    )
+    return _by_guard("", comparison, columns, note)
 
 
-def quality(findings: Findings) -> TextTable:
+def quality(comparison: "Comparison") -> TextTable:
     columns: dict[str, Callable[[Run], str]] = {
         "test AUC": lambda run: _cell(run.utility("test_auc")),
         "shareable\nAUC": lambda run: _cell(run.shareable_auc()),
-        "gain kept": lambda run: _cell(findings.gain_kept(run), ".0%"),
+        "gain kept": lambda run: _cell(comparison.gain_kept(run), ".0%"),
         "log-loss": lambda run: _cell(run.utility("log_loss"), ".4f"),
         "calibration": lambda run: _cell(run.utility("calibration"), ".2f"),
     }
@@ -93,10 +98,10 @@ def quality(findings: Findings) -> TextTable:
         "Gain kept is the share of the partner's contribution to AUC that survives. Calibration is the mean "
         "prediction over the true rate."
     )
-    return _by_guard("Model quality", findings, columns, note)
+    return _by_guard("Model quality", comparison, columns, note)
 
 
-def leaks(findings: Findings) -> TextTable:
+def leaks(comparison: "Comparison") -> TextTable:
     def worst(run: Run, canaries: bool, informed: bool = True) -> str:
         found = run.worst(canaries=canaries, informed=informed)
         return _cell(found[1] if found else None, ".2f")
@@ -106,8 +111,8 @@ def leaks(findings: Findings) -> TextTable:
         return format(max(figure.mean for figure in figures), form) if figures else MISSING
 
     def basis(run: Run) -> str:
-        judgement = findings.judgement(run)
-        return _printable(judgement.basis) if judgement else MISSING
+        judgement = comparison.judgement(run)
+        return printable(judgement.basis) if judgement else MISSING
 
     columns: dict[str, Callable[[Run], str]] = {
         "bound\nset by": basis,
@@ -123,7 +128,9 @@ def leaks(findings: Findings) -> TextTable:
         "there came through training. Found is the share of positive canaries at that rate of false "
         "positives. A low figure shows that these attacks fail, not that all do."
     )
-    return _by_guard("The strongest attacks", findings, columns, note * bool(findings.settings.canary_share))
+    return _by_guard(
+        "The strongest attacks", comparison, columns, note * bool(comparison.settings.canary_share)
+    )
 
 
 def own_features(runs: Sequence[Run]) -> TextTable:
@@ -134,7 +141,7 @@ def own_features(runs: Sequence[Run]) -> TextTable:
         for table in found:
             gains = [each.gain for each in table.get(name, [])]
             cells.append(f"{np.mean(gains):+.2f}" if gains else MISSING)
-        rows.append([_printable(name), *cells])
+        rows.append([printable(name), *cells])
     note = (
         "What the gradients add to the AUC at which the partner reads each feature from its embeddings. "
         "(the label) is the true label of canaries, which only our own features can have carried."
@@ -156,18 +163,14 @@ def _attacks(runs: Sequence[Run], *, canaries: bool) -> TextTable:
     return TextTable(title, guard_headings("attack", runs), rows)
 
 
-def details(findings: Findings) -> Iterator[TextTable]:
+def details(comparison: "Comparison") -> Iterator[TextTable]:
     """Wide tables come in parts, to fit a terminal."""
-    runs = findings.runs
+    runs = comparison.runs
     parts = [runs[start : start + _GUARDS_ACROSS] for start in range(0, len(runs), _GUARDS_ACROSS)]
     tables = [_attacks(part, canaries=canaries) for canaries in (True, False) for part in parts]
-    tables += [*map(own_features, parts), leaks(findings), quality(findings)]
+    tables += [*map(own_features, parts), leaks(comparison), quality(comparison)]
     return (table for table in tables if table.rows)
 
 
 def guard_headings(first: str, runs: Sequence[Run]) -> list[str]:
     return [first, *(run.spec.text.replace(":", "\n") for run in runs)]
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)

@@ -172,6 +172,11 @@ def listing(texts: Collection[str], limit: int = 25) -> str:
     return shown if len(texts) <= limit else f"{shown} and {len(texts) - limit:,} more"
 
 
+def printable(text: str) -> str:
+    """Spells out control characters, so that text from a file stays text in a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
 def time_order(table: Table, name: str) -> np.ndarray:
     """Row indices, oldest first. Rows with equal times keep their file order."""
     table.require([name], "`time`")
