@@ -19,8 +19,11 @@ def movielens() -> Task:
     return Task.of(read_table(path), "rating", positive=">=4.5")
 
 
-def conversions(rows: int, seed: int) -> Task:
-    """A generated log with 0.2% positives, in time order. Visitors seldom return, and explain nothing."""
+def conversions(rows: int, seed: int) -> tuple[Table, np.ndarray]:
+    """A generated log with 0.2% positives in "sale", and each row's true probability.
+
+    Visitors seldom return, and they and the time explain nothing.
+    """
     rng = np.random.default_rng(seed)
     columns, logits = {}, np.zeros(rows)
     for name, count, spread in (("campaign", 40, 1.3), ("site", 200, 0.7), ("visitor", rows // 3, 0)):
@@ -28,13 +31,13 @@ def conversions(rows: int, seed: int) -> Task:
         columns[name] = Column.from_codes(codes, map(str, range(count)))
         logits += spread * rng.standard_normal(count)[codes]
     columns["time"] = Column.from_numbers(1.7e9 + 4.0 * np.arange(rows), "time")
-    odds = np.exp(logits)
-    columns["sale"] = Column.from_numbers(rng.random(rows) < 0.002 * odds / odds.mean())
-    return Task.of(Table(rows, columns), "sale", time="time")
+    probabilities = 0.002 * np.exp(logits) / np.exp(logits).mean()
+    columns["sale"] = Column.from_numbers(rng.random(rows) < probabilities)
+    return Table(rows, columns), probabilities
 
 
 def rare() -> Task:
-    return conversions(300_000, 0)
+    return Task.of(conversions(200_000, 0)[0], "sale")
 
 
 def adult() -> Table:

@@ -77,7 +77,7 @@ def compare(
             `max_leak`, and with it as many as the positive rate calls for.
         sweep: Without `guards`, try several strengths that suit the positive rate.
         guard_options: Keywords such as `distance_correlation`, for each guard that takes them.
-        all_attacks: False saves time. A guard whose verdict no attack decides then meets only a few.
+        all_attacks: False saves time. A guard whose verdict no attack decides then meets few or none.
         max_rows: A larger file is sampled.
         read_options: For `tabular.read_table`, such as `drop`.
         on_notice: Called before training with each note on the file, and each giveaway column.

@@ -49,7 +49,8 @@ class Experiment:
         )
         feature_leaks = watch.feature_leaks(self._own_columns())
         canary_leaks, canary_watch = {}, watch
-        if self.canary_split is not None:
+        needs_canaries = _is_judged_by_attacks(spec) or self.settings.all_attacks or self.task.shadow
+        if self.canary_split is not None and (needs_canaries or not separate):
             if separate:
                 canary_watch = self._train(spec, self.canary_split, on_step)[1]
             canary_leaks = canary_watch.leaks(canaries=True)
