@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from stored_results import lost_keys
+from support import run_python
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.attacks import GRADIENT_ATTACKS
@@ -277,3 +278,30 @@ def test_a_diverged_run_names_its_guard():
     scores = {"test": Scores(np.full(4, np.nan), np.array([0, 1, 0, 1], np.float32))}
     with pytest.raises(InputError, match="diverged under sum-kl"):
         Utility.of(parse_guard("sum-kl"), scores, 1, None)
+
+
+@pytest.mark.long
+def test_sum_kl_spreads_its_budget_over_the_epochs(log, tmp_path):
+    options = ["--label=click", "--epochs=8", "--batch-size=512", "--canaries=0.5"]
+    guarded = evaluate(tmp_path, log, *options, guards=["sum-kl:0.16"])[1]["sum-kl:0.16"]
+    assert guarded["privacy"]["sum_kl"] == pytest.approx(0.16)
+    assert guarded["canary_auc"]["accumulated_informed"] < 0.68
+    assert guarded["judgement"]["basis"] != "proof"
+
+
+@pytest.mark.long
+def test_it_shares_a_gpu_and_runs_when_keras_would_choose_xla(log):
+    printed = run_python(
+        f"""
+import os, tensorflow as tf
+real, card = tf.config.list_physical_devices, tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+tf.config.list_physical_devices = lambda kind=None: [*real(kind), *[card] * (kind in (None, "GPU"))]
+tf.config.get_visible_devices = tf.config.list_physical_devices
+os.environ.pop("TF_FORCE_GPU_ALLOW_GROWTH", None)
+from tf_labelguard.cli import main
+flags = "--label=click --epochs=1 --max-leak=0.75 --canaries=0.1".split()
+assert main(["evaluate", {str(log)!r}, *flags]) == 0
+assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
+"""
+    )
+    assert "pooled:0.758" in printed

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from unittest import mock
 
 import keras
 import numpy as np
@@ -13,6 +14,7 @@ import tensorflow as tf
 import tf_labelguard as lg
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.cli import main
+from tf_labelguard.evaluate import Task
 
 MODEL = """
 import keras
@@ -149,3 +151,21 @@ def test_compare_gives_one_result_for_each_form_of_data():
 def test_compare_refuses(build, data, options, message):
     with pytest.raises(InputError, match=message):
         lg.evaluate.compare(build, data, **{**QUICK, **options})
+
+
+@pytest.mark.long
+def test_under_a_proof_true_validation_labels_do_not_pick_the_epoch():
+    """Training makes the validation rows ever worse, so by their true labels the first epoch is the best."""
+    validation = Task(None, Y.astype("float32"), [], []).split(0).validation
+    labels = Y ^ np.isin(np.arange(len(Y)), validation)
+    monitors, stopping = [], keras.callbacks.EarlyStopping
+
+    def spy(monitor, **options):
+        monitors.append(monitor)
+        return stopping(monitor, **options)
+
+    options = {**QUICK, "guards": ["label-dp:1"], "epochs": 3, "all_attacks": False, "canaries": 0.1}
+    with mock.patch("keras.callbacks.EarlyStopping", spy):
+        result = lg.evaluate.compare(sequential, (X, labels), optimizer=keras.optimizers.SGD(0.1), **options)
+    assert monitors == ["val_private_loss", "val_log_loss", "val_log_loss"]
+    assert result.named("none").trials[0].utility.best_epoch == 1

@@ -150,6 +150,10 @@ def test_the_file_settles_the_decimal_mark(read, text, expected):
     assert cells(read(text).columns["x"]) == [expected]
 
 
+def test_a_number_with_both_marks_settles_them_for_the_other_columns(read):
+    assert contents(read("price;count\n1.234,5;1.003\n2.000,25;7\n"))["count"] == [1003, 7]
+
+
 def test_the_last_row_counts_for_the_kind(read):
     table = read("x,z\n" + "1,1\n" * 30_000 + "1.5,many\n")
     assert (cells(table.columns["x"])[-1], cells(table.columns["z"])[-1]) == (1.5, "many")

@@ -2,8 +2,11 @@
 
 import argparse
 import contextlib
+import ctypes
 import dataclasses
+import logging
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 _DEMO_ROWS = 30_000
 _MAX_ROWS = 2_000_000
 _REPORT_MAX_LEAK = 0.75
+_M_TOP_PAD = -2
 _READING = ("columns", "drop", "categorical")
 _SAME_IN_COMPARE = (
     *("cut", "positive", "partner", "time", "shadow_inputs", "groups"),
@@ -98,8 +102,18 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         raise InputError("--json and --report name the same file. Give each its own.")
 
 
+def _keep_freed_memory() -> None:
+    """glibc would return each step's arrays to the system, and fault them in again: a third of the time."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_TOP_PAD, 2**26)
+
+
 def _run(arguments: argparse.Namespace) -> None:
     quiet_tensorflow()
+    logging.getLogger("tf_labelguard.limits").setLevel(
+        logging.ERROR
+    )  # The table shows what each guard leaks.
+    _keep_freed_memory()
     from tf_labelguard import reference
     from tf_labelguard.evaluate import compare
 

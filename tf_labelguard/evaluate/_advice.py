@@ -33,9 +33,26 @@ class Advice:
         return [run for run in candidates if self.judgements[run.spec.text].status in statuses]
 
     @functools.cached_property
-    def _nothing_was_learnt(self) -> bool:
+    def _unguarded(self) -> Advantage | None:
+        """How far the model with no guard is above chance."""
         none = self._named("none")
-        return none is not None and not Advantage.of(none, None, "test").is_clear
+        return Advantage.of(none, None, "test") if none else None
+
+    @property
+    def _nothing_was_learnt(self) -> bool:
+        return self._unguarded is not None and not self._unguarded.is_clear
+
+    def _can_be_ranked(self) -> bool:
+        """If the unguarded model learnt nothing, some other must have. Many try, so the margin doubles."""
+        if self._unguarded is None or self._unguarded.is_clear:
+            return True
+        aucs = [
+            figure.mean
+            for run in self.runs
+            for figure in (run.utility("test_auc"), run.shareable_auc())
+            if figure
+        ]
+        return max(aucs) > 0.5 + 2 * self._unguarded.margin
 
     def gain_kept(self, run: Run) -> Figure | None:
         none, frozen = self._named("none"), self._named("frozen")
@@ -56,7 +73,7 @@ class Advice:
         the choice does not follow the noise of a few positives.
         """
         allowed = self._judged("within")
-        if not allowed or self._nothing_was_learnt:
+        if not allowed or not self._can_be_ranked():
             return None
         best = max(allowed, key=_validation_auc)
         tied = [run for run in allowed if not Advantage.of(best, run, "validation").is_clear]
@@ -88,13 +105,14 @@ class Advice:
 
     def sentences(self) -> Iterator[str]:
         best = self.recommended()
-        if self._nothing_was_learnt and (none := self._named("none")):
-            auc, margin = none.utility("test_auc").mean, Advantage.of(none, None, "test").margin
+        if self._unguarded is not None and self._nothing_was_learnt:
             yield (
-                f"Even with no guard the model learnt nothing that these rows can show (test AUC "
-                f"{auc:.3f} ± {margin:.3f}), so what a guard costs is unknown, and none is recommended. "
-                "Give more rows, features or `epochs`."
+                "Even with no guard the model learnt nothing that these rows can show (test AUC "
+                f"{0.5 + self._unguarded.auc:.3f} ± {self._unguarded.margin:.3f}), so what a guard costs is "
+                "unknown. Give more rows, features or `epochs`."
             )
+            if best:
+                yield self._choice(best)
         else:
             yield self._choice(best) if best else self._no_choice()
             yield from self._price_of_pooling(best)

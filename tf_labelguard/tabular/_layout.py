@@ -198,4 +198,7 @@ def _has_decimal_commas(body: list[list[str]], delimiter: str) -> bool:
 
     # Three digits after the mark could be a thousands group. Then only semicolons speak for the comma.
     point, comma = (seen(rf"\d+[{mark}](\d\d?|\d{{4,}})|0[{mark}]\d+") for mark in ".,")
-    return not point and ((delimiter == "\t" and comma) or (delimiter == ";" and seen(r"\d+,\d+")))
+    both_marks = seen(r"\d{1,3}(\.\d{3})+,\d+")
+    return not point and (
+        both_marks or (delimiter == "\t" and comma) or (delimiter == ";" and seen(r"\d+,\d+"))
+    )
