@@ -1,6 +1,5 @@
 """Trains a model once for each guard and seed."""
 
-import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -147,7 +146,6 @@ def compare(
     from tf_labelguard.evaluate._blueprint import table_blueprint
     from tf_labelguard.evaluate._trial import Experiment
 
-    steps = seeds * epochs * (1 + plan.separate) * -(-len(split.train) // batch_size)
     for each in settings.seeds:
         split = task.split(each)
         blueprint = (
@@ -158,8 +156,7 @@ def compare(
             task, blueprint, split, canary_split, tokens, settings, each, guard_options or {}
         )
         for run in runs:
-            on_step = functools.partial(on_progress or (lambda *_: None), run.spec, 1 / steps)
-            run.trials.append(experiment.trial(run.spec, on_step))
+            run.trials.append(experiment.trial(run.spec, on_progress))
     return Comparison(
         source=printable(source),
         synthetic=False,

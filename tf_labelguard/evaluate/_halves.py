@@ -154,7 +154,7 @@ class Encoding:
         )
 
     def encode(self, rows: Table) -> dict[str, np.ndarray]:
-        inputs = {}
+        inputs: dict[str, np.ndarray] = {}
         for group, encoder in self.encoders.items():
             features = encoder.transform(rows)
             inputs |= {f"{group}_ids": features.ids, f"{group}_numbers": features.numeric}

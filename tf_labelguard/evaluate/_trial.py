@@ -42,23 +42,30 @@ class Experiment:
     seed: int
     guard_options: Mapping[str, Any]
 
-    def trial(self, spec: GuardSpec, on_step: Callable[[], None]) -> Trial:
-        separate = self.settings.separate_canary_run
+    def trial(self, spec: GuardSpec, on_progress: Callable[[GuardSpec, float], None] | None) -> Trial:
+        settings, separate = self.settings, self.settings.separate_canary_run
+        twice = separate and bool(_is_judged_by_attacks(spec) or settings.all_attacks or self.task.shadow)
+        passes = len(settings.seeds) * settings.epochs * (2 if twice else 1)
+        share = 1 / (passes * math.ceil(len(self.split.train) / settings.batch_size))
+
+        def on_step() -> None:
+            if on_progress:
+                on_progress(spec, share)
+
         trained, watch = self._train(
             spec, self.split if separate else self.canary_split or self.split, on_step
         )
         feature_leaks = watch.feature_leaks(self._own_columns())
         canary_leaks, canary_watch = {}, watch
-        needs_canaries = _is_judged_by_attacks(spec) or self.settings.all_attacks or self.task.shadow
-        if self.canary_split is not None and (needs_canaries or not separate):
-            if separate:
+        if self.canary_split is not None and (twice or not separate):
+            if twice:
                 canary_watch = self._train(spec, self.canary_split, on_step)[1]
             canary_leaks = canary_watch.leaks(canaries=True)
             if self.task.own:
                 feature_leaks |= canary_watch.label_leak_through_features(self.task.labels)
-            limit = self.settings.max_leak or 1.0
+            limit = settings.max_leak or 1.0
             is_over = any(leak.exceeds(limit) for leak in canary_leaks.values())
-            if _is_judged_by_attacks(spec) and (self.settings.all_attacks or not is_over):
+            if _is_judged_by_attacks(spec) and (settings.all_attacks or not is_over):
                 canary_leaks |= self._crafted_leaks(spec)
         return Trial(
             seed=self.seed,
