@@ -63,7 +63,7 @@ def test_weights_that_are_shared_through_a_closure():
     x = keras.Input([4])
     cut = layers.Lambda(lambda x: x * last.kernel[:, 0], output_shape=(4,), name="cut")(layers.Dense(4)(x))
     model = lg.protect(keras.Model(x, last(cut)), cut="cut")
-    model.compile("adam", "mse")
+    model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
     with pytest.raises(ValueError, match="Both halves use"):
         model.train_on_batch(np.ones((2, 4)), np.ones(2))
 

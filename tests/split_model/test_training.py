@@ -21,7 +21,9 @@ TWIN_LABELS = np.where(REPORTS_AGREE, 1 - BOUGHT, BOUGHT)
 def protected(build=deepfm, **options):
     keras.utils.set_random_seed(0)
     model, where = build()
-    return lg.protect(model, **where, **{"ids": "example_id", "seed": 0, **options})
+    return lg.protect(
+        model, **where, **{"ids": "example_id", "seed": 0, "sample_weights": "private", **options}
+    )
 
 
 def weights_of(model):

@@ -84,6 +84,22 @@ def graph_of(model: keras.layers.Layer) -> keras.Model | None:
     return model if isinstance(model, keras.Function) else None
 
 
+def is_optional(tensor: Any) -> bool:
+    """Whether it is a `keras.Input(optional=True)`."""
+    history = getattr(tensor, "_keras_history", None)
+    return bool(history and getattr(history.operation, "optional", False))
+
+
+def compiled_loss(model: keras.Model) -> Any:
+    """The function of labels, predictions and weights that `compile` made, without any layer's penalties."""
+    return model._compile_loss
+
+
+def variables_of(optimizer: Any) -> list[keras.Variable]:
+    """Those that it was built to train."""
+    return list(vars(optimizer).get("_trainable_variables", ()))
+
+
 def nodes_in_order(model: keras.Model) -> list[Any]:
     """The calls in a Functional model's graph, each after those that it depends on.
 

@@ -41,6 +41,7 @@ class _Runtime:
     errors: StepErrors = field(default_factory=StepErrors)
     last_path: str | None = None
     boundary: Boundary | None = None  # Of a model that the library took apart.
+    trial_scores: list[tf.Tensor] = field(default_factory=list)
     bare_tensors: dict[str, tf.TensorSpec] = field(default_factory=dict)
 
 
@@ -109,6 +110,11 @@ class Guard(keras.layers.Layer):
     def has_proof(self) -> bool:
         """Whether a theorem bounds the leak. True labels may then steer no part of training."""
         return False
+
+    @property
+    def needs_groups(self) -> bool:
+        """Whether it counts by the partner's groups, and so must be shown all training rows in `prepare`."""
+        return self.enabled and type(self).prepare is not Guard.prepare
 
     @property
     def last_path(self) -> str | None:
@@ -188,10 +194,7 @@ class Guard(keras.layers.Layer):
         if not self.enabled:
             assumptions = ["There is no guard, so the gradient gives every label away."]
         elif not self.has_proof:
-            assumptions.append(
-                "There is no proof. The guard is judged by the attacks that we know, and its noise averages "
-                "away when an example is sent again."
-            )
+            assumptions.append("There is no proof. The guard is judged by the attacks that we know.")
             assumptions += self._known_leaks()
         return PrivacyStatement(
             mechanism=self._describe() if self.enabled else "none",

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_labelguard._base import _compat
 from tf_labelguard.guards import _shadow
 from tf_labelguard.guards._guard import Guard
+from tf_labelguard.guards._shadow_start import trial_outputs
 from tf_labelguard.guards._step_parts import Boundary, Crossing, HeadPass, Reply, Target
 from tf_labelguard.guards._tensors import dense, detached, is_float, joined
 from tf_labelguard.ops._batch import double
@@ -20,7 +21,7 @@ from tf_labelguard.ops._distance_correlation import penalty as distance_correlat
 from tf_labelguard.ops._inputs import as_rows
 from tf_labelguard.ops._replicas import replica_count
 from tf_labelguard.privacy._statement import PrivacyStatement
-from tf_labelguard.privacy._tasks import LabelTask
+from tf_labelguard.privacy._tasks import AMOUNTS, LabelTask
 
 _ASSUMPTIONS = (
     "No feature was computed from the label. What the features predict anyway is not hidden.",
@@ -28,8 +29,17 @@ _ASSUMPTIONS = (
     "The partner's half and the shadow began from weights that these labels did not enter, and true "
     "labels chose no setting and no stopping point.",
     "The partner sees neither the served head, nor its predictions or metrics, nor the key.",
-    "A user with m examples spends m times as much.",
 )
+
+_LOGIT_OR_PROBABILITY = (
+    "Neither the loss nor a last sigmoid or softmax says whether the output {name!r} is a logit or a "
+    "probability. Say which with from_logits=True or False, or use one of Keras's cross-entropies. "
+)
+_NO_PROBABILITY = (
+    "The output {name!r} is read as a probability, but can lie outside 0 to 1. End it with a sigmoid, or "
+    "give the loss from_logits=True. "
+)
+_LEAST_PROBABILITY = 1e-12
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class GuardedOutput:
     index: int
     task: LabelTask
     from_logits: Callable[[tf.Tensor], bool]
+    weights: tf.Tensor | None = None
 
 
 class ShadowGuard(Guard):
@@ -49,6 +60,13 @@ class ShadowGuard(Guard):
     """
 
     shadow: keras.layers.Layer
+
+    def __init__(self, *, from_logits: bool | Sequence[bool] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.from_logits = from_logits
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "from_logits": self.from_logits}
 
     @property
     def has_proof(self) -> bool:
@@ -94,9 +112,49 @@ class ShadowGuard(Guard):
     def _guarded(self, targets: Sequence[Target]) -> list[GuardedOutput]:
         def output(target: Target) -> GuardedOutput:
             task = self._task(target.shape, target.loss.binary)
-            return GuardedOutput(target.index, task, lambda x: self._from_logits(x, target.loss.from_logits))
+            return GuardedOutput(target.index, task, self._reading(target), target.weights)
 
         return [output(target) for target in targets if not target.public]
+
+    def _reading(self, target: Target) -> Callable[[tf.Tensor], bool]:
+        """Tells of the output's scores whether they are logits. It raises where that cannot be known."""
+        stated = (
+            self.from_logits[target.index] if isinstance(self.from_logits, Sequence) else self.from_logits
+        )
+        if stated is None and target.loss.from_logits:
+            return lambda scores: not _compat.is_activated(scores)  # Keras's losses look behind a sigmoid.
+        if not stated and not self._reads_like_the_head:
+            scores = self._trial_scores()[target.index]
+            if stated is None and target.loss.from_logits is None and not _compat.is_activated(scores):
+                raise ValueError(_LOGIT_OR_PROBABILITY.format(name=target.name) + AMOUNTS)
+            if np.nanmax(np.abs(np.asarray(scores, float) - 0.5), initial=0) > 0.51:
+                raise ValueError(_NO_PROBABILITY.format(name=target.name) + AMOUNTS)
+        return lambda scores: bool(stated)
+
+    def _trial_scores(self) -> list[tf.Tensor]:
+        """The shadow's outputs for extreme inputs."""
+        if not self._runtime.trial_scores:
+            self._runtime.trial_scores = trial_outputs(self.shadow, spread=30.0)
+        return self._runtime.trial_scores
+
+    def check_targets(self, targets: Sequence[Target]) -> None:
+        if self.enabled:
+            self._guarded(targets)
+
+    def admit_labelled(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Any:
+        """`admit` for the rows that need a label. The others get a private label of 0, and weigh nothing."""
+        if not self.enabled or (weights := _largest_weights(targets)) is None:
+            return self.admit(targets, row_names)
+        private, sendable = self.admit(*labelled_rows(targets, row_names))
+
+        def spread(labels: tf.Tensor, columns: int) -> tf.Tensor:
+            shape = [tf.size(weights, tf.int64), columns]
+            return tf.reshape(
+                tf.scatter_nd(tf.where(weights > 0), tf.reshape(labels, [-1, columns]), shape), [-1]
+            )
+
+        pairs = zip(private, self._guarded(targets), strict=True)
+        return [spread(labels, output.task.columns) for labels, output in pairs], sendable
 
     def _true_classes(self, targets: Sequence[Target]) -> tuple[list[tf.Tensor], tf.Tensor]:
         """The class numbers of each guarded output, and whether all were valid."""
@@ -174,6 +232,34 @@ class ShadowGuard(Guard):
         return replace(statement, assumptions=tuple(assumptions))
 
 
+def labelled_rows(
+    targets: Sequence[Target], row_names: Mapping[str, Any]
+) -> tuple[Sequence[Target], Mapping[str, Any]]:
+    """Leaves out the rows of public weight 0, which can so be reported later, once they have a label.
+
+    The row names then hold the "weights" too.
+    """
+    if (weights := _largest_weights(targets)) is None:
+        return targets, row_names
+    is_labelled = weights > 0
+
+    def kept(x: Any) -> Any:
+        if x is None or tf.is_tensor(x):
+            return x if x is None else tf.boolean_mask(x, is_labelled)
+        return np.asarray(x)[is_labelled.numpy()]
+
+    targets = [
+        replace(target, labels=kept(target.labels), weights=kept(target.weights)) for target in targets
+    ]
+    return targets, tf.nest.map_structure(kept, {**row_names, "weights": weights})
+
+
+def _largest_weights(targets: Sequence[Target]) -> tf.Tensor | None:
+    """Each row's largest public weight among the guarded outputs, or None unless all have such weights."""
+    weights = [target.weights for target in targets if not target.public]
+    return None if any(each is None for each in weights) else tf.reduce_max(weights, axis=0)
+
+
 def _is_positive(task: LabelTask, classes: tf.Tensor) -> tf.Tensor:
     """Of the first column; and of several classes, the last against the rest."""
     return tf.reshape(classes, [-1, task.columns])[:, 0] == task.classes - 1
@@ -203,16 +289,21 @@ class ShadowPass:
         self._guarded, self._public = guarded, public
 
     def loss(self, private: Sequence[tf.Tensor]) -> tf.Tensor:
-        """The mean over rows. Sample weights are left out, since they often follow from true labels."""
+        """The mean over rows, with those of their weights that are public."""
         rows = tf.maximum(tf.cast(tf.shape(self.scores[0])[0], tf.float32), 1)
         tasks, losses = sum(output.task.columns for output in self._guarded), []
         for output, labels in zip(self._guarded, private, strict=True):
             scores = self.scores[output.index]
-            probabilities = output.task.probabilities(scores, output.from_logits(scores))
-            each = self._guard._row_losses(output.task, probabilities, labels, tasks)
-            losses.append(tf.cast(tf.reduce_sum(each), tf.float32) / (rows * output.task.columns))
+            probabilities = output.task.probabilities(scores, from_logits := output.from_logits(scores))
+            if not from_logits:  # As Keras's cross-entropies do.
+                probabilities = tf.clip_by_value(probabilities, _LEAST_PROBABILITY, 1)
+                probabilities /= tf.reduce_sum(probabilities, 2, keepdims=True)
+            each = tf.cast(self._guard._row_losses(output.task, probabilities, labels, tasks), tf.float32)
+            if output.weights is not None:
+                each *= output.weights[:, None]
+            losses.append(tf.reduce_sum(each) / (rows * output.task.columns))
         for target in self._public:  # Keras's losses divide by the number of replicas themselves.
-            value = target.loss.value(target.labels, self.scores[target.index])
+            value = target.loss.value(target.labels, self.scores[target.index], target.weights)
             losses.append(tf.cast(value, tf.float32) * replica_count())
         return tf.add_n(losses)
 

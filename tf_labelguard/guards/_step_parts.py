@@ -34,7 +34,7 @@ class Boundary:
         partner_inputs, own_inputs: Each side's inputs, by name.
         shadow_inputs: Those of `own_inputs` that a shadow head may read.
         public: The outputs whose labels the partner has.
-        row_names: Which of "ids", "looks" and "groups" each batch will have.
+        row_names: Which of "ids", "users", "looks" and "groups" each batch will have.
         make_shadow: Makes an untrained head from `[*cut, *shadow_inputs]` to a list of the outputs. None
             if the guard wraps the head itself.
     """
@@ -59,6 +59,7 @@ class Target:
     loss: Any  # A `WithLabels`, which knows what the predictions mean.
     public: bool = False
     weighted: bool = False
+    weights: tf.Tensor | None = None  # One for each row, and only if the partner knows them.
 
 
 @dataclass(frozen=True)

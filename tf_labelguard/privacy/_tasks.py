@@ -6,9 +6,14 @@ import tensorflow as tf
 
 from tf_labelguard.ops._inputs import as_tensor, per_row, require
 
+AMOUNTS = (
+    "A proof covers classes, not regression: cut an amount into a few buckets with fixed edges, such as "
+    "np.digitize(amount, (0.01, 20, 100)), train a softmax on those, and weight each bucket's mean by it."
+)
 _BAD_LABELS = (
     "Labels must be 0 or 1, class numbers or one-hot rows: not -1/+1, soft or NaN. Convert them. "
-    "If each output column is its own yes-or-no task, pass multi_label=True."
+    "If a row has none, give it a public weight of 0. "
+    f"If each output column is its own yes-or-no task, pass multi_label=True. {AMOUNTS}"
 )
 
 

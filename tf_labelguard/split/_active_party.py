@@ -1,6 +1,7 @@
 """The party that holds the labels."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -8,13 +9,15 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard._base import _checks, _compat
+from tf_labelguard._base._ids import HashedIds
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._tap import LeakageTap
 from tf_labelguard.monitor import LeakageMonitor
 from tf_labelguard.privacy._statement import PrivacyStatement
 from tf_labelguard.split import _party_state
+from tf_labelguard.split._bad_batches import NanCheck, plain_errors
 from tf_labelguard.split._cut_checks import checked_cut
-from tf_labelguard.split._label_side import LabelSide
+from tf_labelguard.split._label_side import Labels, LabelSide, WeightKind
 from tf_labelguard.split._model import SplitModel, make_guard
 from tf_labelguard.split._optimizer import SplitOptimizer
 from tf_labelguard.split._tracing import compiled, over_replicas
@@ -36,7 +39,7 @@ class ActiveParty:
         monitor: Stepped after each batch. Under a guard with a proof it may not stop training.
         unguarded: Must be True to send gradients with no guard.
         cut_tensors: How many of a plain head's first inputs are the cut.
-        shadow_inputs, public: As on `SplitModel`, beside a plain head.
+        shadow_inputs, public, sample_weights: As on `SplitModel`, beside a plain head.
         **guard_options: For a guard that is given by name, such as `key_file`.
 
     Example:
@@ -59,12 +62,17 @@ class ActiveParty:
         cut_tensors: int = 1,
         shadow_inputs: Sequence[str] = (),
         public: Sequence[str] = (),
+        sample_weights: WeightKind | None = None,
         **guard_options: Any,
     ) -> None:
         if not isinstance(head, keras.layers.Layer):
             raise ValueError(f"head must be a Keras 3 layer or model, but is a {_checks.kind_of(head)}.")
         _checks.not_keras_2(optimizer=optimizer, loss=loss, monitor=monitor)
         self._side = _label_side(head, guard, guard_options, shadow_inputs, public)
+        if sample_weights is not None:
+            self._side.sample_weights = _checks.choice(
+                "sample_weights", sample_weights, ("public", "private")
+            )
         self.head, self.guard, self.monitor = self._side.head, self._side.guard, monitor
         if not self.guard.enabled and unguarded is not True:
             raise ValueError(
@@ -73,10 +81,9 @@ class ActiveParty:
         if not self.head.built:
             raise ValueError("The head is not built. Start it with keras.Input, or call it once.")
         self._strategy = getattr(self.head, "distribute_strategy", tf.distribute.get_strategy())
-        self._model = head if isinstance(head, SplitModel) and loss is None and head.compiled else None
-        self._loss = (
-            self._model.loss if self._model else loss or keras.losses.BinaryCrossentropy(from_logits=True)
-        )
+        if loss is not None or self._side.loss is None:
+            self._side.loss = loss or keras.losses.BinaryCrossentropy(from_logits=True)
+            self._side.compiled_loss = None
         with self._strategy.scope():
             if not self._side.connected and self._side.graph is not None:
                 cut = self._side.graph.inputs[: _checks.count("cut_tensors", cut_tensors)]
@@ -93,6 +100,10 @@ class ActiveParty:
         if monitor:
             monitor.attach(self.guard)
         self._step, self._predict = compiled(self._trace_step), compiled(self._trace_predict)
+        self._private_loss, self._nan_check = (
+            compiled(self._trace_private_loss),
+            NanCheck(self._predict_without_cut),
+        )
 
     @property
     def shareable_head(self) -> keras.layers.Layer | None:
@@ -106,11 +117,16 @@ class ActiveParty:
     def prepare(self, batches: Callable[[], Iterable[tuple[Any, Mapping[str, Any]]]]) -> None:
         """Shows all training rows to a guard that pools labels, before the first step.
 
-        `batches()` starts one pass over them, and gives `(labels, {"ids": ..., "groups": ...})` for each.
+        `batches()` starts one pass over them. For each batch it gives the labels, and a dict of those of
+        "ids", "users", "groups" and "sample_weight" that `train_step` will get.
         """
-        self.guard.prepare(
-            lambda: ((self._side.outputs.targets(self._loss, labels), names) for labels, names in batches())
-        )
+
+        def converted() -> Iterator[tuple[Labels, dict[str, Any]]]:
+            for labels, given in batches():
+                names = {role: value for role, value in given.items() if role != "sample_weight"}
+                yield Labels(labels, given.get("sample_weight")), self._row_names(**names)
+
+        self._side.prepare(converted)
 
     def train_step(
         self,
@@ -119,30 +135,49 @@ class ActiveParty:
         *,
         features: Any = None,
         ids: Any = None,
-        sample_weight: Any = None,
+        users: Any = None,
         looks: Any = None,
         groups: Any = None,
+        sample_weight: Any = None,
     ) -> Any:
         """Updates the head, and returns the guarded float32 gradient of the mean loss, with no loss scale.
 
         The cut may be an array, a list or a dict, and the gradient has its structure, with None for a mask.
-        A step that overflows returns zeros. `ids`, `looks` and `groups` are for guards with a proof.
+        A step that overflows returns zeros. `ids`, `users`, `looks` and `groups` are for guards with a proof.
         """
         cut, own = self._arguments(embedding, features)
-        rows = len(tf.nest.flatten(cut)[0])
-        if isinstance(labels, list | tuple) and len(self._side.outputs.names) == 1:
-            labels = np.asarray(labels)
-        if any(np.shape(part)[:1] != (rows,) for part in tf.nest.flatten(labels)):
-            raise ValueError(f"There must be one label for each of the cut's {rows} rows. Pass this batch's.")
-        row_names = {"ids": _as_array(ids), "looks": _as_array(looks), "groups": groups}
-        row_names = {role: v for role, v in row_names.items() if v is not None and self.guard.has_proof}
-        sent = iter(self._step(cut, own, labels, sample_weight, row_names))
+        names = self._row_names(ids=ids, users=users, looks=looks, groups=groups)
+        own = tf.nest.map_structure(lambda x: x if x is None else tf.convert_to_tensor(x), own)
+        if refusal := self._nan_check.refusal(own, cut):
+            raise ValueError(refusal)
+        with plain_errors(self.guard):
+            sent = iter(self._step(cut, own, self._checked(labels, cut), sample_weight, names))
         if self.monitor:
             self.monitor.step()
         gradients = [np.asarray(next(sent)) if x.dtype.kind == "f" else None for x in tf.nest.flatten(cut)]
         if isinstance(embedding, Mapping) and not isinstance(cut, Mapping):
             return dict(zip(self._side.cut_specs, gradients, strict=True))
         return tf.nest.pack_sequence_as(cut, gradients)
+
+    def private_loss(
+        self,
+        embedding: Any,
+        labels: Any,
+        *,
+        features: Any = None,
+        sample_weight: Any = None,
+        **row_names: Any,
+    ) -> float:
+        """The shadow's loss on private labels, which may choose when to stop. It trains nothing.
+
+        It needs a guard with a proof, and the arguments of `train_step`. The rows' labels are paid for.
+        """
+        if not self.guard.has_proof:
+            raise ValueError("Only a guard with a proof has a private loss. Use predict, and your own loss.")
+        cut, own = self._arguments(embedding, features)
+        names = self._row_names(**row_names)
+        with plain_errors(self.guard):
+            return float(self._private_loss(cut, own, self._checked(labels, cut), sample_weight, names))
 
     def predict(self, embedding: Any, *, features: Any = None) -> Any:
         """The head's output. It comes from true labels, so keep it from the partner."""
@@ -183,6 +218,25 @@ class ActiveParty:
                 self._connect(cut, own)
         return cut, own
 
+    def _checked(self, labels: Any, cut: Any) -> Any:
+        rows = len(tf.nest.flatten(cut)[0])
+        if isinstance(labels, list | tuple) and len(self._side.outputs.names) == 1:
+            labels = np.asarray(labels)
+        if any(np.shape(part)[:1] != (rows,) for part in tf.nest.flatten(labels)):
+            raise ValueError(f"There must be one label for each of the cut's {rows} rows. Pass this batch's.")
+        return labels
+
+    def _row_names(
+        self, *, ids: Any = None, users: Any = None, looks: Any = None, groups: Any = None
+    ) -> dict[str, Any]:
+        names = {"looks": _as_array(looks), "groups": groups}
+        for role, given in (("id", ids), ("user", users)):
+            if isinstance(given, HashedIds):
+                names[f"{role}_numbers"] = np.asarray(given.numbers).view(np.int64)
+            else:
+                names[f"{role}s"] = _as_array(given)
+        return {role: value for role, value in names.items() if value is not None and self.guard.has_proof}
+
     def _variables(self) -> list[keras.Variable]:
         return list({id(each): each for each in (*self.head.variables, *self.guard.variables)}.values())
 
@@ -191,11 +245,19 @@ class ActiveParty:
             self._optimizers.build([*self.head.trainable_variables, *self._side.guard_variables])
         return self._optimizers
 
-    def _ordered(self, own: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: own[name] for name in self._side.own_inputs or ()}
-
     def _trace_predict(self, cut: Any, own: dict[str, Any]) -> Any:
-        return self.head(self._side.argument(cut, self._ordered(own)), training=False)
+        return self.head(self._side.argument(cut, own), training=False)
+
+    def _predict_without_cut(self, own: dict[str, Any], cut: Any) -> Any:
+        """Otherwise the partner could choose a cut that overflows the head under some labels only."""
+        return self._trace_predict(tf.nest.map_structure(tf.zeros_like, cut), own)
+
+    def _trace_private_loss(
+        self, cut: Any, own: dict[str, Any], labels: Any, weights: Any, row_names: dict[str, Any]
+    ) -> tf.Tensor:
+        admitted, checks = self._side.admit(Labels(labels, weights), row_names)
+        with tf.control_dependencies(checks):
+            return self._side.private_loss(cut, own, Labels(labels, weights), admitted)
 
     def _trace_step(self, *batch: Any) -> list[tf.Tensor]:
         with tf.init_scope():
@@ -207,21 +269,9 @@ class ActiveParty:
     def _replica_step(
         self, cut: Any, own: dict[str, Any], labels: Any, weights: Any, row_names: dict[str, Any]
     ) -> list[tf.Tensor]:
-        side = self._side
-        targets = side.outputs.targets(self._loss, labels, weights)
-        self.guard.check_targets(targets)
-
-        def loss_of(predictions: Any) -> tf.Tensor:
-            if self._model:
-                return self._model.head_loss(None, labels, weights, predictions)
-            flat, each = tf.nest.flatten(predictions), side.outputs.each(weights, [t.index for t in targets])
-            terms = [t.loss.value(t.labels, flat[t.index], each[t.index]) for t in targets]
-            terms += [tf.reduce_sum(term) / self._strategy.num_replicas_in_sync for term in self.head.losses]
-            return tf.add_n([tf.cast(term, tf.float32) for term in terms])
-
-        with self.guard.collecting_errors() as checks:
-            admitted = self.guard.admit(targets, row_names)
-            answer = side.answer(cut, self._ordered(own), targets, admitted, loss_of, self._optimizers)
+        admitted, checks = self._side.admit(Labels(labels, weights), row_names)
+        with tf.control_dependencies(checks), self.guard.collecting_errors() as checks:
+            answer = self._side.answer(cut, own, Labels(labels, weights), admitted, self._optimizers)
         with tf.control_dependencies([*checks, *answer.sent]):
             self._optimizers.apply(answer.gradients, answer.variables)
         return answer.sent
@@ -241,7 +291,7 @@ def _label_side(
                 "of the head."
             )
         if isinstance(head, SplitModel):
-            return head.label_side()
+            return copy.copy(head.label_side())  # The party may have another loss.
         if head.wrapped_head is None:
             raise ValueError("This guard has no head. Pass the head first, and this as guard=.")
         return LabelSide(head.wrapped_head, head, public=public)

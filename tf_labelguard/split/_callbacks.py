@@ -4,13 +4,13 @@ import contextlib
 import contextvars
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from tf_labelguard._base._optimizers import inner_optimizers
-from tf_labelguard.guards._guard import PRIVATE_FIGURES, Guard
+from tf_labelguard.guards._guard import PRIVATE_FIGURES, FitWatch, Guard
 
 _PRIVATE_TWIN = {"loss": "private_loss", "val_loss": "val_private_loss"}
 _HARMLESS_KEYS = (*PRIVATE_FIGURES, "learning_rate")
@@ -86,6 +86,33 @@ def _is_keras_own(callback: Any) -> bool:
 
 def wants_private_validation(callbacks: Sequence[Any]) -> bool:
     return any(_steers(each) and each.monitor == "val_private_loss" for each in callbacks)
+
+
+class PrivateFigures(keras.callbacks.Callback):
+    """The first callback of `fit`. It adds the figures that no true label enters to each epoch's logs."""
+
+    def __init__(self, watch: FitWatch, means: Mapping[str, keras.metrics.Mean], *, validates: bool) -> None:
+        super().__init__()
+        self.watch, self._means, self._validates = watch, means, validates
+        self._running: list[str] = []
+
+    def _begin(self, name: str) -> None:
+        if name in self._means:
+            self._means[name].reset_state()
+            self._running.append(name)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.watch.begin_pass()
+        self._running = []
+        self._begin("private_loss")
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._validates:
+            self._begin("val_private_loss")
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        logs.update(self.watch.end_epoch())
+        logs.update({name: float(self._means[name].result()) for name in self._running})
 
 
 class _WatchedLogs(dict[str, Any]):

@@ -21,6 +21,8 @@ def names_of(structure: Any) -> list[str]:
 def input_like(tensor: Any, name: str | None = None) -> keras.KerasTensor:
     """A new input for a symbolic or real tensor."""
     kinds = {kind: True for kind in ("sparse", "ragged") if getattr(tensor, kind, False)}
+    if _compat.is_optional(tensor):
+        kinds["optional"] = True
     dtype = keras.backend.standardize_dtype(tensor.dtype)
     if isinstance(tensor, np.ndarray) and dtype == "float64":
         dtype = "float32"  # As `fit` will feed it.

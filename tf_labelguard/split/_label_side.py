@@ -1,14 +1,14 @@
 """The label holder's training step. `fit`, the comparison, the audits and a real party all take this one."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from tf_labelguard._base import _compat
+from tf_labelguard._base import _checks, _compat
 from tf_labelguard.guards._guard import Guard
-from tf_labelguard.guards._shadow import require_apart
+from tf_labelguard.guards._shadow_guard import labelled_rows
 from tf_labelguard.guards._step_parts import Boundary, HeadPass, Target
 from tf_labelguard.guards._tensors import dense, detached, is_float
 from tf_labelguard.split._graph import input_like, listed, names_of
@@ -16,6 +16,21 @@ from tf_labelguard.split._layers import WithMask, WithoutMask
 from tf_labelguard.split._optimizer import SplitOptimizer
 from tf_labelguard.split._outputs import Outputs
 from tf_labelguard.split._shadow_graph import build_shadow
+
+WeightKind = Literal["public", "private"]
+_WHOSE_WEIGHTS = (
+    'Say whether the partner knows these weights. With sample_weights="public", as for a click mask, they '
+    'also shape its gradient. With sample_weights="private", as for weights that follow from labels, only '
+    "your head uses them."
+)
+
+
+class Labels(NamedTuple):
+    """A batch's true labels and their weights, in any of the forms that Keras takes."""
+
+    values: Any
+    weights: Any = None
+    by_class: bool = False  # The weights come from `class_weight`, so they are private.
 
 
 class Answer(NamedTuple):
@@ -31,7 +46,11 @@ class Answer(NamedTuple):
 class LabelSide:
     """A head and its guard. The head takes the cut, or a list of the cut's tensors and our own inputs.
 
-    A Functional head may take a dict instead.
+    A Functional head may take a dict instead. A step is `admit`, on the host, and then `answer`.
+
+    Attributes:
+        loss: As `compile` takes it.
+        compiled_loss: Keras's own sum over the outputs, if a compiled model gave the loss.
     """
 
     def __init__(
@@ -43,10 +62,16 @@ class LabelSide:
         shadow_inputs: Sequence[str] = (),
         public: Sequence[str] = (),
         shadow: keras.layers.Layer | None = None,
+        sample_weights: WeightKind | None = None,
     ) -> None:
+        if sample_weights is not None:
+            _checks.choice("sample_weights", sample_weights, ("public", "private"))
         self.head, self.guard, self.graph = head, guard, _compat.graph_of(head)
         self.own_inputs = None if own_inputs is None else list(own_inputs)
-        self._shadow_inputs, self._public, self._shadow = list(shadow_inputs), list(public), shadow
+        self.shadow_inputs, self._public, self.given_shadow = list(shadow_inputs), list(public), shadow
+        self.sample_weights = sample_weights
+        self.loss: Any = None
+        self.compiled_loss: Callable[[Any, Any, Any], tf.Tensor] | None = None
         self._places: list[int] = []  # Where each input of `graph` is in `[*cut, *own]`.
         self.cut_specs: dict[str, tf.TensorSpec] = {}
 
@@ -82,17 +107,19 @@ class LabelSide:
         return tf.nest.map_structure(lambda x: WithoutMask()(x), cut)
 
     def argument(self, cut: Any, own: Mapping[str, Any]) -> Any:
+        """What the head is called on."""
+        features = [own[name] for name in self.own_inputs or ()]
         if self.graph is not None:
-            flat = [*tf.nest.flatten(cut), *own.values()]
+            flat = [*tf.nest.flatten(cut), *features]
             return keras.tree.pack_sequence_as(self.graph.input, [flat[place] for place in self._places])
-        if not own:
+        if not features:
             return cut
-        return [*cut, *own.values()] if isinstance(cut, list | tuple) else [cut, *own.values()]
+        return [*cut, *features] if isinstance(cut, list | tuple) else [cut, *features]
 
     def connect(
         self,
         cut: Any,
-        own: Mapping[str, Any] | None = None,
+        own: Mapping[str, Any],
         *,
         partner_inputs: Sequence[str] = (),
         row_names: Sequence[str] = (),
@@ -100,23 +127,19 @@ class LabelSide:
     ) -> None:
         """Tells the guard where it stands. Of `cut` and `own` only shapes and types are read."""
         self.own_inputs = self.name_own_inputs(cut)
-        if unknown := [name for name in self._shadow_inputs if name not in self.own_inputs]:
+        if unknown := [name for name in self.shadow_inputs if name not in self.own_inputs]:
             raise ValueError(
                 f"shadow_inputs names {listed(unknown)}, but your own inputs are {listed(self.own_inputs)}."
             )
         count = len(tf.nest.flatten(cut))
-        graph, flat = self._whole_graph(cut, own or {})
+        graph, flat = self._whole_graph(cut, own)
         names = sorted(cut) if isinstance(cut, Mapping) else self._cut_names(flat[:count])
         self.outputs = Outputs(graph.output, getattr(self.graph, "output_names", None), self._public)
         self.own_tensors = own_tensors = dict(zip(self.own_inputs, flat[count:], strict=True))
-        visible = [*flat[:count], *(own_tensors[name] for name in self._shadow_inputs)]
+        visible = [*flat[:count], *(own_tensors[name] for name in self.shadow_inputs)]
 
         def make_shadow() -> keras.Model:
-            shadow = build_shadow(
-                graph, visible, {} if self._shadow is None else {id(self.head): self._shadow}
-            )
-            require_apart(self.head, shadow)
-            return shadow
+            return build_shadow(self.head, graph, visible, self.given_shadow)
 
         specs = {name: _crossing_spec(x) for name, x in zip(names, flat, strict=False)}
         self.guard.connect(
@@ -124,7 +147,7 @@ class LabelSide:
                 tensors=specs,
                 partner_inputs=tuple(partner_inputs),
                 own_inputs=tuple(self.own_inputs),
-                shadow_inputs=tuple(self._shadow_inputs),
+                shadow_inputs=tuple(self.shadow_inputs),
                 public=tuple(self.outputs.public),
                 row_names=tuple(row_names),
                 make_shadow=None if keeps_wrapped_head else make_shadow,
@@ -144,7 +167,7 @@ class LabelSide:
         if self.graph is not None:
             by_place = dict(zip(self._places, self.graph.inputs, strict=True))
             flat = [by_place[place] for place in sorted(by_place)]
-            if self._shadow is None:
+            if self.given_shadow is None:
                 return self.graph, flat
             count = len(tf.nest.flatten(cut))
             cut, own = flat[:count], dict(zip(self.own_inputs or (), flat[count:], strict=True))
@@ -153,23 +176,62 @@ class LabelSide:
         flat = [*tf.nest.flatten(cut), *own.values()]
         return keras.Model(keras.tree.flatten(flat), self.head(self.argument(cut, own))), flat
 
+    def _has_public_weights(self, labels: Labels) -> bool:
+        return self.sample_weights == "public" and not labels.by_class
+
+    def targets(self, labels: Labels) -> list[Target]:
+        """What the guard sees of the labels. It raises if the guard cannot protect them."""
+        are_public = self._has_public_weights(labels)
+        targets = self.outputs.targets(self.loss, labels.values, labels.weights, are_public)
+        is_unsaid = self.sample_weights is None and not labels.by_class
+        if self.guard.has_proof and is_unsaid and any(target.weighted for target in targets):
+            raise ValueError(_WHOSE_WEIGHTS)
+        self.guard.check_targets(targets)
+        return targets
+
+    def filled_in(self, labels: Labels) -> Labels:
+        """For the head's loss and metrics: 0 where a row of public weight 0 has no label."""
+        if not self._has_public_weights(labels):
+            return labels
+        return labels._replace(values=self.outputs.filled_in(self.loss, labels.values, labels.weights))
+
+    def prepare(self, batches: Callable[[], Iterable[tuple[Labels, Mapping[str, Any]]]]) -> None:
+        """Shows all training rows, with their row names, to a guard that must see them before a step."""
+        self.guard.prepare(
+            lambda: (labelled_rows(self.targets(labels), names) for labels, names in batches())
+        )
+
+    def admit(self, labels: Labels, row_names: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+        """What the guard admits of a batch, and the checks that must pass before anything learns from it."""
+        with self.guard.collecting_errors() as checks:
+            targets = self.targets(labels)
+            with tf.control_dependencies(list(checks)):
+                admit = getattr(self.guard, "admit_labelled", self.guard.admit)
+                return admit(targets, row_names), checks
+
+    def served_loss(self, labels: Labels, predictions: Any) -> tf.Tensor:
+        """The loss on true labels, with the head's own penalties. Like Keras's, it is one replica's share."""
+        labels = self.filled_in(labels)
+        if self.compiled_loss is not None:
+            terms = [self.compiled_loss(labels.values, predictions, labels.weights)]
+        else:
+            flat, targets = tf.nest.flatten(predictions), self.outputs.targets(self.loss, labels.values)
+            weights = self.outputs.each(labels.weights, [target.index for target in targets])
+            terms = [each.loss.value(each.labels, flat[each.index], weights[each.index]) for each in targets]
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        terms += [tf.reduce_sum(tf.cast(term, tf.float32)) / replicas for term in self.head.losses]
+        return tf.add_n([tf.cast(term, tf.float32) for term in terms])
+
     def answer(
-        self,
-        cut: Any,
-        own: Mapping[str, Any],
-        targets: Sequence[Target],
-        admitted: Any,
-        loss_of: Callable[[Any], tf.Tensor],
-        optimizer: SplitOptimizer,
+        self, cut: Any, own: Mapping[str, Any], labels: Labels, admitted: Any, optimizer: SplitOptimizer
     ) -> Answer:
-        """`admitted` is from `Guard.admit`, and `loss_of` gives the loss of the head's predictions."""
         cut = detached(self.as_received(cut))  # No gradient reaches the partner through this graph.
         argument, floats = self.argument(cut, own), [*filter(is_float, tf.nest.flatten(cut))]
         variables = self.head.trainable_variables
         with tf.GradientTape() as tape:
             tape.watch(floats)
             predictions = self.head(argument, training=True)
-            loss = loss_of(predictions)
+            loss = self.served_loss(labels, predictions)
             scaled = optimizer.head.scale_loss(loss)
         variables_read = tape.watched_variables()
         of_cut, gradients = tape.gradient(scaled, [floats, variables])
@@ -185,7 +247,7 @@ class LabelSide:
                 cut=tf.nest.flatten(cut),
                 own=own,
                 predictions=tf.nest.flatten(predictions),
-                targets=targets,
+                targets=self.targets(labels),
                 clean=clean,
                 admitted=admitted,
                 scale_loss=optimizer.shadow.scale_loss,
@@ -196,6 +258,11 @@ class LabelSide:
         if reply.gradients:
             gradients, variables = [*gradients, *reply.gradients], [*variables, *self.guard_variables]
         return Answer(reply.sent, predictions, loss, reply.private_loss, gradients, variables, variables_read)
+
+    def private_loss(self, cut: Any, own: Mapping[str, Any], labels: Labels, admitted: Any) -> tf.Tensor:
+        """The shadow's loss, without training."""
+        flat = tf.nest.flatten(self.as_received(cut))
+        return self.guard.private_loss(flat, own, self.targets(labels), admitted)
 
     @property
     def guard_variables(self) -> list[keras.Variable]:

@@ -1,7 +1,8 @@
 """A Keras model of two halves and a guard: how it is put together, called and saved."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -14,11 +15,12 @@ from tf_labelguard._base._saving import read_format, register, require_tensorflo
 from tf_labelguard.guards._guard import Guard, refuse_keras_2_call
 from tf_labelguard.guards._tensors import is_float
 from tf_labelguard.privacy._statement import PrivacyStatement
+from tf_labelguard.split._bad_batches import NanCheck
 from tf_labelguard.split._features import FeatureOwners
 from tf_labelguard.split._graph import input_like, listed, names_of
-from tf_labelguard.split._label_side import LabelSide
-from tf_labelguard.split._sharing import require_no_shared_layer
-from tf_labelguard.split._trainer import SplitTrainer, Unsaved
+from tf_labelguard.split._label_side import LabelSide, WeightKind
+from tf_labelguard.split._sharing import note_guarded, require_no_shared_layer
+from tf_labelguard.split._trainer import SplitTrainer, TrainerState
 
 _NO_GRADIENT = (
     "A gradient through a SplitModel's call would reach the partner with no guard. Train with fit, "
@@ -26,8 +28,27 @@ _NO_GRADIENT = (
 )
 _MODEL_OPTIONS = ("name", "dtype", "trainable")
 
+Names = str | Sequence[str]
 
-def as_names(names: str | Sequence[str]) -> list[str]:
+
+@dataclass(eq=False)
+class _Layout:
+    """How a model was put together, in a form that Keras does not track.
+
+    Attributes:
+        settings: The arguments that its config holds.
+        inputs: Symbolic, by name.
+        output: The model's own, once it was asked for.
+        users_inputs: Those of the model that `protect` took apart.
+    """
+
+    settings: dict[str, Any]
+    inputs: dict[str, Any] = field(default_factory=dict)
+    users_inputs: Any = None
+    output: Any = None
+
+
+def as_names(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
@@ -57,16 +78,20 @@ class SplitModel(SplitTrainer):
         partner: From the partner's features to the cut: one tensor, a list or a dict.
         head: From the cut to the predictions. With inputs of your own it takes `[*cut, *own]`.
         guard: A name from `lg.guards.names()` with its strength, or a guard.
-        ids: The entry of the features dict that names each example. Only training needs it.
-        partner_inputs, own_inputs: The entries of the features dict that each half takes. A Functional half
-            names its own. By default a subclassed partner gets all entries that are not yours.
-        public: Outputs whose labels the partner has already, such as clicks. They cost no epsilon.
-        shadow_inputs: Those of your own inputs that may shape the partner's gradient under label DP.
+        ids, users: The entries of the features dict that name each example, and its user. With `users` the
+            guarantee is for all of a user's labels. Only training needs them.
         looks: The entry that says, for each row, how often its label was looked at before. It must follow
             a schedule that no label enters. Each look is drawn and charged anew.
-        groups: The entries that hold each row's group tokens, for pooled labels.
-        shadow: A second, untrained head, if `head` cannot be copied from its config.
-        input_names: The order of the features, if they come as a list. By default the partner's are first.
+        groups: The entries by which pooled labels count. By default, some of the partner's inputs.
+        public: Outputs whose labels the partner has already, such as clicks. They cost no epsilon.
+        sample_weights: Under a proof, whether the partner knows the rows' weights. "public" ones shape its
+            gradient too, and a row of weight 0 needs no label. Only the head uses "private" ones.
+        partner_inputs, own_inputs: The entries of the features dict that each half takes. A Functional half
+            names its own. By default a subclassed partner gets all entries that are not yours.
+        partner_pretrained: The partner's half was trained before, and not on these labels.
+        shadow_inputs: Those of your own inputs that may shape the partner's gradient under a proof.
+        shadow: A second, untrained head, if `head` cannot be copied.
+        input_names: The features' order, if they come as a list. By default the partner's are first.
         **options: For the guard, such as `key_file`.
 
     Attributes:
@@ -88,14 +113,17 @@ class SplitModel(SplitTrainer):
         *,
         guard: str | Guard = "label-dp:1",
         ids: str | None = None,
-        partner_inputs: str | Sequence[str] | None = None,
-        own_inputs: str | Sequence[str] | None = None,
-        public: str | Sequence[str] = (),
-        shadow_inputs: str | Sequence[str] = (),
+        users: str | None = None,
         looks: str | None = None,
-        groups: str | Sequence[str] | None = None,
+        groups: Names | None = None,
+        public: Names = (),
+        sample_weights: WeightKind | None = None,
+        partner_inputs: Names | None = None,
+        own_inputs: Names | None = None,
+        partner_pretrained: bool = False,
+        shadow_inputs: Names = (),
         shadow: keras.layers.Layer | None = None,
-        input_names: Sequence[str] | None = None,
+        input_names: Names | Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         require_tensorflow()
@@ -116,9 +144,10 @@ class SplitModel(SplitTrainer):
         if hasattr(head, "output_names"):
             self.output_names = list(head.output_names)
 
-        lists = {"partner_inputs": partner_inputs, "own_inputs": own_inputs, "public": public}
-        lists |= {"shadow_inputs": shadow_inputs, "groups": groups, "input_names": input_names}
+        lists = {"groups": groups, "public": public, "shadow_inputs": shadow_inputs}
+        lists |= {"partner_inputs": partner_inputs, "own_inputs": own_inputs}
         named: dict[str, Any] = {key: None if v is None else as_names(v) for key, v in lists.items()}
+        row_names = {"ids": ids, "users": users, "looks": looks, "groups": named["groups"]}
         side = LabelSide(
             head,
             self.guard,
@@ -126,17 +155,21 @@ class SplitModel(SplitTrainer):
             shadow_inputs=named["shadow_inputs"],
             public=named["public"],
             shadow=shadow,
+            sample_weights=sample_weights,
         )
-        row_names = {"ids": ids, "looks": looks, "groups": named["groups"]}
         graph = _compat.graph_of(partner)
         features = FeatureOwners(
             row_names={role: name for role, name in row_names.items() if name is not None},
             partner=_partner_names(graph, named["partner_inputs"]),
             partner_structure=None if graph is None else graph.input,
             own=side.name_own_inputs(graph.output) if graph is not None else named["own_inputs"] or [],
-            order=named["input_names"],
+            order=None if input_names is None else keras.tree.flatten(input_names),
         )
-        self._unsaved = Unsaved(side, features, {**named, "ids": ids, "looks": looks}, shadow)
+        flags = {"sample_weights": sample_weights, "partner_pretrained": partner_pretrained}
+        self._layout = _Layout({**named, **row_names, **flags, "input_names": input_names})
+        self._state = TrainerState(side, features, NanCheck(self._through_halves), partner_pretrained is True)
+        note_guarded(self)
+        self._require_untrained_partner()
         if graph is not None and (side.graph is not None or not features.own):
             self._connect(dict(zip(features.partner or (), graph.inputs, strict=True)))
 
@@ -148,23 +181,71 @@ class SplitModel(SplitTrainer):
     @property
     def partner_inputs(self) -> list[str]:
         """The names of the features that the partner's half reads."""
-        return self._unsaved.features.partner_names(self.declared_inputs())
+        return self._state.features.partner_names(self.declared_inputs())
 
     @property
     def own_inputs(self) -> list[str]:
         """The names of the features that the head reads beside the cut."""
-        return list(self._unsaved.features.own)
+        return list(self._state.features.own)
 
     def declared_inputs(self) -> dict[str, Any]:
         """The inputs that a prediction reads, by name."""
         self.label_side()
-        return dict(self._unsaved.inputs)
+        return dict(self._layout.inputs)
+
+    @property
+    def input(self) -> Any:
+        """The symbolic inputs, in the structure of the user's own model."""
+        if self._layout.users_inputs is not None:
+            return self._layout.users_inputs
+        declared, names = self.declared_inputs(), self._layout.settings["input_names"]
+        return declared if names is None else keras.tree.map_structure(declared.__getitem__, names)
+
+    @property
+    def inputs(self) -> list[keras.KerasTensor]:
+        return list(keras.tree.flatten(self.input))
+
+    @property
+    def input_shape(self) -> Any:
+        return keras.tree.map_structure(lambda x: x.shape, self.input)
+
+    @property
+    def outputs(self) -> list[keras.KerasTensor]:
+        return list(keras.tree.flatten(self.output))
+
+    @property
+    def output_shape(self) -> Any:
+        return keras.tree.map_structure(lambda x: x.shape, self.output)
+
+    @property
+    def output(self) -> Any:
+        """A model that is built on it cannot train the partner's half."""
+        if self._layout.output is None:
+            self._layout.output = self(self.input)
+        return self._layout.output
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> keras.layers.Layer:
+        """Also finds the layers of both halves."""
+        if name is None or index is not None:
+            return super().get_layer(name, index)
+        halves = (self.partner, self.head)
+        layers = [*(layer for half in halves for layer in getattr(half, "layers", ())), *self.layers]
+        for layer in sorted(layers, key=lambda each: isinstance(each, keras.layers.InputLayer)):
+            if layer.name == name:
+                return layer
+        raise ValueError(f"No such layer: {name!r}. The layers are {listed(layer.name for layer in layers)}.")
+
+    def export(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.export`. It holds both halves, and nothing of the guard."""
+        inputs = keras.tree.map_structure(lambda x: input_like(x, x.name), self.input)
+        plain = keras.Model(inputs, self._through_halves(self._features(inputs)), name=self.name)
+        plain.export(filepath, *args, **kwargs)
 
     def label_side(self) -> LabelSide:
         """The step that `lg.ActiveParty` takes for this model."""
-        if not self._unsaved.side.connected:
+        if not self._state.side.connected:
             raise ValueError("This model has not seen its inputs yet. Call it once on a batch.")
-        return self._unsaved.side
+        return self._state.side
 
     def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
         """What the partner can have learnt so far, and the assumptions that this rests on."""
@@ -175,16 +256,16 @@ class SplitModel(SplitTrainer):
 
         It shares its layers with this model, and takes the partner's inputs and any `shadow_inputs`.
         """
-        state, declared = self._unsaved, self.declared_inputs()
+        state, declared = self._state, self.declared_inputs()
         if (shadow := self.guard.shareable_head) is None:
             raise ValueError(
                 "Only a guard with a proof has a model that the partner may keep. This one's head has learnt "
                 'true labels. Use guard="label-dp:1".'
             )
-        names = [*self.partner_inputs, *state.settings["shadow_inputs"]]
+        names = [*self.partner_inputs, *state.side.shadow_inputs]
         inputs = {name: _inputs_like(declared[name], name) for name in names}
         cut = keras.tree.flatten(state.side.as_received(self.partner(state.features.for_partner(inputs))))
-        outputs = shadow([*cut, *(inputs[name] for name in state.settings["shadow_inputs"])])
+        outputs = shadow([*cut, *(inputs[name] for name in state.side.shadow_inputs)])
         model = keras.Model(keras.tree.flatten(list(inputs.values())), outputs, name="shareable")
         if hasattr(self, "output_names"):
             model.output_names = list(self.output_names)
@@ -194,7 +275,7 @@ class SplitModel(SplitTrainer):
 
     def _connect(self, features: Mapping[str, Any]) -> None:
         """Builds both halves and the guard, once the inputs' shapes and types are known."""
-        state = self._unsaved
+        state = self._state
         with tf.init_scope():
             theirs = {
                 name: _inputs_like(features[name], name) for name in state.features.partner_names(features)
@@ -209,8 +290,8 @@ class SplitModel(SplitTrainer):
                     f"There is a route around the cut: the head reads the partner's input {listed(both)}. If "
                     "you hold that feature too, give your copy another name."
                 )
-            hidden = set(own_names) - set(state.settings["shadow_inputs"])
-            if shown := [name for name in state.settings["groups"] or () if name in hidden]:
+            hidden = set(own_names) - set(state.side.shadow_inputs)
+            if shown := [name for name in state.features.row_names.get("groups", ()) if name in hidden]:
                 raise ValueError(
                     f"groups names your own input {listed(shown)}, which the partner could read from its "
                     "gradient. Use the partner's columns, or allow that with shadow_inputs=."
@@ -221,34 +302,41 @@ class SplitModel(SplitTrainer):
             )
             require_no_shared_layer(self.partner, self.head)
         inputs = {**theirs, **state.side.own_tensors}
-        state.inputs = {name: inputs[name] for name in state.features.order or inputs if name in inputs}
+        self._layout.inputs = {
+            name: inputs[name] for name in state.features.order or inputs if name in inputs
+        }
+        state.features.optional = [name for name, x in inputs.items() if _compat.is_optional(x)]
         for half in (self.partner, self.head):  # So that a party with one half knows the cut.
             object.__setattr__(half, "cut_specs", MappingProxyType(state.side.cut_specs))
         self.built = True
 
     def _features(self, x: Any) -> dict[str, Any]:
-        if not self._unsaved.side.connected:
-            self._connect(self._unsaved.features.by_name(x))
-        return dict(keras.tree.map_structure(_as_tensor, self._unsaved.features.for_model(x)))
+        if not self._state.side.connected:
+            self._connect(self._state.features.by_name(x))
+        return dict(keras.tree.map_structure(_as_tensor, self._state.features.for_model(x)))
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         refuse_keras_2_call(self, inputs)
         return super().__call__(self._features(inputs), *args, **kwargs)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
-        state, features = self._unsaved, self._features(inputs)
-        cut = self.partner(state.features.for_partner(features), training=training)
-        cut = state.side.as_received(cut)
-        if self.guard.enabled:
-            cut = tf.nest.map_structure(_without_gradient, cut)
-        return self.head(state.side.argument(cut, state.features.for_head(features)), training=training)
+        gate = _without_gradient if self.guard.enabled else None
+        return self._through_halves(self._features(inputs), training, gate)
+
+    def _through_halves(
+        self, features: Mapping[str, Any], training: bool = False, gate: Callable[[Any], Any] | None = None
+    ) -> Any:
+        side = self._state.side
+        cut = side.as_received(self.partner(self._state.features.for_partner(features), training=training))
+        cut = cut if gate is None else tf.nest.map_structure(gate, cut)
+        return self.head(side.argument(cut, features), training=training)
 
     def get_config(self) -> dict[str, Any]:
         parts = {"partner": self.partner, "head": self.head, "guard": self.guard}
-        parts["shadow"] = self._unsaved.given_shadow
+        parts["shadow"] = self._state.side.given_shadow
         serialised = {name: keras.saving.serialize_keras_object(part) for name, part in parts.items()}
         own = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy.name}
-        return with_format({**serialised, **self._unsaved.settings, **own})
+        return with_format({**serialised, **self._layout.settings, **own})
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SplitModel":
@@ -265,12 +353,12 @@ class SplitModel(SplitTrainer):
 
         return {
             "inputs": {
-                n: [described(x) for x in keras.tree.flatten(xs)] for n, xs in self._unsaved.inputs.items()
+                n: [described(x) for x in keras.tree.flatten(xs)] for n, xs in self._layout.inputs.items()
             }
         }
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        if config["inputs"] and not self._unsaved.side.connected:
+        if config["inputs"] and not self._state.side.connected:
             inputs = {
                 name: [keras.Input(**each) for each in parts] for name, parts in config["inputs"].items()
             }

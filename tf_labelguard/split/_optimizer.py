@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_labelguard._base import _compat
 from tf_labelguard._base._optimizers import fresh_copy, inner_optimizers
+from tf_labelguard.split._sharing import note_guarded
 
 _Variables = Callable[[], Sequence[keras.Variable]]
 # Keras's callbacks would follow these to the head's optimizer, and miss the other two.
@@ -83,6 +84,8 @@ class SplitOptimizer(keras.optimizers.Optimizer):
                 if not optimizer.built:
                     with keras.name_scope(optimizer.name):
                         optimizer.build([variables[place] for place in places])
+        for optimizer in (self, self.partner, self.shadow) if self._apart else (self,):
+            note_guarded(optimizer)
         parts = (self.head, self.partner, self.shadow)
         _compat.show_averages(self, [inner for part in parts for inner in inner_optimizers(part)], variables)
         self.built = True

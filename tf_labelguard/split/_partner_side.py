@@ -18,7 +18,7 @@ def run_partner(partner: keras.layers.Layer, features: Any, *, training: bool) -
         return _compat.with_mask(tf.cast(x, tf.float32), _compat.mask_of(x)) if narrow else x
 
     cut = tf.nest.map_structure(widen, partner(features, training=training))
-    penalties = (tf.reduce_sum(tf.cast(term, tf.float32)) for term in partner.losses) if training else ()
+    penalties = (tf.reduce_sum(tf.cast(term, tf.float32)) for term in partner.losses)
     return cut, sum(penalties, tf.zeros([]))
 
 

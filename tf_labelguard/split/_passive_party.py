@@ -1,6 +1,5 @@
 """The party that holds the features."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from tf_labelguard.split import _party_state
 from tf_labelguard.split._cut_checks import checked_matrix
 from tf_labelguard.split._model import SplitModel
 from tf_labelguard.split._partner_side import partner_gradients, run_partner
+from tf_labelguard.split._sharing import note_guarded
 from tf_labelguard.split._tracing import compiled
 
 
@@ -38,6 +38,7 @@ class PassiveParty:
             raise ValueError("The model is not built. Start it with keras.Input, or call it once.")
         self.model, self.optimizer = model, keras.optimizers.get(optimizer)
         self.optimizer.build(model.trainable_variables)
+        note_guarded(self.optimizer)  # Which guard the other party uses cannot be known here.
         self._forward, self._predict = compiled(self._trace_forward), compiled(self._trace_predict)
         self._update = tf.function(self._trace_update, autograph=False, reduce_retracing=True)
         self._open: tuple[tf.GradientTape, Any, tf.Tensor] | None = None
@@ -101,10 +102,9 @@ class PassiveParty:
         cut, penalty = run_partner(self.model, features, training=training)
         flat = tf.nest.flatten(cut)
         if any(_compat.mask_of(x) is not None for x in flat) and not any(x.dtype == tf.bool for x in flat):
-            warnings.warn(
-                "The cut has a mask, which does not travel with it. Make the mask an output too, as "
-                "lg.protect does.",
-                stacklevel=2,
+            raise ValueError(
+                "The cut has a mask, which would not travel with it. Make the mask an output too, as "
+                "lg.protect does."
             )
         as_sent = [tf.cast(x, tf.float32) if x.dtype.is_floating else x for x in flat]
         return tf.nest.pack_sequence_as(cut, as_sent), penalty

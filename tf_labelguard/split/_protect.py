@@ -10,8 +10,9 @@ import tensorflow as tf
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.split._graph import input_like, listed, names_of, nodes_behind, replay
+from tf_labelguard.split._label_side import WeightKind
 from tf_labelguard.split._layers import MaskOf, WithMask
-from tf_labelguard.split._model import SplitModel, as_names
+from tf_labelguard.split._model import Names, SplitModel, as_names
 
 
 def protect(
@@ -20,7 +21,15 @@ def protect(
     cut: Any,
     guard: str | Guard = "label-dp:1",
     ids: str | None = None,
-    partner_inputs: str | Sequence[str] | None = None,
+    users: str | None = None,
+    looks: str | None = None,
+    groups: Names | None = None,
+    public: Names = (),
+    sample_weights: WeightKind | None = None,
+    partner_inputs: Names | None = None,
+    partner_pretrained: bool = False,
+    shadow_inputs: Names = (),
+    shadow: keras.layers.Layer | None = None,
     **options: Any,
 ) -> SplitModel:
     """Takes a Functional or Sequential model apart, and returns a `SplitModel` on the same layers.
@@ -32,11 +41,11 @@ def protect(
         cut: The layer or layers whose outputs cross, by name or as objects; or those outputs. What they
             depend on is the partner's, and every other input is your own. Masks cross with their tensors.
         guard: A name from `lg.guards.names()` with its strength, such as "sum-kl:0.16", or a guard object.
-        ids: The entry of the features dict that names each example. The model need not have that input,
-            and only training needs it.
+        ids, users, looks, groups, public, sample_weights, partner_pretrained, shadow_inputs: As on
+            `SplitModel`.
         partner_inputs: All the inputs that the partner holds, so that one which misses the cut is refused.
-        **options: `public`, `shadow_inputs`, `looks` and `groups` as on `SplitModel`. The others, such as
-            `key_file`, go to the guard.
+        shadow: The same model built a second time and untrained, if its head cannot be copied.
+        **options: For the guard, such as `key_file`.
 
     Example:
         ad = keras.Input([], dtype="int64", name="ad")
@@ -49,8 +58,46 @@ def protect(
         assert model.privacy_statement().epsilon == 1  # With IDs, further epochs cost nothing.
     """
     graph = _graph_of(model)
-    inputs = dict(zip(names_of(graph.input), graph.inputs, strict=True))
     crossing = _cut_tensors(graph, cut)
+    partner, head = _halves(graph, crossing, partner_inputs)
+    if (second := _compat.graph_of(shadow)) is not None and (twins := _twin_tensors(graph, second)):
+        _, shadow = _halves(second, {name: twins[id(x)] for name, x in crossing.items()}, None)
+    protected = SplitModel(
+        partner,
+        head,
+        guard=guard,
+        ids=ids,
+        users=users,
+        looks=looks,
+        groups=groups,
+        public=public,
+        sample_weights=sample_weights,
+        partner_pretrained=partner_pretrained,
+        shadow_inputs=shadow_inputs,
+        shadow=shadow,
+        input_names=keras.tree.pack_sequence_as(graph.input, names_of(graph.input)),
+        **{"name": model.name, "dtype": model.dtype_policy, **options},
+    )
+    protected._layout.users_inputs = graph.input
+    return protected
+
+
+def _twin_tensors(graph: keras.Model, second: keras.Model) -> dict[int, Any]:
+    """Each of `second`'s tensors by the `id` of the same in `graph`. Empty unless they were built alike."""
+
+    def tensors(model: keras.Model) -> list[Any]:
+        return [*model.inputs, *(x for node in _compat.nodes_in_order(model) for x in node.output_tensors)]
+
+    ours, theirs = tensors(graph), tensors(second)
+    are_alike = [x.shape for x in ours] == [x.shape for x in theirs]
+    return dict(zip(map(id, ours), theirs, strict=True)) if are_alike else {}
+
+
+def _halves(
+    graph: keras.Model, crossing: Mapping[str, Any], partner_inputs: Names | None
+) -> tuple[keras.Model, keras.Model]:
+    """The partner's half and the head, on the same layers."""
+    inputs = dict(zip(names_of(graph.input), graph.inputs, strict=True))
     partner_nodes = nodes_behind(graph, list(crossing.values()))
     # Older Keras passes a mask on as an argument of its own.
     masks = {name: mask for name, x in crossing.items() if (mask := _compat.mask_of(x)) is not None}
@@ -67,15 +114,8 @@ def protect(
     used = {*(id(x) for node in head_nodes for x in node.input_tensors), *map(id, graph.outputs)}
     crossing = {name: x for name, x in crossing.items() if id(x) in used or id(masks.get(name)) in used}
     partner, cut_names = _partner(partner_nodes, theirs, crossing)
-    head = _head(graph, head_nodes, crossing, masks, dict(zip(cut_names, partner.outputs, strict=True)), own)
-    return SplitModel(
-        partner,
-        head,
-        guard=guard,
-        ids=ids,
-        input_names=list(inputs),
-        **{"name": model.name, "dtype": model.dtype_policy, **options},
-    )
+    sent = dict(zip(cut_names, partner.outputs, strict=True))
+    return partner, _head(graph, head_nodes, crossing, masks, sent, own)
 
 
 def _graph_of(model: Any) -> keras.Model:

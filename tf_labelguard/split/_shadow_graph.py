@@ -7,20 +7,27 @@ from typing import Any
 import keras
 
 from tf_labelguard._base import _compat
-from tf_labelguard.guards._shadow import fresh_copy
+from tf_labelguard.guards._shadow import GIVE_A_SHADOW, fresh_copy, require_apart
 from tf_labelguard.guards._shadow_start import start_without_labels
 from tf_labelguard.split._graph import input_like, replay
 from tf_labelguard.split._layers import StandIn
+from tf_labelguard.split._sharing import was_trained_without_proof
 
 
-def build_shadow(graph: keras.Model, visible: Sequence[Any], copies: dict[int, Any]) -> keras.Model:
+def build_shadow(
+    head: keras.layers.Layer, graph: keras.Model, visible: Sequence[Any], second: keras.layers.Layer | None
+) -> keras.Model:
     """Returns an untrained model from `visible` to outputs like the head's.
 
     Args:
-        graph: The head.
+        graph: The head's graph, or one that calls it.
         visible: Those of its inputs that the shadow takes, the cut first.
-        copies: Untrained layers to use in place of some of the head's, by the `id` of the head's.
+        second: The user's own copy of the head, if they gave one.
     """
+    copies: dict[int, Any] = {}
+    if second is not None:
+        _require_like(head, second)
+        copies[id(head)] = second
     inputs = keras.tree.map_structure(lambda x: input_like(x, x.name), list(visible))
     given = dict(zip(map(id, keras.tree.flatten(visible)), keras.tree.flatten(inputs), strict=True))
     numbers = itertools.count()
@@ -39,5 +46,17 @@ def build_shadow(graph: keras.Model, visible: Sequence[Any], copies: dict[int, A
 
     outputs = replay(_compat.nodes_in_order(graph), given, graph.outputs, copy, stand_in)
     shadow = keras.Model(inputs, keras.tree.pack_sequence_as(graph.output, outputs), name="shadow")
+    require_apart(head, shadow)
     start_without_labels(shadow, pairs)
     return shadow
+
+
+def _require_like(head: keras.layers.Layer, second: keras.layers.Layer) -> None:
+    def shapes(layer: keras.layers.Layer) -> Any:
+        graph = _compat.graph_of(layer)
+        return graph and [[x.shape[1:] for x in tensors] for tensors in (graph.inputs, graph.outputs)]
+
+    if shapes(head) and shapes(second) and shapes(head) != shapes(second):
+        raise ValueError(f"The shadow's inputs or outputs differ from the head's. {GIVE_A_SHADOW}")
+    if was_trained_without_proof(second.weights):
+        raise ValueError(f"The shadow has been trained. {GIVE_A_SHADOW}")

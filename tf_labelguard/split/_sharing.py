@@ -1,12 +1,18 @@
-"""Refuses weights that both halves use."""
+"""The two ways in which true labels can be in the partner's weights: sharing, and earlier training."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterable, Sequence
 
 import keras
 import tensorflow as tf
 
 from tf_labelguard._base import _compat
+from tf_labelguard._base._optimizers import inner_optimizers
 from tf_labelguard.guards._shadow import learnt_weights
+
+# Marks stand on the weights and optimizers themselves, since several models may hold the same layers.
+_SAW_LABELS = "labelguard_saw_labels"
+_IS_GUARDED = "labelguard_is_guarded"
 
 
 def _shared_layer_error(name: str) -> ValueError:
@@ -29,3 +35,36 @@ def require_unread(variables: Sequence[keras.Variable], read: Sequence[tf.Variab
     for variable in variables:
         if id(variable.value) in identities:
             raise _shared_layer_error(variable.path)
+
+
+def note_labels_in(weights: Iterable[keras.Variable]) -> None:
+    """These weights learn with no proof."""
+    for weight in weights:
+        setattr(weight, _SAW_LABELS, True)
+
+
+def has_labels_in(weights: Iterable[keras.Variable]) -> bool:
+    return any(hasattr(weight, _SAW_LABELS) for weight in weights)
+
+
+def note_guarded(trainer: keras.optimizers.Optimizer | keras.Model) -> None:
+    """The steps of this optimizer or model are not plain training."""
+    for each in (trainer, *inner_optimizers(trainer)):
+        vars(each)[_IS_GUARDED] = True
+
+
+def was_trained_without_proof(weights: Sequence[keras.Variable]) -> bool:
+    """Whether that is known, from our marks or from any optimizer or model of this process.
+
+    Keras leaves no trace on a weight that it trains, and a layer does not know the models that hold it. So
+    they are looked for among the live objects.
+    """
+    wanted, objects = {*map(id, weights)}, gc.get_objects()
+    kinds = {kind for kind in {*map(type, objects)} if issubclass(kind, keras.Optimizer | keras.Model)}
+    for each in (each for each in objects if type(each) in kinds and _IS_GUARDED not in vars(each)):
+        if isinstance(each, keras.Model):
+            has_fitted = bool(getattr(vars(each).get("history"), "epoch", None))
+            note_labels_in(w for w in (each.trainable_weights if has_fitted else ()) if id(w) in wanted)
+        elif (held := [w for w in _compat.variables_of(each) if id(w) in wanted]) and each.iterations.numpy():
+            note_labels_in(held)
+    return has_labels_in(weights)

@@ -2,53 +2,83 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import h5py
 import keras
 import tensorflow as tf
 
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard.guards._guard import Guard
-from tf_labelguard.guards._step_parts import Target
+from tf_labelguard.guards._passes import pass_counters
 from tf_labelguard.guards._supervisor import backup_dir_of, may_repeat
+from tf_labelguard.split import _sharing
+from tf_labelguard.split._bad_batches import NanCheck, plain_errors
 from tf_labelguard.split._callbacks import (
+    PrivateFigures,
     may_replace_weights,
     note_true_figures,
     private_callbacks,
     wants_private_validation,
 )
-from tf_labelguard.split._features import FeatureOwners, as_keras_takes
-from tf_labelguard.split._fitting import Fitting, PrivateLosses, one_pass
-from tf_labelguard.split._label_side import LabelSide
+from tf_labelguard.split._features import FeatureOwners, one_pass
+from tf_labelguard.split._label_side import Labels, LabelSide
 from tf_labelguard.split._optimizer import SplitOptimizer
 from tf_labelguard.split._partner_side import partner_gradients, run_partner
-from tf_labelguard.split._sharing import require_unread
+
+_PRETRAINED = (
+    "The partner's half was trained with no proof, so its weights may give away labels whatever this guard "
+    "does. Build the model anew. If that training used none of these labels, pass partner_pretrained=True."
+)
+_PLAIN_WEIGHTS = (
+    "This file holds a plain model's weights. Load them into that model before lg.protect. If they were "
+    "trained, and not on these labels, pass partner_pretrained=True."
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """The call of `fit`, `evaluate` or the like that is running. Each kind has a trace of its own.
+
+    Attributes:
+        by_class: Its weights come from `class_weight`.
+        validates: The guard sees its validation rows.
+        predicts: It is `predict`, and not an export, which traces the same step for a server with no XLA.
+    """
+
+    by_class: bool = False
+    validates: bool = False
+    predicts: bool = False
 
 
 @dataclass(eq=False)
-class Unsaved:
-    """State that Keras must neither track nor save."""
+class TrainerState:
+    """What Keras must neither track nor save."""
 
     side: LabelSide
     features: FeatureOwners
-    settings: dict[str, Any]
-    given_shadow: keras.layers.Layer | None
-    inputs: dict[str, Any] = field(default_factory=dict)  # Symbolic, by name.
-    compiled: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    private_losses: PrivateLosses | None = None
-    fitting: Fitting | None = None
-    in_head_pass: bool = False
-    predicting: bool = False
+    nan_check: NanCheck
+    partner_pretrained: bool
+    call: Call = field(default_factory=Call)
+    figures: PrivateFigures | None = None  # Of the running `fit`.
+    private_means: dict[str, keras.metrics.Mean] = field(default_factory=dict)
+    under_xla: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
 
 class SplitTrainer(keras.Model):
+    """The part of `SplitModel` that replaces Keras's training."""
+
     partner: keras.layers.Layer
     head: keras.layers.Layer
     guard: Guard
-    _unsaved: Unsaved
-    test_function: Any
+    optimizer: Any
+    jit_compile: bool
+    _state: TrainerState
 
     def _features(self, x: Any) -> dict[str, Any]:
         """The features that either half reads, by name."""
@@ -56,9 +86,15 @@ class SplitTrainer(keras.Model):
 
     @property
     def losses(self) -> list[tf.Tensor]:
-        """Those of the user's own model. The partner's reach it in its own step, and the shadow's in its."""
-        halves = [self.head] if self._unsaved.in_head_pass else [self.partner, self.head]
-        return [tf.cast(loss, tf.float32) for half in halves for loss in half.losses]
+        """Those of the user's own model, without the shadow's."""
+        return [tf.cast(loss, tf.float32) for half in (self.partner, self.head) for loss in half.losses]
+
+    @property
+    def metrics(self) -> list[keras.metrics.Metric]:
+        """Those of the user's own model, without the copies in the shadow's layers."""
+        shadow, of_head = self.guard.shareable_head, self.head.metrics
+        copies = {*map(id, [] if shadow is None else shadow.metrics)} - {*map(id, of_head)}
+        return [metric for metric in super().metrics if id(metric) not in copies]
 
     def get_metrics_result(self) -> Any:
         note_true_figures()
@@ -68,31 +104,57 @@ class SplitTrainer(keras.Model):
         if may_replace_weights():
             super().set_weights(weights)
 
-    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+    def load_weights(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        if _is_of_a_plain_model(Path(filepath)):
+            raise ValueError(_PLAIN_WEIGHTS)
         if may_replace_weights():
-            super().load_weights(*args, **kwargs)
+            super().load_weights(filepath, *args, **kwargs)
+
+    def save_own_variables(self, store: Any) -> None:
+        store["partner_saw_labels"] = _sharing.has_labels_in(self.partner.weights)
+
+    def load_own_variables(self, store: Any) -> None:
+        """A file that does not say is taken for trained under this guard."""
+        says = "partner_saw_labels" in store.keys()  # noqa: SIM118  It is no dict.
+        if store["partner_saw_labels"][()] if says else not self.guard.has_proof:
+            _sharing.note_labels_in(self.partner.weights)
+
+    def _require_untrained_partner(self) -> None:
+        is_needed = self.guard.has_proof and not self._state.partner_pretrained
+        if is_needed and _sharing.was_trained_without_proof(self.partner.weights):
+            raise ValueError(_PRETRAINED)
 
     def compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`. The losses need no wrapping."""
+        self._compile(optimizer, loss, *args, **kwargs)
+        if (side := self._state.side).connected and loss is not None:
+            side.targets(Labels([0] * len(side.outputs.names)))
+
+    def _compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any) -> None:
         _checks.not_keras_2(optimizer=optimizer, loss=loss, **kwargs)
-        if isinstance(optimizer, SplitOptimizer):
-            optimizer = optimizer.head
-        super().compile(optimizer, loss, *args, **kwargs)
-        side = self._unsaved.side
-        if self.optimizer is not None:
-            self.optimizer: Any = SplitOptimizer(
+        state, earlier = self._state, getattr(self, "optimizer", None)
+        super().compile(
+            optimizer.head if isinstance(optimizer, SplitOptimizer) else optimizer, loss, *args, **kwargs
+        )
+        if earlier is not None and self.optimizer is earlier.head:
+            self.optimizer = earlier  # The partner's and the shadow's keep their state too.
+        elif self.optimizer is not None:
+            self.optimizer = SplitOptimizer(
                 self.optimizer,
                 partner_variables=lambda: self.partner.trainable_variables,
-                shadow_variables=lambda: side.guard_variables,
+                shadow_variables=lambda: state.side.guard_variables,
                 apart=self.guard.enabled,
             )
-        self._unsaved.private_losses = PrivateLosses() if self.guard.has_proof else None
-        if side.connected and loss is not None:
-            names = side.outputs.names
-            self.guard.check_targets(side.outputs.targets(loss, [0] * len(names)))
+        state.side.loss, state.side.compiled_loss = self.loss, _compat.compiled_loss(self)
+        if self.guard.has_proof:  # They stay out of `metrics`, so `evaluate` returns what the user compiled.
+            state.private_means = {
+                name: keras.metrics.Mean() for name in ("private_loss", "val_private_loss")
+            }
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        self.compile(**keras.saving.deserialize_keras_object(config))
+        self._compile(
+            **keras.saving.deserialize_keras_object(config)
+        )  # A model that cannot train still loads.
         if self.built and self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
 
@@ -102,215 +164,229 @@ class SplitTrainer(keras.Model):
         y: Any = None,
         batch_size: int | None = None,
         epochs: int = 1,
-        verbose: Any = "auto",
+        verbose: int | str = "auto",
         callbacks: Any = None,
         validation_split: float = 0.0,
         validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
         *args: Any,
         **kwargs: Any,
-    ) -> Any:
+    ) -> keras.callbacks.History:
         """As `keras.Model.fit`. Under a guard with a proof it also logs `epsilon` and `private_loss`.
 
         Callbacks that follow `loss` or `val_loss` then follow the shadow's loss on private labels, and
         those that true labels could steer are refused.
         """
         _checks.not_keras_2(callbacks=callbacks)
-        state, x = self._unsaved, self._as_keras_takes(x)
+        if not self.compiled:
+            raise ValueError("Call compile() on the protected model before fit().")
+        self._require_untrained_partner()
+        state, for_keras = self._state, self._state.features.for_keras
+        x, held_out = for_keras(x), validation_split if validation_data is None else 0.0
         if isinstance(validation_data, list | tuple):
-            validation_data = (self._as_keras_takes(validation_data[0]), *validation_data[1:])
+            validation_data = (for_keras(validation_data[0]), *validation_data[1:])
+        else:
+            validation_data = for_keras(validation_data)
         callbacks = [*filter(None, keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)))]
         with contextlib.ExitStack() as stack:
             running = callbacks
             if self.guard.has_proof:
                 running = stack.enter_context(private_callbacks(self.guard, callbacks))
             validates = self.guard.has_proof and wants_private_validation(callbacks)
-            repeats = may_repeat(x) or (validates and may_repeat(validation_data))
-            watch = self.guard.watch_fit(may_repeat=repeats, backup_dir=backup_dir_of(callbacks))
+            watch = self.guard.watch_fit(may_repeat=may_repeat(x), backup_dir=backup_dir_of(callbacks))
             stack.callback(watch.close)
-            fitting = Fitting(
-                watch, state.private_losses, validates=validates, held_out=validation_data is None
+            figures = PrivateFigures(watch, state.private_means, validates=validates)
+            stack.enter_context(self._during(Call(bool(class_weight), validates), figures))
+            self.prepare(x, y, sample_weight=sample_weight, validation_split=held_out)
+            running = [*pass_counters(self.guard, x, batch_size, held_out), figures, *running]
+            arguments = (x, y, batch_size, epochs, verbose, running, validation_split)
+            return super().fit(
+                *arguments, validation_data, shuffle, class_weight, sample_weight, *args, **kwargs
             )
-            stack.enter_context(self._while_fitting(fitting))
-            self.prepare(x, y, validation_split=validation_split if validation_data is None else 0.0)
-            arguments = (x, y, batch_size, epochs, verbose, [fitting, *running], validation_split)
-            return super().fit(*arguments, validation_data, *args, **kwargs)
 
-    def _as_keras_takes(self, x: Any) -> Any:
-        """A data frame that lacks the inputs' names is one matrix, as it is for Keras."""
-        names = {*(self._unsaved.features.partner or ()), *self._unsaved.features.own}
-        is_matrix = hasattr(x, "columns") and not (names and names <= set(x.columns))
-        return x if is_matrix else as_keras_takes(x)
-
-    def prepare(self, x: Any, y: Any = None, *, validation_split: float = 0.0) -> None:
+    def prepare(
+        self, x: Any, y: Any = None, *, sample_weight: Any = None, validation_split: float = 0.0
+    ) -> None:
         """Shows all training rows to a guard that pools labels. `fit` calls this; `train_on_batch` cannot."""
+        state = self._state
 
-        def batches() -> Iterator[tuple[list[Target], dict[str, Any]]]:
-            for features, labels in one_pass(x, y, validation_split):
+        def batches() -> Iterator[tuple[Labels, dict[str, Any]]]:
+            rows = state.features.for_keras(x)
+            for features, labels, weights in one_pass(rows, y, sample_weight, validation_split):
                 self._features(features)
-                targets = self._unsaved.side.outputs.targets(self.loss, labels)
-                yield targets, self._unsaved.features.for_guard(features)
+                yield Labels(labels, weights), state.features.for_guard(features)
 
-        self.guard.prepare(batches)
+        state.side.prepare(batches)
 
-    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        with self._while_fitting(None):  # Even inside a callback, this step is no part of an epoch's pass.
-            return super().train_on_batch(*args, **kwargs)
-
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().predict(self._as_keras_takes(x), *args, **kwargs)
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if self.train_function is None:
+            self._require_untrained_partner()
+        with self._during(Call(by_class=bool(class_weight))):
+            x = self._state.features.for_keras(x)
+            return super().train_on_batch(x, y, sample_weight, class_weight, *args, **kwargs)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        fitting = self._unsaved.fitting
-        is_fits_own = fitting in getattr(kwargs.get("callbacks"), "callbacks", ())
-        with self._while_fitting(fitting if is_fits_own else None):
-            return super().evaluate(self._as_keras_takes(x), *args, **kwargs)
+        state = self._state
+        if state.figures in getattr(kwargs.get("callbacks"), "callbacks", ()):  # The validation of `fit`.
+            return super().evaluate(x, *args, **kwargs)
+        with self._during(Call()):
+            return super().evaluate(state.features.for_keras(x), *args, **kwargs)
 
-    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        with self._while_fitting(None):
-            return super().test_on_batch(*args, **kwargs)
+    def test_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._during(Call()):
+            return super().test_on_batch(self._state.features.for_keras(x), *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._during(Call(predicts=True)):
+            return super().predict(self._state.features.for_keras(x), *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        with self._during(Call(predicts=True)):
+            return super().predict_on_batch(self._features(x))
 
     @contextlib.contextmanager
-    def _while_fitting(self, fitting: Fitting | None) -> Iterator[None]:
-        def switch(to: Fitting | None) -> None:
-            if self._validates != bool(to and to.validates):
-                self.test_function = None
-            self._unsaved.fitting = to
-
+    def _during(self, call: Call, figures: PrivateFigures | None = None) -> Iterator[None]:
+        """A callback may make one call inside another."""
         note_true_figures()  # Every call that comes here returns some.
-        before = self._unsaved.fitting
-        switch(fitting)
+        state = self._state
+        before, state.call, state.figures = (state.call, state.figures), call, figures
         try:
             yield
         finally:
-            switch(before)
-
-    @property
-    def _validates(self) -> bool:
-        return bool(self._unsaved.fitting and self._unsaved.fitting.validates)
+            state.call, state.figures = before
 
     def make_train_function(self, force: bool = False) -> None:
-        if self.train_function is None or force:
-            self._make("train", super().make_train_function)
-            self.train_function: Any = functools.partial(self._watched_step, self.train_function)
+        self._make("train", super().make_train_function, force, lambda call: call.by_class)
 
     def make_test_function(self, force: bool = False) -> None:
-        if self.test_function is None or force:
-            self._make("test", super().make_test_function)
-            if self._validates:
-                self.test_function = functools.partial(self._watched_step, self.test_function)
+        self._make("test", super().make_test_function, force, lambda call: call.validates)
 
     def make_predict_function(self, force: bool = False) -> None:
-        if self.predict_function is None or force:
-            self._make("predict", super().make_predict_function)
-            self.predict_function: Any = functools.partial(self._predicting, self.predict_function)
+        self._make("predict", super().make_predict_function, force, lambda call: call.predicts)
 
-    def _predicting(self, function: Callable[[Any], Any], data: Any) -> Any:
-        note_true_figures()  # The head has learnt true labels.
-        self._unsaved.predicting = True
-        try:
-            return function(data)
-        finally:
-            self._unsaved.predicting = False
+    def _make(
+        self, name: str, make: Callable[..., Any], force: bool, kind_of: Callable[[Call], bool]
+    ) -> None:
+        """Sets `NAME_function` to one that runs Keras's own, traced once for each kind of call."""
+        state, attribute, functions = self._state, f"{name}_function", {}
+        if getattr(self, attribute) is not None and not force:
+            return
 
-    def _make(self, name: str, make: Callable[..., Any]) -> None:
-        """Keras would put the whole step under XLA. IDs and the account need the host, so `_run` does it."""
-        self._unsaved.compiled.pop(name, None)
-        wanted = self.jit_compile
-        self.jit_compile: bool = False
-        try:
-            make(force=True)
-        finally:
-            self.jit_compile = wanted
+        def run(data: Any) -> Any:
+            if (kind := kind_of(state.call)) not in functions:
+                # Keras would put the whole step under XLA. The account needs the host, so `_run` does it.
+                wanted, self.jit_compile = self.jit_compile, False
+                make(force=True)
+                functions[kind], self.jit_compile = getattr(self, attribute), wanted
+                setattr(self, attribute, run)
+            is_guarded = name == "train" or state.call.validates
+            watched = state.figures.watch.step if state.figures and is_guarded else contextlib.nullcontext
+            with plain_errors(self.guard), watched():
+                logs = functions[kind](data)
+                if is_guarded and not state.figures:
+                    self.guard.check()
+                return logs
 
-    def _watched_step(self, function: Callable[[Any], Any], iterator: Any) -> Any:
-        if (fitting := self._unsaved.fitting) is not None:
-            return fitting.step(function, iterator)
-        logs = function(iterator)
-        self.guard.check()
-        return logs
+        state.under_xla.pop(name, None)
+        setattr(self, attribute, run)
 
     def _run(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         if not self.jit_compile or self.run_eagerly or _compat.under_xla() or tf.distribute.has_strategy():
             return function(*arguments)
-        compiled = self._unsaved.compiled
+        compiled = self._state.under_xla
         if name not in compiled:
             compiled[name] = tf.function(function, jit_compile=True, autograph=False, reduce_retracing=True)
         return compiled[name](*arguments)
 
-    def _admit(self, x: Any, y: Any) -> tuple[Any, list[Any]]:
-        """What the guard admits of a batch, and the checks that must pass before anything learns from it."""
-        targets = self._unsaved.side.outputs.targets(self.loss, y)
-        self.guard.check_targets(targets)
-        row_names = self._unsaved.features.for_guard(x) if self.guard.has_proof else {}
-        with self.guard.collecting_errors() as checks:
-            return self.guard.admit(targets, row_names), checks
+    def _admit(self, x: Any, labels: Labels) -> tuple[Any, list[Any]]:
+        return self._state.side.admit(
+            labels, self._state.features.for_guard(x) if self.guard.has_proof else {}
+        )
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        features = self._features(x)
+        features, labels = self._features(x), Labels(y, sample_weight, self._state.call.by_class)
         if not self.optimizer.built:
             self.optimizer.build(self.trainable_variables)
-        admitted, checks = self._admit(x, y)
-        with tf.control_dependencies(checks):
-            return dict(self._run("train", self._learn, features, y, sample_weight, admitted))
+        if not self.guard.has_proof:
+            _sharing.note_labels_in(self.partner.trainable_weights)
+        with tf.control_dependencies(self._state.nan_check.in_step(features)):
+            admitted, checks = self._admit(x, labels)
+            with tf.control_dependencies(checks):
+                return dict(self._run("train", self._learn, features, labels, admitted))
 
-    def _learn(self, features: dict[str, Any], y: Any, sample_weight: Any, admitted: Any) -> dict[str, Any]:
-        state, theirs = self._unsaved, self.partner.trainable_variables
+    def _learn(self, features: dict[str, Any], labels: Labels, admitted: Any) -> dict[str, Any]:
+        state, theirs = self._state, self.partner.trainable_variables
         with tf.GradientTape() as tape:
             cut, penalty = run_partner(self.partner, state.features.for_partner(features), training=True)
-        require_unread(self.head.trainable_variables, tape.watched_variables())
+        _sharing.require_unread(self.head.trainable_variables, tape.watched_variables())
 
-        own, targets = (
-            state.features.for_head(features),
-            state.side.outputs.targets(self.loss, y, sample_weight),
-        )
-        loss_of = functools.partial(self.head_loss, features, y, sample_weight)
         with self.guard.collecting_errors() as checks:
-            answer = state.side.answer(cut, own, targets, admitted, loss_of, self.optimizer)
-        require_unread(theirs, answer.variables_read)
+            answer = state.side.answer(
+                cut, state.features.for_head(features), labels, admitted, self.optimizer
+            )
+        _sharing.require_unread(theirs, answer.variables_read)
         gradients = partner_gradients(tape, cut, penalty, answer.sent, theirs, self.optimizer.partner)
         with tf.control_dependencies(checks):
             self.optimizer.apply([*gradients, *answer.gradients], [*theirs, *answer.variables])
 
-        rows, replicas = tf.shape(answer.sent[0])[0], tf.distribute.get_strategy().num_replicas_in_sync
-        tracker = next(metric for metric in self.metrics if metric.name == "loss")
-        tracker.update_state(tf.cast(answer.loss, tf.float32) * replicas + penalty, sample_weight=rows)
-        if state.private_losses is not None and answer.private_loss is not None:
-            state.private_losses.training.update_state(answer.private_loss, sample_weight=rows)
-        return dict(self.compute_metrics(features, y, answer.predictions, sample_weight=sample_weight))
-
-    def head_loss(self, x: Any, y: Any, sample_weight: Any, predictions: Any) -> tf.Tensor:
-        """The compiled loss, with the head's own penalties and not the partner's."""
-        self._unsaved.in_head_pass = True
-        try:
-            return self.compute_loss(x=x, y=y, y_pred=predictions, sample_weight=sample_weight)
-        finally:
-            self._unsaved.in_head_pass = False
+        if answer.private_loss is not None and self.guard.has_proof:
+            state.private_means["private_loss"].update_state(answer.private_loss, _rows(cut))
+        return self._logs(features, labels, answer.predictions, answer.loss, penalty)
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        features = self._features(x)
-        admitted, checks = self._admit(x, y) if self._validates else (None, [])
+        features, labels = self._features(x), Labels(y, sample_weight)
+        admitted, checks = self._admit(x, labels) if self._state.call.validates else (None, [])
         with tf.control_dependencies(checks):
-            return dict(self._run("test", self._test, features, y, sample_weight, admitted))
+            return dict(self._run("test", self._test, features, labels, admitted))
 
-    def _test(self, features: dict[str, Any], y: Any, sample_weight: Any, admitted: Any) -> dict[str, Any]:
-        state = self._unsaved
-        if admitted is not None and state.private_losses is not None:
-            cut, _ = run_partner(self.partner, state.features.for_partner(features), training=False)
-            flat, targets = (
-                tf.nest.flatten(state.side.as_received(cut)),
-                state.side.outputs.targets(self.loss, y),
-            )
-            loss = self.guard.private_loss(flat, state.features.for_head(features), targets, admitted)
-            state.private_losses.validation.update_state(loss, sample_weight=tf.shape(flat[0])[0])
-        return dict(super().test_step((features, y, sample_weight)))
+    def _test(self, features: dict[str, Any], labels: Labels, admitted: Any) -> dict[str, Any]:
+        state, side = self._state, self._state.side
+        cut, penalty = run_partner(self.partner, state.features.for_partner(features), training=False)
+        if admitted is not None:
+            private_loss = side.private_loss(cut, state.features.for_head(features), labels, admitted)
+            state.private_means["val_private_loss"].update_state(private_loss, _rows(cut))
+        predictions = self.head(side.argument(side.as_received(cut), features), training=False)
+        return self._logs(features, labels, predictions, side.served_loss(labels, predictions), penalty)
+
+    def _logs(
+        self, features: dict[str, Any], labels: Labels, predictions: Any, loss: tf.Tensor, penalty: tf.Tensor
+    ) -> dict[str, Any]:
+        """From one replica's share of the head's loss, and the partner's penalty."""
+        tracker = next(metric for metric in self.metrics if metric.name == "loss")
+        tracker.update_state(
+            loss * self.distribute_strategy.num_replicas_in_sync + penalty, _rows(predictions)
+        )
+        y, sample_weight, _ = self._state.side.filled_in(labels)
+        return dict(self.compute_metrics(features, y, predictions, sample_weight=sample_weight))
 
     @tf.autograph.experimental.do_not_convert
     def predict_step(self, data: Any) -> Any:
         features = self._features(keras.utils.unpack_x_y_sample_weight(data)[0])
-        if not self._unsaved.predicting:  # An export traces this too, and a server may have no XLA.
-            return self(features, training=False)
-        return self._run("predict", functools.partial(self.__call__, training=False), features)
+        predict = functools.partial(self.__call__, training=False)
+        return self._run("predict", predict, features) if self._state.call.predicts else predict(features)
+
+
+def _is_of_a_plain_model(path: Path) -> bool:
+    if not path.is_file() or not path.name.endswith((".weights.h5", ".keras")):
+        return False
+    weights = zipfile.Path(path, "model.weights.h5") if path.suffix == ".keras" else path
+    with weights.open("rb") as file, h5py.File(file) as groups:
+        return "guard" not in groups and "head" not in groups
+
+
+def _rows(tensors: Any) -> tf.Tensor:
+    return tf.shape(tf.nest.flatten(tensors)[0])[0]
