@@ -1,11 +1,7 @@
-"""What sumKL leaks to the strongest attackers: `leaks.py [honest|crafted|cost|level]...`.
-
-It compares the default with a floor of twice the cut's width, which clips nothing.
-"""
+"""What the default sumKL guard leaks and costs: `leaks.py [bound|cost|crafted]...`."""
 
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
@@ -14,17 +10,17 @@ from markdown_table import print_header, print_row
 
 import tf_labelguard as lg
 from tf_labelguard import attacks, guards
-from tf_labelguard.attacks._leak import measure
+from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS
 from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
 from tf_labelguard.evaluate._results import Settings
 from tf_labelguard.evaluate._training import train
+from tf_labelguard.evaluate._watch import Watch
 from tf_labelguard.reference import WideAndDeep
 
-FLOORS = {258: "Floor alone", None: "Default"}
-SETTINGS = Settings(epochs=6, batch_size=1024, seeds=(0,))
-NAMES = ["spectral", "jacobian", "informed", "accumulated", "accumulated_jacobian", "accumulated_informed"]
+STRENGTHS = ("sum-kl:0.16", "sum-kl:0.64")
+SEEDS = (0, 1, 2)
 
 
 def adult() -> Task:
@@ -32,112 +28,67 @@ def adult() -> Task:
     return Task.of(public_data.adult(), "income", positive=">50K", partner=partner)
 
 
-class EveryBatch:
-    """Gives the attacks every row of every step."""
-
-    def __init__(self, split: Any) -> None:
-        self.split, self.suite = split, attacks.AttackSuite(NAMES)
-
-    def observe(self, rows: np.ndarray, traffic: Any) -> None:
-        arrays = traffic._asdict()
-        known = {"ids": rows, "canaries": self.split.canaries[rows]}
-        self.suite.observe(attacks.Batch(arrays.pop("sent"), self.split.labels[rows], **arrays, **known))
-
-    def end_epoch(self) -> None:
-        pass
-
-
-def honest() -> None:
-    found = {}
+def bound() -> None:
+    """The strongest attack on the gradients of canaries, of all that we ship."""
+    epochs = (1, 6, 20)
+    print_header("Data", "Guard", "Bound", *(f"{count} epoch{'s' * (count > 1)}" for count in epochs))
     for name, task in (("MovieLens", public_data.movielens()), ("Adult", adult())):
-        split = with_canaries(task.split(0), CanaryPlan(0.1), 0)
+        split = with_canaries(task.split(0), CanaryPlan(0.2), 0)
         blueprint = table_blueprint(WideAndDeep(), task, split)
-        for floor in FLOORS:
-            watch = EveryBatch(split)
-            options = {"watch": watch, "guard_options": {"noise_floor": floor}}
-            utility = train(blueprint, split, guards.parse("sum-kl"), SETTINGS, 0, **options).utility
-            print(f"{name}, floor {floor}: test AUC {utility.test_auc:.3f}")
-            found[f"{name}, {FLOORS[floor].lower()}"] = watch.suite.results(canaries=True)
-    print_header("Attack", *found)
-    for attack in NAMES:
-        print_row(f"`{attack}`", *(f"{leaks[attack].auc:.2f}" for leaks in found.values()))
-    strongest = [leaks["accumulated_informed"] for leaks in found.values()]
-    print_row(
-        "Its share of positives at 1% false positives", *(f"{x.tpr_at_1pct_fpr:.0%}" for x in strongest)
-    )
-    print_row("Its lower bound on ε", *(f"{x.epsilon_lower:.1f}" for x in strongest))
-    errors = (max(leak.standard_error for leak in leaks.values()) for leaks in found.values())
-    print_row("Largest standard error", *(f"{error:.3f}" for error in errors))
+        for guard in STRENGTHS:
+            cells = []
+            for count in epochs:
+                settings = Settings(epochs=count, batch_size=1024, seeds=(0,))
+                watch = Watch(split, settings, 0)
+                trained = train(blueprint, split, guards.parse(guard), settings, 0, watch=watch)
+                leaks = watch.leaks(canaries=True)
+                worst = max(leaks.keys() - set(EMBEDDING_ATTACKS), key=lambda attack: leaks[attack].auc)
+                cells.append(f"{leaks[worst].auc:.2f} ± {leaks[worst].standard_error:.2f} `{worst}`")
+            print_row(name, f"`{guard}`", f"{trained.statement.max_auc:.2f}", *cells)
 
 
 def cost() -> None:
+    """MovieLens with no canaries, as the mean over the seeds."""
     task = public_data.movielens()
     split = task.split(0)
     blueprint = table_blueprint(WideAndDeep(), task, split)
 
-    def test_auc(guard: str, **options: Any) -> float:
-        return train(
-            blueprint, split, guards.parse(guard), SETTINGS, 0, guard_options=options
-        ).utility.test_auc
+    def test_auc(guard: str, epochs: int, seeds: tuple[int, ...] = SEEDS) -> float:
+        settings, spec = Settings(epochs=epochs, batch_size=1024, seeds=seeds), guards.parse(guard)
+        return np.mean([train(blueprint, split, spec, settings, seed).utility.test_auc for seed in seeds])
 
-    best, frozen = test_auc("none"), test_auc("frozen")
-    guarded = {name: test_auc("sum-kl", noise_floor=floor) for floor, name in FLOORS.items()}
-    print_header("Guard", "Test AUC", "Gain kept")
-    for name, auc in {"None": best, **guarded, "No gradient": frozen}.items():
-        print_row(name, f"{auc:.3f}", f"{(auc - frozen) / (best - frozen):.0%}")
+    print_header("Guard", "Test AUC after 6 epochs", "Gain kept")
+    aucs = {guard: test_auc(guard, 6, SEEDS[:1]) for guard in ("none", "frozen")}
+    aucs |= {guard: test_auc(guard, 6) for guard in STRENGTHS}
+    for guard, auc in aucs.items():
+        gain = (auc - aucs["frozen"]) / (aucs["none"] - aucs["frozen"])
+        print_row(f"`{guard}`", f"{auc:.3f}", f"{gain:.0%}")
 
 
-def crafted_run(blueprint: Any, split: Any, attack: str, floor: int | None, seed: int) -> attacks.Leak | None:
-    """One epoch from the start. The partner trains its half on the rows that it sent honestly."""
-    keras.utils.set_random_seed(seed)
-    model = blueprint.assemble(guard="sum-kl", noise_floor=floor, seed=seed)
-    active, passive = lg.ActiveParty(model), lg.PassiveParty(model.partner)
+def crafted_run(attack: str, floor: float | None) -> attacks.Leak | None:
+    """A new head, and random embeddings. Under the level attack they lie where the head is flat."""
+    keras.utils.set_random_seed(0)
+    rng, is_level = np.random.default_rng(0), attack == "noise_level"
+    layers = [keras.Input([32]), keras.layers.ReLU(), keras.layers.Dense(32, "relu"), keras.layers.Dense(1)]
+    party = lg.ActiveParty(keras.Sequential(layers), guard=lg.SumKLNoise(noise_floor=floor))
 
-    def batches() -> Iterator[tuple[np.ndarray, ...]]:
-        order = np.random.default_rng(seed).permutation(split.train)
-        for rows in order[: len(order) // 1024 * 1024].reshape(-1, 1024):
-            embeddings = passive.embed([array[rows] for array in blueprint.inputs.values()])
-            yield embeddings, split.labels[rows], embeddings
+    def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        rows, steps = (256, 1500) if is_level else (1024, 100)
+        for _ in range(steps):
+            embeddings = rng.normal(-9 if is_level else 0, 1, (rows, 32)).astype("float32")
+            yield embeddings, rng.random(rows) < 0.2
 
-    def send(embeddings: np.ndarray, labels: np.ndarray, honest_embeddings: np.ndarray) -> np.ndarray:
-        gradient = active.train_step(embeddings, labels)
-        passive.apply(gradient * (embeddings == honest_embeddings).all(axis=1, keepdims=True))
-        return gradient
-
-    return attacks.crafted_leak(attack, send, batches(), seed=seed)
+    return attacks.crafted_leak(attack, party.train_step, batches())
 
 
 def crafted() -> None:
-    task = public_data.movielens()
-    split = task.split(0)
-    blueprint = table_blueprint(WideAndDeep(), task, split)
-    print_header("Attack", "Guard", "First seed", "Second seed")
+    print_header("Attack", "`noise_floor=64`", "Default")
     for attack in attacks.CRAFTED_ATTACKS:
-        for floor, name in FLOORS.items():
-            leaks = [crafted_run(blueprint, split, attack, floor, seed) for seed in range(2)]
-            print_row(f"`{attack}`", name, *(f"{x.auc:.2f} ± {x.standard_error:.2f}" for x in leaks if x))
-
-
-def auc_of_the_level(rows: int, other_rows_scale: float) -> float:
-    """One row a batch has a saturated prediction, and the partner reads its label from the noise's size."""
-    rng = np.random.default_rng(0)
-    sizes, truth = [], []
-    for _ in range(1000):
-        labels = rng.random(rows) < 0.2
-        gradients = other_rows_scale * (0.2 - labels)[:, None] * rng.normal(1, 0.3, (rows, 32))
-        gradients[0] = 1000 * (1e-6 - labels[0]) * rng.normal(size=32)
-        sizes.append(np.linalg.norm(lg.ops.sum_kl_noise(gradients, labels)))
-        truth.append(labels[0])
-    return measure(np.array(sizes), np.array(truth)).auc
-
-
-def level() -> None:
-    batches = (64, 256, 1024)
-    print_header("The other rows' gradients", *(f"Batch {rows:,}" for rows in batches))
-    for name, scale in (("Are similar", 1.0), ("Are zero", 0.0)):
-        print_row(name, *(f"{auc_of_the_level(rows, scale):.2f}" for rows in batches))
+        leaks = filter(None, (crafted_run(attack, floor) for floor in (64, None)))
+        print_row(f"`{attack}`", *(f"{leak.auc:.2f} ± {leak.standard_error:.2f}" for leak in leaks))
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("honest", "crafted", "cost", "level"):
-        {"honest": honest, "crafted": crafted, "cost": cost, "level": level}[part]()
+    parts = {part.__name__: part for part in (bound, cost, crafted)}
+    for chosen in sys.argv[1:] or parts:
+        parts[chosen]()

@@ -7,14 +7,16 @@ import numpy as np
 from scipy import stats
 
 
-def take_turns(contenders: Mapping[str, Callable[[], object]], turns: int) -> dict[str, np.ndarray]:
+def take_turns(
+    contenders: Mapping[str, Callable[[], object]], turns: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, np.ndarray]:
     """Seconds for each call, after one call each to warm up."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(turns + 1):
         for name, run in contenders.items():
-            start = time.perf_counter()
+            start = clock()
             run()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
     return {name: np.array(values[1:]) for name, values in seconds.items()}
 
 

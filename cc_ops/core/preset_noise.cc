@@ -150,7 +150,7 @@ Measurement GuardRows(const T* in, T* out, const Matrix& batch, const float* lab
                                      shape.gap * misses.allowed[row], shape.roundness);
         factors[r] = clip.factor;
         steps[r] = clip.shift + stretch * row_normals[row];
-        signs[r] = (1 - 2 * labels[row]) * clip.to_unit;
+        signs[r] = (2 * labels[row] - 1) * clip.to_unit;
         votes += clip.vote;
         energy += squares[r];
       }

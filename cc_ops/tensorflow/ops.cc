@@ -7,6 +7,7 @@
 #include "cc_ops/core/max_norm.h"
 #include "cc_ops/core/preset_noise.h"
 #include "cc_ops/core/sum_kl.h"
+#include "cc_ops/core/watch.h"
 #include "cc_ops/tensorflow/call.h"
 
 namespace labelguard::tf {
@@ -94,6 +95,19 @@ void Draws(Call& call) {
              call.NewVector<int64_t>(0, kInt64, 2 * count));
 }
 
+void Counts(Call& call) {
+  enum { kClean = kThreads + 1, kEmbeddings, kReport };
+  const Matrix sent = call.InputMatrix(kGradients), clean = call.InputMatrix(kClean);
+  const Matrix embeddings = call.InputMatrix(kEmbeddings);
+  if (clean.rows != sent.rows || embeddings.rows != sent.rows) {
+    throw std::invalid_argument("Expected the same rows in each matrix.");
+  }
+  const auto* labels = call.Required<float>(kLabels, sent.rows, "labels");
+  const auto* report = call.Required<double>(kReport, 3, "figures");
+  call.OutputVector(0, CountBatch(embeddings, clean, sent, labels, report, ReadExecution(call),
+                                  call.NewVector<float>(1, kFloat, sent.rows)));
+}
+
 void CopyShape(ShapeContext* context, int input, int output, Status* status) {
   Shape* shape = NewShapeHandle();
   ShapeInferenceContextGetInput(context, input, shape, status);
@@ -112,6 +126,11 @@ void GuardShapes(ShapeContext* context, Status* status) {
   CopyShape(context, kGradients, 0, status);
   CopyShape(context, kMemory, 1, status);
   VectorShape<2, 3>(context, status);
+}
+
+void CountShapes(ShapeContext* context, Status* status) {
+  VectorShape<0, kCountFields>(context, status);
+  CopyShape(context, kLabels, 1, status);
 }
 
 using Specs = std::initializer_list<const char*>;
@@ -147,6 +166,12 @@ const char* const missing = [] {
            {"gradients: T", "labels: float", "threads: int32", "predictions: float",
             "memory: double", "key: uint32"},
            guarded, true, GuardShapes, Call::Kernel<MaxNorm>);
+  Register(
+      "LabelguardCounts",
+      {"S: {half, bfloat16, float, double}", "C: {half, bfloat16, float, double}",
+       "E: {half, bfloat16, float, double}"},
+      {"sent: S", "labels: float", "threads: int32", "clean: C", "embeddings: E", "report: double"},
+      {"counts: double", "marks: float"}, false, CountShapes, Call::Kernel<Counts>);
   Register("LabelguardNormPairs", floats, {"gradients: T", "labels: float", "threads: int32"},
            {"counts: double"}, false, VectorShape<0, 2>, Call::Kernel<NormPairs>);
   Register("LabelguardKeyedDraws", {}, {"key: uint32", "ids: int64", "tags: int64"},

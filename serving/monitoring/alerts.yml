@@ -3,19 +3,20 @@ groups:
   - name: labelguard
     rules:
       - alert: LabelLeakOverBudget
-        # The monitor has already ruled out sampling error and waited out its patience.
+        # The monitor has already ruled out sampling error. Under a guard with a proof it judges that proof.
         expr: labelguard_over_budget == 1
         labels:
           severity: critical
         annotations:
-          summary: An attack on the gradients has stayed above the leak budget.
-          description: Stop the job. Its log names the attack and the remedy.
+          summary: An attack on the gradients, or the guard's proof, is above the leak budget.
+          description: Stop the job. Its log names the cause and the remedy.
 
       - alert: LabelLeakHigh
-        # For jobs with no budget: a gradient attack is 0.2 above what chance gives at its sample size.
+        # For jobs with no budget and no proof: a gradient attack is 0.2 above what chance gives.
         expr: |
           (
-            labelguard_leak_auc{attack=~"norm|direction|spectral|residual"} - labelguard_leak_chance_auc > 0.2
+            labelguard_leak_auc{attack=~"norm|direction|spectral|residual", includes_features=""}
+            - labelguard_leak_chance_auc > 0.2
           ) unless ignoring (attack) labelguard_budget_auc
         for: 5m
         labels:
@@ -25,7 +26,7 @@ groups:
           description: Strengthen the guard, and give the monitor a budget.
 
       - alert: PartnerEmbeddingsLookCrafted
-        expr: increase(labelguard_crafted_batches_total[15m]) > 0
+        expr: increase(labelguard_crafted_batches_total[15m]) > 0 unless labelguard_proven_auc
         labels:
           severity: warning
         annotations:

@@ -11,6 +11,7 @@
 #include "cc_ops/core/max_norm.h"
 #include "cc_ops/core/preset_noise.h"
 #include "cc_ops/core/sum_kl.h"
+#include "cc_ops/core/watch.h"
 
 namespace {
 using namespace labelguard;
@@ -90,6 +91,15 @@ void Round(Random& random, DType dtype, int round, bool overrun) {
     }
 
     const auto norms = SquaredNorms({in.data(), dtype, rows, width}, {isa, 3});
+    if (!bad_label) {
+      const Matrix matrix = {in.data(), dtype, rows, width};
+      const double report[3] = {NAN, 1, 0};
+      std::vector<float> marks(rows);
+      for (double x :
+           CountBatch(matrix, matrix, matrix, labels.data(), report, {isa, 3}, marks.data())) {
+        Require(std::isfinite(x), "a count is spoilt", round);
+      }
+    }
     const PairCounts counts = CountPairs(norms.data(), labels.data(), rows);
     Require(counts.wins >= 0 && counts.wins <= counts.pairs, "an AUC is out of range", round);
     std::vector<int64_t> ids(rows), draws(2 * rows);

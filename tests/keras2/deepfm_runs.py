@@ -11,7 +11,6 @@ import json
 import os
 import tempfile
 import threading
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -135,13 +134,16 @@ def run(setup, seed, folder):
         loss = keras2.DebiasedCrossentropy(epsilon=1)
     else:
         assert setup == "none"
+        loss = "binary_crossentropy"
 
     model.compile(tf.keras.optimizers.legacy.Adam(0.01), loss, jit_compile=setup.endswith("xla"))
     tap = Tap(model)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    try:
         model.fit(x, labels, batch_size=BATCH, shuffle=False, verbose=0, callbacks=[tap])
-    result["warnings"] = sorted({str(each.message) for each in caught if each.category is RuntimeWarning})
+    except ValueError as error:
+        if setup != "dnn-only":
+            raise
+        return result | {"refusal of fit": str(error)}
     predictions = plain({name: column[:, None] for name, column in test_x.items()}).numpy()[:, 0]
     result |= {"auc": round(auc(test_y, predictions), 4), **tap.leaks(y)}
     return result | {"rate": round(float(test_y.mean()), 4), "predicted": round(float(predictions.mean()), 4)}
@@ -149,9 +151,7 @@ def run(setup, seed, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument(
-        "setups", nargs="*", default=["none", "dnn-only", "max-norm", "sum-kl", "randomised", "zeros"]
-    )
+    parser.add_argument("setups", nargs="*", default=["none", "max-norm", "sum-kl", "randomised", "zeros"])
     parser.add_argument("--seeds", type=int, default=1)
     arguments = parser.parse_args()
     for setup in arguments.setups:

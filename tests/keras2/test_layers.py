@@ -1,5 +1,6 @@
 """The Keras 2 guards add the Keras 3 guards' noise, and fail closed as they do."""
 
+import contextlib
 import warnings
 
 import keras
@@ -16,8 +17,6 @@ ROWS, WIDTH = 1024, 8
 X = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype("float32")
 Y = (np.random.default_rng(1).random((ROWS, 1)) < 0.12).astype("float32")
 Dense = tf_keras.layers.Dense
-
-pytestmark = pytest.mark.filterwarnings("error:.*around:RuntimeWarning", "ignore:.*cannot look for routes")
 
 
 class Wire(tf_keras.layers.Layer):
@@ -67,13 +66,6 @@ def logit(cut):
     return tf.reduce_sum(cut, 1, keepdims=True) / 8 - 2
 
 
-def route_warnings(run):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run()
-    return [str(each.message) for each in caught if "around" in str(each.message)]
-
-
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -94,7 +86,7 @@ def test_several_tensors_get_the_noise_that_keras_3_gives_their_joined_rows(name
     found = sent(forward, bce(), {"a": X[:, :2], "b": X[:, 2:].reshape(ROWS, 2, 3)})
     found = np.hstack([found["a"], np.reshape(found["b"], [ROWS, 6])])
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
-    assert norm_leak(found, Y) < 0.9 < norm_leak(sent(logit, bce()), Y)
+    assert norm_leak(found, Y) < 0.9 < norm_leak(sent(logit, bce().loss), Y)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +105,19 @@ def test_fit_hides_the_labels_and_the_monitor_agrees_with_the_wire(options, path
     assert leak < 0.6 and history["clean_auc/norm"][0] > 0.95
     assert history["leak_auc/norm"][0] == pytest.approx(leak, abs=1e-3)
     assert guard.guard.last_path == path
+
+
+@pytest.mark.parametrize("options", [{"epochs": 4}, {"epochs": 8, "batch_size": 256, "steps_per_epoch": 2}])
+def test_fit_gives_each_pass_its_share_and_a_file_keeps_the_total(options, tmp_path):
+    model = guarded_model(guard := keras2.SumKLNoise(name="guard"))
+    history = fit(model, **options, callbacks=[keras2.LeakageMonitor(attacks=["norm"])])
+    assert history["guard/sum_kl"] == pytest.approx([0.04] * options["epochs"])
+    assert guard.privacy_statement().sum_kl == pytest.approx(0.16)
+    model.save(tmp_path / "model.keras")
+    fit(again := tf_keras.models.load_model(tmp_path / "model.keras"), epochs=2)
+    assert again.get_layer("guard").privacy_statement().sum_kl == pytest.approx(0.32)
+    with pytest.raises(ValueError, match="passes="):
+        again.fit(tf.data.Dataset.from_tensors((X, Y)).repeat(), steps_per_epoch=2, verbose=0)
 
 
 def test_a_budget_stops_an_unguarded_run():
@@ -159,7 +164,7 @@ def test_labels_in_the_call_put_the_penalty_among_the_layers_losses():
 @pytest.mark.parametrize("labels", [[0] * 64, [1] * 64, [1], [0] * 63 + [1]])
 def test_an_odd_batch_gets_noise(labels):
     guard, y = keras2.SumKLNoise(seed=0), np.float32(labels)[:, None]
-    clean = sent(logit, bce(), X[: len(y)], y).numpy()
+    clean = sent(logit, bce().loss, X[: len(y)], y).numpy()
     noise = sent(lambda x: logit(guard(x)), bce(), X[: len(y)], y).numpy() - clean
     assert np.isfinite(noise).all() and np.square(noise).mean() > np.square(clean).mean()
 
@@ -225,20 +230,21 @@ def beside(kind, guard):
         ("own", keras2.SumKLNoise, False, None),
     ],
 )
-def test_a_branch_on_the_partners_input_gives_a_warning_that_names_it(kind, guard, jit_compile, named):
+def test_a_branch_on_the_partners_input_is_refused_by_name(kind, guard, jit_compile, named):
     model = beside(kind, guard())
     model.compile("sgd", bce(), jit_compile=jit_compile)
     rows = iter(tf.data.Dataset.from_tensors(((X, X), Y)))
-    found = route_warnings(lambda: model.make_train_function().get_concrete_function(rows))
-    assert any(named in message for message in found) if named else not found
+    with pytest.raises(ValueError, match=named) if named else contextlib.nullcontext():
+        assert model.make_train_function().get_concrete_function(rows)
 
 
-def test_a_second_output_gives_a_warning_also_without_labels():
+def test_a_second_output_around_the_guard_is_refused_also_without_labels():
     x = tf_keras.Input([WIDTH])
     cut = Dense(4, name="deep")(x)
     model = tf_keras.Model(x, [Dense(1)(keras2.MaxNormAlignment()(cut)), Dense(1)(cut)])
     model.compile("sgd", "mse")
-    assert "/deep/" in route_warnings(lambda: model.train_on_batch(X, [Y, Y]))[0]
+    with pytest.raises(ValueError, match="/deep/"):
+        model.train_on_batch(X, [Y, Y])
 
 
 def test_a_second_label_behind_the_guard_gives_a_warning():
@@ -274,12 +280,6 @@ def test_a_subclassed_model_stays_guarded_while_checkpoints_are_saved(tmp_path):
     assert fit(loaded, callbacks=[keras2.LeakageMonitor()])["leak_auc/norm"][0] < 0.6
 
 
-def test_eager_code_is_told_once_that_routes_cannot_be_seen():
-    guard = keras2.SumKLNoise()
-    assert not route_warnings(lambda: guard(X))
-    assert len(route_warnings(lambda: [sent(lambda x: logit(guard(x)), bce()) for _ in range(2)])) == 1
-
-
 def wide_and_deep():
     theirs, ours = tf_keras.Input([WIDTH], name="theirs"), tf_keras.Input([WIDTH], name="ours")
     deep = Dense(4, name="deep")(Dense(4, name="hidden")(theirs))
@@ -293,8 +293,9 @@ def test_an_inserted_guard_covers_every_tensor_and_changes_no_prediction():
     guarded = keras2.insert_guard(model, keras2.SumKLNoise(seed=0), cut=["deep", "wide"])
     np.testing.assert_array_equal(guarded(rows)["click"], model(rows)["click"])
     assert guarded.output_names == ["click"] and len(guarded.weights) == len(model.weights)
-    found = {}
-    assert not route_warnings(lambda: found.update(sent(lambda x: guarded(x)["click"], bce(), rows)))
+    found = sent(lambda x: guarded(x)["click"], bce(), rows)
+    with pytest.raises(ValueError, match="train the model that it returned"):
+        sent(lambda x: model(x)["click"], bce(), rows)
     assert norm_leak(found["theirs"], Y) < 0.6 and norm_leak(found["ours"], Y) > 0.8
 
 
@@ -421,5 +422,5 @@ def test_the_debiased_loss_warns_of_training_on_true_labels_and_of_a_monitor():
             y=np.where(np.random.default_rng(2).random(Y.shape) < 0.269, 1 - Y, Y),
             validation_data=(X, Y),
         )
-    with pytest.warns(UserWarning, match="scores the randomised labels"):
+    with pytest.raises(ValueError, match="takes randomised labels"):
         keras2.with_labels(loss)

@@ -14,7 +14,7 @@ X = np.random.default_rng(0).normal(size=(256, 4)).astype("float32")
 Y = (X[:, :1] > 1).astype("float32")
 SEED = 918273645
 
-pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model", "ignore:.*cannot look for routes")
+pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model")
 
 
 def build(guard, loss):

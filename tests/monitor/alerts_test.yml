@@ -13,6 +13,11 @@ tests:
       - {series: 'labelguard_leak_auc{job="rare", attack="norm"}', values: 0.8x22}
       - {series: 'labelguard_leak_chance_auc{job="rare", attack="norm"}', values: 0.9x22}
       - {series: 'labelguard_last_report_timestamp_seconds{job="free"}', values: 0x22}
+      - {series: 'labelguard_crafted_batches_total{job="free"}', values: 0x15 1x7}
+      - {series: 'labelguard_crafted_batches_total{job="proven"}', values: 0x15 1x7}
+      - {series: 'labelguard_proven_auc{job="proven"}', values: 0.73x22}
+      - {series: 'labelguard_leak_auc{job="proven", attack="norm", includes_features="true"}', values: 0.94x22}
+      - {series: 'labelguard_leak_chance_auc{job="proven", attack="norm", includes_features="true"}', values: 0.53x22}
     promql_expr_test:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 1m
@@ -22,3 +27,4 @@ tests:
           - {labels: '{alertname="LabelLeakOverBudget", job="strict"}', value: 1}
           - {labels: '{alertname="LabelLeakHigh", job="free"}', value: 1}
           - {labels: '{alertname="LeakMonitorSilent", job="free"}', value: 1}
+          - {labels: '{alertname="PartnerEmbeddingsLookCrafted", job="free"}', value: 1}

@@ -1,5 +1,6 @@
 """When a budget stops a run, and by which figure."""
 
+import keras
 import numpy as np
 import pytest
 from monitor.loops import loop
@@ -7,6 +8,7 @@ from split import click_data, fit, split_model
 from support import leaky_batch
 
 import tf_labelguard as lg
+from tf_labelguard.privacy._throwaway import throwaway_key
 
 pytestmark = pytest.mark.filterwarnings("ignore:Label leak over budget")
 
@@ -67,3 +69,34 @@ def test_certainty_about_a_few_breaks_a_budget_that_the_auc_does_not(budget):
 def test_a_bad_budget_is_named(budget):
     with pytest.raises(ValueError, match="budget"):
         lg.LeakageMonitor(budget=budget)
+
+
+@pytest.mark.parametrize(
+    ("budget", "broken"),
+    [
+        ({"auc": 0.74, "epsilon_lower": 1.1, "tpr_at_1pct_fpr": 0.03, "tpr_at_0_1pct_fpr": 0.003}, None),
+        ({"auc": 0.7}, "auc"),
+        ({"auc": 0.74, "epsilon_lower": 0.5}, "epsilon_lower"),
+    ],
+)
+@pytest.mark.filterwarnings("error:The partner's embeddings look crafted")
+def test_a_guard_with_a_proof_is_judged_by_it_and_not_by_what_features_predict(budget, broken):
+    rng, breaches = np.random.default_rng(0), []
+    monitor = lg.LeakageMonitor(
+        every=1, budget=budget, budget_attacks=["embedding"], on_breach=breaches.append
+    )
+    head = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
+    with throwaway_key(0) as key_file:
+        party = lg.ActiveParty(head, guard="label-dp:1", key_file=key_file, monitor=monitor)
+        for step in range(4):
+            y = rng.random(1024) < 0.3
+            embedding = (rng.normal(size=(1024, 2)) + 4 * y[:, None]).astype("f")
+            embedding[0] *= 1000 if step == 0 else 1
+            party.train_step(embedding, y, ids=1024 * step + np.arange(1024))
+    report = monitor.report
+    assert report.leaks["embedding"].exceeds(0.74) and report.crafted_batches == 1
+    assert [(each.attack, each.figure) for each in breaches] == ([("proof", broken)] if broken else [])
+    assert (report.over_budget, report.epsilon) == (bool(broken), 1)
+    assert report.scalars()["guard/proven_auc"] == pytest.approx(0.731, abs=1e-3)
+    assert report.scalars()["guard/leaks_include_features"] == 1
+    assert {leak["epsilon_lower"] for leak in report.document()["leaks"].values()} == {None}

@@ -7,7 +7,8 @@ from monitor.loops import loop
 from support import leaky_batch
 
 import tf_labelguard as lg
-from tf_labelguard.monitor._crafting import singled_out
+from tf_labelguard.guards._step_parts import Crossing
+from tf_labelguard.monitor._counts import count_batch
 
 RNG = np.random.default_rng(0)
 HONEST = RNG.normal(size=(1024, 16)).astype("f")
@@ -36,8 +37,15 @@ NOT_CRAFTED = {
 
 
 @pytest.mark.parametrize("name", [*CRAFTED, *NOT_CRAFTED])
-def test_which_rows_are_singled_out(name):
-    marks = singled_out(tf.constant({**CRAFTED, **NOT_CRAFTED}[name])).numpy()
+def test_both_paths_single_out_the_same_rows_and_count_alike(name):
+    embeddings = {**CRAFTED, **NOT_CRAFTED}[name]
+    clean, labels = leaky_batch(len(embeddings))
+    arrays = embeddings, clean, HONEST[: len(labels)], labels, np.array([2, np.nan, 0])
+    native, portable = (
+        count_batch(Crossing(*map(tf.constant, arrays), path, 0)) for path in ("native", "portable")
+    )
+    np.testing.assert_allclose(native[0], portable[0])
+    np.testing.assert_array_equal(marks := native[1].numpy(), portable[1])
     assert np.array_equal(marks, TARGETS) if name in CRAFTED else not marks.any()
 
 

@@ -263,9 +263,3 @@ def test_the_residual_attack_is_read_in_full_while_the_noise_changes_class(data_
     y = lg.tabular.binary_labels(table, "Revenue").values[rows]
     logs = fit(model, x, y, batch_size=512, epochs=10, callbacks=[lg.LeakageMonitor()]).history
     assert logs["leak_auc/residual"][-1] > 0.97
-
-
-def test_a_second_epoch_under_a_noise_guard_gets_a_warning():
-    model, (x, y) = split_model(lg.MaxNormAlignment()), click_data()
-    with pytest.warns(UserWarning, match="sums a row's gradients over epochs"):
-        fit(model, x, y, epochs=2, callbacks=[lg.LeakageMonitor()])

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import re
@@ -106,11 +107,17 @@ def test_a_real_prometheus_scrapes_the_sink_and_answers_the_dashboard(tmp_path):
         try:
             assert query('labelguard_leak_auc{attack="residual"}') == report.leaks["residual"].auc
             sink(lg.monitor.Report(**{**vars(report), "batches": 4}))
-            for panel in json.loads((DEPLOYMENT / "dashboard.json").read_text())["panels"]:
-                for target in panel["targets"]:
-                    query(target["expr"].replace("$instance", ".*"))
-            for name in re.findall(r"labelguard_\w+", (DEPLOYMENT / "alerts.yml").read_text()):
-                query(name)
+            panels = json.loads((DEPLOYMENT / "dashboard.json").read_text())["panels"]
+            asked = [
+                target["expr"].replace("$instance", ".*") for each in panels for target in each["targets"]
+            ]
+            asked += re.findall(r"labelguard_\w+", (DEPLOYMENT / "alerts.yml").read_text())
+            of_proofs = [each for each in asked if re.search('proven|epsilon|="true"', each)]
+            for expression in set(asked) - set(of_proofs):
+                query(expression)
+            sink(dataclasses.replace(report, includes_features=True, proven_auc=0.73, epsilon=1))
+            for expression in of_proofs:
+                query(expression)
         finally:
             server.terminate()
             sink.close()

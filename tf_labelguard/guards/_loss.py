@@ -131,4 +131,13 @@ def with_labels(loss: Any) -> keras.losses.Loss:
         model = keras.Sequential([keras.Input([4]), partner, lg.SumKLNoise(), head])
         model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
     """
+    refuse_reports(loss)
     return WithLabels(loss)
+
+
+def refuse_reports(loss: Any) -> None:
+    if type(loss).__name__ == "DebiasedCrossentropy":  # Of either Keras.
+        raise ValueError(
+            "DebiasedCrossentropy takes randomised labels, which need no guard. A monitor would score those, "
+            "and say nothing of the true labels. Compile with the loss itself, and leave out the monitor."
+        )

@@ -114,10 +114,11 @@ class NoiseGuard(Guard):
             )
 
     def admit(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Any:
-        if self._wants_labels:
-            labels = next(target.labels for target in targets if not target.public)
-            binary_labels(labels, as_tensor("labels", labels), "portable")
-        return ()
+        """The checked labels. A check under XLA would make the host wait for each step."""
+        if not self._wants_labels:
+            return ()
+        labels = next(target.labels for target in targets if not target.public)
+        return binary_labels(labels, as_tensor("labels", labels), "portable")
 
     def reply(self, head: HeadPass) -> Reply:
         clean = head.clean()
@@ -132,8 +133,11 @@ class NoiseGuard(Guard):
                 tape.watch(embeddings)
                 penalty = self._penalty(embeddings, loss.labels) / replica_count()
             rows += dense(tape.gradient(penalty, embeddings), embeddings)
-        candidates = functools.partial(_candidates, rows, loss) if len(head.targets) == 1 else None
-        sent = self._send(rows, embeddings, loss if self._wants_labels else None, candidates=candidates)
+        candidates = (
+            functools.partial(_candidates, rows, head.admitted, loss) if len(head.targets) == 1 else None
+        )
+        labels = tf.reshape(head.admitted, tf.shape(rows)[:1]) if self._wants_labels else None
+        sent = self._send(rows, embeddings, labels, loss, candidates=candidates)
         return Reply(split_like(sent, clean))
 
     def build(self, inputs_shape: Any) -> None:
@@ -152,14 +156,15 @@ class NoiseGuard(Guard):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: tf.Tensor, labels: Any = None, training: Any = None) -> tf.Tensor:
-        if not self.enabled and not self._runtime.observers:
-            return inputs
         if not is_float(inputs):
+            if not self.enabled and not self._runtime.observers:
+                return inputs
             raise ValueError(f"{type(self).__name__} guards one dense float tensor. Pad or cast the cut.")
         if not self._will_train(training):
             return self._for_inference(inputs) if self.enabled else inputs
         self._runtime.bare_tensors["cut"] = tf.TensorSpec(inputs.shape, inputs.dtype)
-        follow(self)
+        if self.enabled or self._runtime.observers:
+            follow(self)
         ticket = _handoff.Ticket(self, labels, self._wants_labels)
         if self.enabled and not tf.executing_eagerly():
             # A tape outside this function may run its gradient many times for one forward pass.
@@ -201,17 +206,20 @@ class NoiseGuard(Guard):
     ) -> tf.Tensor:
         """One forward pass gets one draw of noise, however often a tape asks."""
         ticket.close()
-        loss = ticket.redeem() if ticket.wants_labels else None
-        if not self.enabled:
-            return self._send(clean, as_rows(inputs), loss, ticket.use)
-        _routes.refuse_jacobian(self)
-        if loss is not None:
+        loss, labels = None, None
+        if ticket.wants_labels:
+            loss = ticket.redeem()
             loss.is_alone = _routes.compiled_losses() <= 1 and not self._penalised
+            labels = binary_labels(loss.labels, clean, self._choose_path())
+        send = functools.partial(self._send, clean, as_rows(inputs), labels, loss, ticket.use)
+        if not self.enabled:
+            return send()
+        _routes.refuse_jacobian(self)
         if ticket.drawn is not None and ticket.graph is not _handoff.current_graph():
             key, memory = ticket.drawn
-            return self._send(clean, as_rows(inputs), loss, ticket.use, fixed=(_tied_to(key, clean), memory))
+            return send(fixed=(_tied_to(key, clean), memory))
         if not answers:
-            answers.append((clean, self._send(clean, as_rows(inputs), loss, ticket.use, fixed=ticket.drawn)))
+            answers.append((clean, send(fixed=ticket.drawn)))
             return answers[0][1]
         first, sent = answers[0]
         same = tf.reduce_all((clean == first) | ~tf.math.is_finite(first))
@@ -227,6 +235,7 @@ class NoiseGuard(Guard):
         self,
         clean: tf.Tensor,
         embeddings: tf.Tensor,
+        labels: tf.Tensor | None,
         loss: _handoff.LossInputs | None,
         use: int = 0,
         *,
@@ -235,7 +244,6 @@ class NoiseGuard(Guard):
     ) -> tf.Tensor:
         """`fixed` is a key and a memory to use in place of new ones."""
         path, width = self._choose_path(), clean.shape[1]
-        labels = binary_labels(loss.labels, clean, path) if loss else None
         sent, report = clean, double([0, math.nan, 0])
         if self.enabled:
             cell = self._memory(width, use)
@@ -262,11 +270,11 @@ def _tied_to(key: tf.Tensor, clean: tf.Tensor) -> tf.Tensor:
     return key ^ tf.concat([tf.bitcast(checksum, tf.uint32), tf.zeros([8], tf.uint32)], 0)
 
 
-def _candidates(clean: tf.Tensor, loss: _handoff.LossInputs) -> list[tf.Tensor] | None:
+def _candidates(clean: tf.Tensor, labels: tf.Tensor, loss: _handoff.LossInputs) -> list[tf.Tensor] | None:
     """A row's gradient is (p - y) J, so the other label's is -(1 - p) / p times this one, or the inverse."""
     if (probabilities := loss.probabilities()) is None:
         return None
     p = tf.clip_by_value(tf.cast(tf.reshape(probabilities, [-1, 1]), clean.dtype), 3e-7, 1 - 3e-7)
-    positive = binary_labels(loss.labels, clean, "portable")[:, None] == 1
+    positive = labels[:, None] == 1
     other = -clean * tf.where(positive, p / (1 - p), (1 - p) / p)
     return [tf.where(positive, other, clean), tf.where(positive, clean, other)]

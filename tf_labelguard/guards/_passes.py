@@ -76,7 +76,8 @@ class Passes:
         self._spent, self._has_looped = float(state[0]), bool(state[1])
 
     def _loop_has_run(self) -> bool:
-        is_taken = any(taken.read().numpy() for _, taken in self._cells.values())
+        with tf.init_scope():
+            is_taken = any(taken.read().numpy() for _, taken in self._cells.values())
         return self._has_looped or (is_taken and not self._planned)
 
 

@@ -16,6 +16,8 @@ from tf_labelguard.guards._handoff import current_graph, waiting_tickets
 _PASS_NO_GRADIENT = ("StopGradient", "ZerosLike", "OnesLike")
 _NEXT_BATCH = "IteratorGetNext"  # Its input is a resource, like a weight's.
 _READ_ONLY_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+_MOST_NAMES = 6
+_CURE = "Send that through the guard too, or use lg.protect (on Keras 2, lg.keras2.insert_guard)."
 _gates: "weakref.WeakKeyDictionary[tf.Graph, set[str]]" = weakref.WeakKeyDictionary()
 
 
@@ -173,17 +175,17 @@ def refuse_routes(
             RuntimeWarning,
             stacklevel=2,
         )
-    if below and _in_graph([gate]):
-        if labels is None:
-            has_route = bool(weights_beside(gate))
-        else:
-            has_route = bool({*map(id, _reached_by_labels([labels], gate)[0])} & {*map(id, below)})
-        if has_route:
-            raise ValueError(
-                f"The cut, or a layer below {name}, also reaches the loss around the guard, and that "
-                "gradient gives the labels away. Use lg.protect (on Keras 2, lg.keras2.insert_guard), or "
-                "send it through the guard too."
-            )
+    if not _in_graph([gate]):
+        return
+    if readers := weights_beside(gate):
+        more = f" and {len(readers) - _MOST_NAMES} more" if len(readers) > _MOST_NAMES else ""
+        raise ValueError(
+            "Weights learn from true labels around the guard, on an input that also feeds the cut: "
+            f"{', '.join(readers[:_MOST_NAMES])}{more}. If the partner holds them, their gradient gives "
+            f"every label away. {_CURE} If they are yours, give your copy of that feature its own input."
+        )
+    if labels is not None and {*map(id, _reached_by_labels([labels], gate)[0])} & {*map(id, below)}:
+        raise ValueError(f"The cut also reaches the loss around the guard, which gives labels away. {_CURE}")
 
 
 def refuse_unused_guards(predictions: Any) -> None:

@@ -15,10 +15,14 @@ from tf_labelguard.guards._noise_guard import NoiseGuard
 from tf_labelguard.guards._passes import Passes
 from tf_labelguard.ops import _class_memory, _preset_noise, _sum_kl
 from tf_labelguard.ops._batch import Guarded
-from tf_labelguard.ops._inputs import per_row
 from tf_labelguard.privacy._statement import PrivacyStatement
 
 _PASSES, _TOTAL = "guard/passes", "sum_kl_spent"
+
+
+def auc_bound(sum_kl: float) -> float:
+    """The published bound on any attack's AUC."""
+    return 0.5 + math.sqrt(sum_kl) / 2 - sum_kl / 8 if sum_kl < 4 else 1.0
 
 
 @register
@@ -105,8 +109,7 @@ class SumKLNoise(NoiseGuard):
         if self._passes is None or (total := self._passes.total) == math.inf:
             return statement
         total = round(total, 12)  # The shares of one training add up to its sum_kl.
-        bound = 0.5 + math.sqrt(total) / 2 - total / 8 if total < 4 else 1.0
-        return replace(statement, sum_kl=total, max_auc=bound)
+        return replace(statement, sum_kl=total, max_auc=auc_bound(total))
 
     def running_state(self) -> dict[str, np.ndarray]:
         return super().running_state() | ({} if self._passes is None else {_PASSES: self._passes.state()})
@@ -177,6 +180,6 @@ def _predictions(loss: LossInputs, rows: tf.Tensor) -> tf.Tensor | None:
     """Each row's chance of being positive, if that tells how long its gradient is."""
     if not loss.is_plain or (predictions := loss.probabilities()) is None:
         return None
-    predictions = per_row(predictions, rows, "There must be one prediction for each row.")
+    predictions = tf.reshape(predictions, tf.shape(rows)[:1])
     # Another loss adds a part that is long even where this one's prediction is right.
     return predictions if loss.is_alone else 0.2 + 0.6 * predictions

@@ -52,7 +52,6 @@ def insert_guard(
     if not floats:
         raise ValueError("cut names no layer with a float output. Name the partner's last layers.")
     replaced = dict(zip(map(id, floats), guard(floats), strict=True))
-    guard.trust_routes()
 
     def after_guard(structure: Any) -> Any:
         return tf.nest.map_structure(lambda x: replaced.get(id(x), x), structure)

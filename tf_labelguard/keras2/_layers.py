@@ -1,7 +1,6 @@
 """Keras 2 layers that hand their tensors to a Keras 3 guard."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +11,12 @@ from tf_labelguard._base import _checks, _compat
 from tf_labelguard._base._saving import read_format
 from tf_labelguard.guards import _max_norm, _sum_kl, _tap
 from tf_labelguard.guards._noise_guard import NoiseGuard
-from tf_labelguard.guards._routes import is_gate, weights_beside
 from tf_labelguard.guards._tensors import is_float, joined, split_like
 from tf_labelguard.privacy import PrivacyStatement
 
 register = tf_keras.saving.register_keras_serializable(package="tf_labelguard")
 
 _LAYER_OPTIONS = ("name", "trainable", "dtype", "input_shape", "batch_input_shape", "batch_size")
-_MOST_NAMES = 6
 
 
 @dataclass(eq=False)
@@ -27,7 +24,6 @@ class _WrappedGuard:
     """State that Keras 2 must neither track nor save."""
 
     guard: NoiseGuard
-    warns_if_eager: bool = True
 
 
 class GuardLayer(tf_keras.layers.Layer):
@@ -88,50 +84,24 @@ class GuardLayer(tf_keras.layers.Layer):
         guarded = self.guard.call(cut, labels=labels, training=training)
         while penalties := _compat.own_losses(self.guard):
             self.add_loss(penalties.pop())
-        if self.guard.enabled:
-            guarded = self._looking_for_routes(guarded)
         return tf.nest.pack_sequence_as(
             inputs, [guarded] if len(tensors) == 1 else split_like(guarded, tensors)
         )
 
     def get_config(self) -> dict[str, Any]:
-        return {**self.guard.get_config(), **super().get_config()}
+        """It holds the guard's total too, since only the config is in all three kinds of file."""
+        totals: dict[str, Any] = {}
+        self.guard.save_own_variables(totals)
+        stored = {name: float(value) for name, value in totals.items()}
+        return {**self.guard.get_config(), **super().get_config(), "totals": stored}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "GuardLayer":
-        return cls(**read_format(config))
-
-    def trust_routes(self) -> None:
-        """For a caller that has checked the model's graph. Eager steps then give no warning."""
-        self._unsaved.warns_if_eager = False
-
-    def _looking_for_routes(self, gate: tf.Tensor) -> tf.Tensor:
-        if tf.executing_eagerly() and self._unsaved.warns_if_eager and _compat.tape_watches(gate):
-            self._unsaved.warns_if_eager = False
-            warnings.warn(
-                f"{type(self).__name__} cannot look for routes around it in eager code. Make sure that all "
-                "of the partner's tensors pass through it, or use lg.keras2.insert_guard.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        if not is_gate(gate):
-            return gate
-
-        def backward(gradient: tf.Tensor) -> tf.Tensor:
-            if readers := weights_beside(gate):
-                warnings.warn(self._route_warning(readers), RuntimeWarning, stacklevel=2)
-            return gradient
-
-        return tf.custom_gradient(lambda x: (tf.identity(x), backward))(gate)
-
-    def _route_warning(self, readers: list[str]) -> str:
-        more = f" and {len(readers) - _MOST_NAMES} more" if len(readers) > _MOST_NAMES else ""
-        return (
-            f"Weights learn from true labels around {type(self).__name__}, on an input that also feeds the "
-            f"cut: {', '.join(readers[:_MOST_NAMES])}{more}. If the partner holds them, as it does a linear "
-            "or FM part on its features, their gradient gives every label away. Call the guard on a list of "
-            "all the partner's tensors, or use lg.keras2.insert_guard."
-        )
+        config = read_format(config)
+        totals = config.pop("totals", {})
+        layer = cls(**config)
+        layer.guard.load_own_variables(totals)
+        return layer
 
 
 @register

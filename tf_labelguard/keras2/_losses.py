@@ -1,6 +1,5 @@
 """The losses, as Keras 2 weights, reduces and saves them."""
 
-import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -10,7 +9,7 @@ from tf_labelguard import privacy
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard._base._saving import read_format, with_format
 from tf_labelguard.guards._handoff import guard_has_run
-from tf_labelguard.guards._loss import LossWrapper
+from tf_labelguard.guards._loss import LossWrapper, refuse_reports
 from tf_labelguard.keras2._layers import register
 
 
@@ -26,21 +25,13 @@ class WithLabels(LossWrapper, tf_keras.losses.Loss):
     def __init__(self, loss: Any) -> None:
         _checks.not_keras_3(loss=loss)
         super().__init__(loss)
-        if isinstance(self.loss, DebiasedCrossentropy):
-            warnings.warn(
-                "A monitor behind this loss scores the randomised labels, which the gradients show in full. "
-                "Its figures say nothing of the true labels. Leave out with_labels and the monitor.",
-                stacklevel=3,
-            )
 
     def _check_caller(self) -> None:
         _refuse_keras_3_caller("with_labels")
         if _compat.tape_is_recording() and not guard_has_run():
-            warnings.warn(
+            raise ValueError(
                 "No guard is at work before this wrapped loss, so the gradients give the labels away. If you "
-                "called insert_guard, train the model that it returned.",
-                RuntimeWarning,
-                stacklevel=2,
+                "called insert_guard, train the model that it returned."
             )
 
     def value(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
@@ -73,6 +64,7 @@ def with_labels(loss: Any) -> tf_keras.losses.Loss:
         model = tf_keras.Sequential([tf_keras.Input([4]), partner, lg.keras2.SumKLNoise(), head])
         model.compile("adam", lg.keras2.with_labels("binary_crossentropy"))
     """
+    refuse_reports(loss)
     return WithLabels(loss)
 
 

@@ -11,8 +11,10 @@ from tf_labelguard.attacks._leak import FIGURES
 from tf_labelguard.attacks._pool import Window
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.monitor._cut import Reading
+from tf_labelguard.privacy._statement import PrivacyStatement
 
 _MOST_PER_CLASS, _MOST_ROWS = 8192, 262_144
+_PROOF = "proof"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,7 @@ class Breach:
     """The worst attack that has stayed above the budget.
 
     Attributes:
+        attack: Its name, or "proof" if a guard's proof allows more than the budget.
         auc: The attack's AUC, whichever figure is over.
         budget: The limit on `figure`.
         figure: The field of `Leak` that is over its limit.
@@ -36,8 +39,9 @@ class Breach:
 
     def __str__(self) -> str:
         reading = f"AUC {self.auc:.3f}" if self.value is None else f"{self.figure} {self.value:.3f}"
+        source = "the guard's proof allows" if self.attack == _PROOF else f"the {self.attack} attack reads"
         return (
-            f"Label leak over budget at step {self.step}: the {self.attack} attack reads {reading}, "
+            f"Label leak over budget at step {self.step}: {source} {reading}, "
             f"and the budget is {self.budget:g}. {self.remedy}"
         )
 
@@ -95,10 +99,37 @@ class Budget:
                 rows *= 2
         return Window(rows, per_class)
 
-    def check(self, cuts: Sequence[tuple[Guard, Reading]]) -> Breach | None:
+    def check(self, cuts: Sequence[Reading]) -> Breach | None:
+        """A cut whose guard has a proof is judged by that proof, and any other by the attacks."""
+        by_attacks = self._check_attacks([reading for reading in cuts if reading.proof is None])
+        by_proofs = (
+            self._check_proof(reading.proof, reading.report.step) for reading in cuts if reading.proof
+        )
+        return by_attacks or next(filter(None, by_proofs), None)
+
+    def _check_proof(self, proof: PrivacyStatement, step: int) -> Breach | None:
+        epsilon = math.inf if proof.epsilon is None else proof.epsilon
+        strict_tpr = min(0.001 * math.exp(min(epsilon, 20)) + proof.delta, proof.max_tpr_at_1pct_fpr)
+        bounds = dict(
+            zip(FIGURES, (proof.max_auc, proof.max_tpr_at_1pct_fpr, strict_tpr, epsilon), strict=True)
+        )
+        for figure, limit in self.limits.items():
+            if bounds[figure] > limit:
+                return Breach(
+                    step=step,
+                    attack=_PROOF,
+                    auc=proof.max_auc,
+                    budget=limit,
+                    remedy="Give the guard a stronger setting and a lower max_epsilon, or raise the budget.",
+                    figure=figure,
+                    value=None if figure == "auc" else bounds[figure],
+                )
+        return None
+
+    def _check_attacks(self, cuts: Sequence[Reading]) -> Breach | None:
         leaks = {
             (index, name, figure): leak
-            for index, (_, reading) in enumerate(cuts)
+            for index, reading in enumerate(cuts)
             for figure in self.limits
             for name, leak in (reading.report.leaks if figure == "auc" else reading.sampled).items()
             if name in self._attacks and getattr(leak, figure) > self.limits[figure]
@@ -110,13 +141,13 @@ class Budget:
         if not lasting:
             return None
         index, name, figure = worst = max(lasting, key=lambda key: leaks[key].auc)
-        guard, reading = cuts[index]
+        reading = cuts[index]
         return Breach(
             step=reading.report.step,
             attack=name,
             auc=leaks[worst].auc,
             budget=self.limits[figure],
-            remedy=_remedy(name, guard),
+            remedy=_remedy(name, reading.guard),
             figure=figure,
             value=None if figure == "auc" else getattr(leaks[worst], figure),
         )

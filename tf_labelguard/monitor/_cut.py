@@ -11,11 +11,14 @@ from tf_labelguard.attacks import AttackSuite, Batch, Leak
 from tf_labelguard.attacks._auc import chance_level
 from tf_labelguard.attacks._crafted import OutlierAttack
 from tf_labelguard.attacks._pool import Window
+from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._step_parts import Crossing
-from tf_labelguard.monitor._recorder import SAMPLE_ROWS, Counts, Recorder, Sample
+from tf_labelguard.monitor._counts import Counts
+from tf_labelguard.monitor._recorder import SAMPLE_ROWS, Recorder, Sample
 from tf_labelguard.monitor._report import Report
 from tf_labelguard.ops._cell import PerReplica
 from tf_labelguard.ops._path import under_xla
+from tf_labelguard.privacy._statement import PrivacyStatement
 
 CRAFTED = "crafted"  # The attack on rows that the partner's embeddings single out.
 WIDEST = 256  # Wider rows are projected to this, which bounds the attacks' cost.
@@ -28,11 +31,13 @@ class Reading(NamedTuple):
     report: Report
     # Each attack on the sampled rows. The report's norm attack has the AUC and the counts of all rows.
     sampled: dict[str, Leak]
+    guard: Guard
+    proof: PrivacyStatement | None
 
 
 class Cut:
-    def __init__(self, suite: AttackSuite, window: Window) -> None:
-        self._suite, self._window = suite, window
+    def __init__(self, guard: Guard, suite: AttackSuite, window: Window) -> None:
+        self._guard, self._suite, self._window = guard, suite, window
         self._outliers = OutlierAttack(window)
         self._recorders = PerReplica()
         self._intervals: deque[np.ndarray] = deque(maxlen=_MOST_INTERVALS)
@@ -77,6 +82,10 @@ class Cut:
         leaks = dict(sampled)
         if norm_auc := _folded(counts.sent_clear_margin, counts.sent_faint_margin, counts.sent_pairs):
             leaks["norm"] = _over_all_rows(sampled.get("norm"), norm_auc, counts)
+        statement = self._guard.privacy_statement()
+        proof = statement if self._guard.has_proof and self._guard.enabled else None
+        if proof:
+            leaks = {name: replace(leak, epsilon_lower=math.nan) for name, leak in leaks.items()}
         report = Report(
             step=step,
             leaks=leaks,
@@ -87,8 +96,12 @@ class Cut:
             crafted_batches=round(total.crafted_batches),
             batches=round(total.batches),
             path=self._path,
+            includes_features=proof is not None,
+            proven_auc=None if proof is None else proof.max_auc,
+            epsilon=statement.epsilon,
+            total_sum_kl=statement.sum_kl,
         )
-        return Reading(report, sampled)
+        return Reading(report, sampled, self._guard, proof)
 
     def _attack(self, sample: Sample) -> None:
         batch = Batch(sample.sent, sample.labels, clean=sample.clean, embeddings=sample.embeddings)

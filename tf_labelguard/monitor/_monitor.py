@@ -69,7 +69,6 @@ class Monitor:
         self._on_breach = on_breach
         if self._budget:
             self._window = self._budget.widened(self._window)
-            self._schedule.watch_closely(0, np.zeros(2, np.int64))
         self._new_suite = functools.partial(
             AttackSuite,
             names,
@@ -104,6 +103,8 @@ class Monitor:
         for guard in guards:
             guard.check_callback(self)
         for guard in guards:
+            if self._budget and not (guard.has_proof and guard.enabled) and not self._steps:
+                self._schedule.watch_closely(0, np.zeros(2, np.int64))
             if guard not in self._observers:
                 self._observers[guard] = functools.partial(self._record, guard)
                 guard.add_observer(self._observers[guard])
@@ -136,13 +137,6 @@ class Monitor:
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._steps_before_epoch = self._steps
-        if epoch == 1 and any(guard.enabled and not guard.has_proof for guard in self._observers):
-            warnings.warn(
-                "The monitor scores one sighting of each row. A partner who sums a row's gradients over "
-                "epochs averages the noise away, and reads more. `labelguard evaluate` measures that, and "
-                "label DP prevents it.",
-                stacklevel=2,
-            )
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if report := self._advance(self._steps_before_epoch + batch + 1):
@@ -169,7 +163,7 @@ class Monitor:
 
     def _record(self, guard: Guard, crossing: Crossing) -> None:
         if (guard, crossing.use) not in self._cuts:
-            self._cuts[guard, crossing.use] = Cut(self._new_suite(), self._window)
+            self._cuts[guard, crossing.use] = Cut(guard, self._new_suite(), self._window)
         self._cuts[guard, crossing.use].record(crossing)
 
     def _advance(self, steps: int) -> Report | None:
@@ -190,19 +184,20 @@ class Monitor:
             cut.sample()
 
     def _publish(self) -> Report:
-        cuts = [(guard, cut.read(self._steps)) for (guard, _), cut in self._cuts.items()]
-        report, before = worst_of([reading.report for _, reading in cuts]), self.breach
+        cuts = [cut.read(self._steps) for cut in self._cuts.values()]
+        report, before = worst_of([reading.report for reading in cuts]), self.breach
         if self._budget:
             self.breach = self._budget.check(cuts)
             report = replace(
                 report, budget=self._budget.limits.get("auc"), over_budget=self.breach is not None
             )
         crafted_before = self.report.crafted_batches if self.report else 0
-        self._plan_next_report(newly_crafted=report.crafted_batches > crafted_before)
+        newly_crafted = report.crafted_batches > crafted_before and not report.includes_features
+        self._plan_next_report(newly_crafted=newly_crafted)
         self.report = report
         for index, sink in enumerate(self._sinks):
             self._deliver(index, sink, report)
-        if report.crafted_batches and not crafted_before:
+        if newly_crafted and not crafted_before:
             warnings.warn(_crafting_warning(report), RuntimeWarning, stacklevel=2)
         if self.breach and not before:
             if callable(self._on_breach):
@@ -248,7 +243,8 @@ class LeakageMonitor(Monitor, keras.callbacks.Callback):
         window: Figures pool this many recent rows, and more until each class has 100. A budget that
             could not be shown broken in so few rows widens it.
         budget: The highest acceptable leak AUC, or a limit for each of some fields of `Leak`, as in
-            `{"auc": 0.7, "tpr_at_1pct_fpr": 0.1}`. The first rows of a run are then all attacked.
+            `{"auc": 0.7, "tpr_at_1pct_fpr": 0.1}`. The first rows of a run are then all attacked. A guard
+            with a proof is judged by that proof and its account, and never by the attacks.
         budget_attacks: The attacks that the budget applies to: by default norm, direction, spectral,
             residual, crafted and the custom ones.
         patience: How many reports in a row must be above the budget, beyond sampling error.
@@ -283,5 +279,5 @@ def _crafting_warning(report: Report) -> str:
     return (
         f"The partner's embeddings look crafted: in {report.crafted_batches:,} of {report.batches:,} batches "
         "a few rows lie far from all the others, so their gradients may stand out. leak_auc/crafted scores "
-        "those rows. Ask the partner why. Only a guard with a proof, such as label DP, holds against this."
+        "those rows. Ask the partner why. A guard with a proof holds against this."
     )

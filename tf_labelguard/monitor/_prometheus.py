@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tf_labelguard._base import _checks
@@ -63,30 +63,36 @@ class _Collector:
             return
         report, when = self.latest
         for field, (name, text) in _PER_ATTACK.items():
-            values = {attack: getattr(leak, field) for attack, leak in report.leaks.items()}
-            yield _metric(name, text, values, "attack")
-        yield _metric("path", "The path that the guard runs on.", {report.path: 1}, "path")
+            marks = {"includes_features": "true"} if report.includes_features else {}
+            values = [
+                ({"attack": attack, **marks}, getattr(leak, field)) for attack, leak in report.leaks.items()
+            ]
+            yield _metric(name, text, values)
+        yield _metric("path", "The path that the guard runs on.", [({"path": report.path}, 1)])
         for name, text, value in (
             ("clean_norm_auc", "AUC of the norm attack before the guard.", report.clean_norm_auc),
             ("noise_power", "Noise power over the clean gradient's power.", report.noise_power),
             ("sum_kl", "The sumKL that the guard reached.", report.sum_kl),
+            ("sum_kl_spent", "The sumKL of all passes or releases so far.", report.total_sum_kl),
+            ("proven_auc", "The AUC that the guard's proof allows an attack.", report.proven_auc),
+            ("epsilon", "The epsilon spent so far.", report.epsilon),
             ("budget_auc", "The leak budget.", report.budget),
-            ("over_budget", "1 while an attack stays above the budget.", report.over_budget),
+            ("over_budget", "1 while an attack, or the proof, is above the budget.", report.over_budget),
             ("last_report_timestamp_seconds", "When the monitor last reported.", when),
             ("steps_total", "Training steps.", report.step),
             ("batches_total", "Batches over all replicas.", report.batches),
             ("fallback_batches_total", "Batches guarded from running statistics.", report.fallback_batches),
             ("crafted_batches_total", "Batches whose embeddings singled out rows.", report.crafted_batches),
         ):
-            yield _metric(name, text, {"": value})
+            yield _metric(name, text, [({}, value)])
 
 
-def _metric(name: str, text: str, values: Mapping[str, float | None], label: str | None = None) -> Any:
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+def _metric(name: str, text: str, values: Sequence[tuple[dict[str, str], float | None]]) -> Any:
+    from prometheus_client.core import Metric
 
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"labelguard_{name}", text, labels=[label] if label else [])
-    for key, value in values.items():
+    kind = "counter" if name.endswith("_total") else "gauge"
+    family = Metric(f"labelguard_{name.removesuffix('_total')}", text, kind)
+    for labels, value in values:
         if value is not None and not math.isnan(value):
-            family.add_metric([key] if label else [], float(value))
+            family.add_sample(f"labelguard_{name}", labels, float(value))
     return family

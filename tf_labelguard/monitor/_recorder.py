@@ -5,11 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.attacks._pooling import CLEAR_SIGMAS
 from tf_labelguard.guards._step_parts import Crossing
-from tf_labelguard.monitor._crafting import singled_out
-from tf_labelguard.ops._auc import norm_pairs
-from tf_labelguard.ops._batch import double
+from tf_labelguard.monitor._counts import Counts, count_batch
 from tf_labelguard.ops._cell import Cell
 from tf_labelguard.ops._path import under_xla
 from tf_labelguard.ops._replicas import replica_count
@@ -19,30 +16,6 @@ SAMPLE_ROWS = 2048
 _LEAST_BUFFERED_ROWS = 32
 _MOST_BUFFERED_VALUES = 2**19
 _ANY_WIDTH = 256  # Sizes the buffers of a cut whose width is not known while tracing.
-
-
-class Counts(NamedTuple):
-    """Sums over batches, which add up across steps and replicas.
-
-    A margin is the pairs that the norm attack wins, less half of all pairs. A batch whose margin is clearly
-    beyond chance adds its size, whichever its sign, so that opposite leaks do not cancel.
-    """
-
-    sent_clear_margin: float
-    sent_faint_margin: float
-    sent_pairs: float
-    clean_clear_margin: float
-    clean_faint_margin: float
-    clean_pairs: float
-    noise_power: float
-    sum_kl: float
-    fallbacks: float
-    with_power: float  # How many batches gave each of the three figures above.
-    with_sum_kl: float
-    batches: float
-    positives: float  # Rows of the batches that gave pairs.
-    rows: float
-    crafted_batches: float
 
 
 class Sample(NamedTuple):
@@ -63,14 +36,6 @@ def _over_all_workers(counts: tf.Tensor) -> tf.Tensor:
     return sum_over_replicas(counts) / local
 
 
-def _norm_counts(rows: tf.Tensor, labels: tf.Tensor, path: str) -> tf.Tensor:
-    """The clear margin, the faint margin and the pairs."""
-    wins, pairs = tf.unstack(norm_pairs(rows, labels, path), 2)
-    margin = wins - pairs / 2
-    is_clear = tf.square(margin) > CLEAR_SIGMAS**2 * pairs * double(tf.size(labels) + 1) / 12
-    return tf.stack([tf.where(is_clear, tf.abs(margin), 0), tf.where(is_clear, double(0), margin), pairs])
-
-
 class Recorder:
     """Serves one cut on one replica. Its cells are in no checkpoint or export."""
 
@@ -89,20 +54,10 @@ class Recorder:
         ]
 
     def record(self, crossing: Crossing) -> None:
-        labels, marks = tf.cast(crossing.labels, tf.float32), singled_out(crossing.embeddings)
-        sent, clean = (_norm_counts(rows, labels, self.path) for rows in (crossing.sent, crossing.clean))
-        known = tf.math.is_finite(crossing.report)
-        shape = tf.shape(crossing.sent, tf.int64)
-        sizes = tf.stack([double(tf.reduce_sum(labels)), double(shape[0])])
-        parts = [
-            tf.where(known, crossing.report, double(0)),
-            double(known),
-            tf.where(sent[2] > 0, sizes, double(0)),
-            double(tf.reduce_any(marks))[None],
-        ]
-        self._counts.add(_over_all_workers(tf.concat([sent, clean, *parts], 0)))
-        self._shape.write(shape)
-        tensors = (crossing.embeddings, crossing.clean, crossing.sent, labels, tf.cast(marks, tf.float32))
+        counts, marks = count_batch(crossing)
+        self._counts.add(_over_all_workers(counts))
+        self._shape.write(tf.shape(crossing.sent, tf.int64))
+        tensors = (crossing.embeddings, crossing.clean, crossing.sent, crossing.labels, marks)
         for cell, tensor, capacity in zip(self._latest, tensors, self._capacities, strict=True):
             if capacity:
                 flat = tf.reshape(tensor, [-1])[:capacity]

@@ -18,13 +18,18 @@ class Report:
         leaks: Each attack on the gradient that was sent. `embedding` and `completion` use no gradient.
         clean_norm_auc: The norm attack on the gradient before the guard.
         noise_power: The noise's power as a multiple of the clean gradient's.
-        sum_kl: The sumKL that the guard reached.
+        sum_kl: The sumKL that the guard reached in one pass.
         fallback_batches: Batches so far, over all replicas, that were guarded from running statistics.
         crafted_batches: Batches so far, over all replicas, whose embeddings singled out a few rows.
         batches: All batches so far, over all replicas.
         path: "native" or "portable".
         budget: The monitor's limit on the AUC.
-        over_budget: Whether an attack has stayed above any limit of the budget.
+        over_budget: Whether an attack has stayed above any limit of the budget. Under a guard with a proof,
+            whether that proof allows more than the budget.
+        includes_features: True under a guard with a proof. The attacks score true labels, so their figures
+            include what the partner's features predict. They are then no leak, and nothing is judged by them.
+        proven_auc, epsilon: The proof's bound on any attack, and the epsilon spent so far.
+        total_sum_kl: The sumKL spent so far, if the guard keeps a total.
     """
 
     step: int
@@ -38,6 +43,10 @@ class Report:
     budget: float | None = None
     over_budget: bool = False
     crafted_batches: int = 0
+    includes_features: bool = False
+    proven_auc: float | None = None
+    epsilon: float | None = None
+    total_sum_kl: float | None = None
 
     def scalars(self) -> dict[str, float]:
         """The figures under the names that Keras's logs and TensorBoard use."""
@@ -46,6 +55,9 @@ class Report:
             "clean_auc/norm": self.clean_norm_auc,
             "guard/noise_power": self.noise_power,
             "guard/sum_kl": self.sum_kl,
+            "guard/total_sum_kl": self.total_sum_kl,
+            "guard/proven_auc": self.proven_auc,
+            "guard/leaks_include_features": self.includes_features or None,
             "guard/fallback_batches": self.fallback_batches,
             "guard/crafted_batches": self.crafted_batches,
             "guard/native_path": self.path == "native",
@@ -62,7 +74,7 @@ class Report:
 def worst_of(reports: Sequence[Report]) -> Report:
     """One report for several cuts, with each figure from the cut where it is worst."""
 
-    def known(name: str) -> list[float]:
+    def known(name: str) -> list[Any]:
         return [value for report in reports if (value := getattr(report, name)) is not None]
 
     leaks: dict[str, Leak] = {}
@@ -79,4 +91,6 @@ def worst_of(reports: Sequence[Report]) -> Report:
         crafted_batches=max(report.crafted_batches for report in reports),
         batches=max(report.batches for report in reports),
         path=max(report.path for report in reports),
+        includes_features=all(report.includes_features for report in reports),
+        **{name: max(known(name), default=None) for name in ("proven_auc", "epsilon", "total_sum_kl")},
     )

@@ -141,7 +141,7 @@ def _portable(
 
     sizes = units * tf.maximum(tf.abs(along), across / _TYPICAL_ACROSS)
     votes = tf.where(sizes > 0, (sizes - expected) / (sizes + expected), 0)
-    signs = tf.cast(1 - 2 * labels, dtype) * tf.where(squares > 0, tf.math.rsqrt(squares), 0)
+    signs = tf.cast(2 * labels - 1, dtype) * tf.where(squares > 0, tf.math.rsqrt(squares), 0)
     directions = tf.reduce_sum(signs[:, None] * shapes, 0)[:measured_width]
     sums = [double(tf.reduce_sum(votes)), double(tf.reduce_sum(labels)), double(directions)]
     memory = _learn(past, sums, double(size), sum_kl, double(row_normals[size:]))
