@@ -402,8 +402,8 @@ def test_a_partners_input_that_misses_the_cut_is_refused():
         )
 
 
-def test_a_wrapped_loss_with_no_guard_before_it_warns():
-    with pytest.warns(RuntimeWarning, match="No guard is at work"):
+def test_a_wrapped_loss_with_no_guard_before_it_is_refused():
+    with pytest.raises(ValueError, match="No guard is at work"):
         fit(guarded_model(tf_keras.layers.Layer()))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "No guard is at work")

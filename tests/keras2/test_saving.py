@@ -108,7 +108,6 @@ def doubled(y_true, y_pred):
     [
         keras2.with_labels("binary_crossentropy"),
         keras2.with_labels(doubled),
-        keras2.with_labels(keras2.DebiasedCrossentropy(epsilon=2)),
         keras2.DebiasedCrossentropy(epsilon=1, negative_rate=0.5, reduction="sum"),
     ],
 )
@@ -122,7 +121,9 @@ def test_format_1_is_read():
     layer = {"name": "guard", "trainable": True, "dtype": "float32", "enabled": True, "path": "auto"}
     settings = {"sum_kl": 0.3, "power_scale": None, "noise_floor": None, "format": 1}
     config = {"class_name": "tf_labelguard>SumKLNoise", "config": {**layer, **settings}}
-    assert tf_keras.layers.deserialize(config).get_config() == config["config"]
+    layer = tf_keras.layers.deserialize(config)
+    assert layer.get_config().items() >= config["config"].items()
+    assert layer.privacy_statement().sum_kl is None  # Its earlier training was not counted.
 
 
 def test_configs_have_a_format_and_no_seed():

@@ -92,7 +92,7 @@ class GuardLayer(tf_keras.layers.Layer):
         """It holds the guard's total too, since only the config is in all three kinds of file."""
         totals: dict[str, Any] = {}
         self.guard.save_own_variables(totals)
-        stored = {name: float(value) for name, value in totals.items()}
+        stored = {name: float(value) for name, value in totals.items() if math.isfinite(value)}
         return {**self.guard.get_config(), **super().get_config(), "totals": stored}
 
     @classmethod
