@@ -22,6 +22,7 @@ _MOST_STEPS = (7, 7, 12)  # In each round of estimating the prior. A step is one
 _PRIOR_VARIANCES = np.geomspace(1e-3, 10, 41)
 _SLOPE_PRECISION = 25.0
 _PROFILE_VARIANCES = np.geomspace(1e-3, 3, 15)
+_LEAST_EVIDENCE = 6.0  # Twice a log-likelihood ratio. Profiles that explain nothing pass it 1 time in 100.
 _LEAST_CURVATURE = 1e-9
 
 
@@ -202,7 +203,9 @@ def _by_profile(rest: np.ndarray, precision: np.ndarray, profiles: np.ndarray) -
     def surprise(variance: float) -> float:
         return np.sum(np.log1p(variance * information) - pull**2 / (information + 1 / variance))
 
-    return profiles @ axes @ (pull / (information + 1 / min(_PROFILE_VARIANCES, key=surprise)))
+    if surprise(likeliest := min(_PROFILE_VARIANCES, key=surprise)) > -_LEAST_EVIDENCE:
+        return np.zeros_like(rest)
+    return profiles @ axes @ (pull / (information + 1 / likeliest))
 
 
 def _variance(rest: np.ndarray, error: np.ndarray, usual: float) -> float:
