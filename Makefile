@@ -30,7 +30,7 @@ lint: install
 	$(BIN)/clang-format --dry-run --Werror cc_ops/*/* tests/*/*.cc
 
 protocol: install
-	$(BIN)/python -m grpc_tools.protoc -I tf_labelguard/parties -o tf_labelguard/parties/party.binpb party.proto
+	$(BIN)/python -m grpc_tools.protoc -I tf_labelguard/parties/wire -o tf_labelguard/parties/wire/party.binpb party.proto
 
 reference: install
 	$(BIN)/pdoc --docformat google --no-show-source --output-directory $(REFERENCE) \

@@ -3,6 +3,7 @@
 import datetime
 import ipaddress
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from cryptography import x509
@@ -10,10 +11,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 
-def make_certificates(folder: Path) -> None:
-    """Writes ca.pem, and active and passive .pem and .key, which name active.example and passive.example."""
+def make_certificates(folder: Path, parties: Sequence[str] = ("active", "passive")) -> None:
+    """Writes ca.pem, and for each party NAME.pem and NAME.key, which name NAME.example."""
     folder.mkdir(parents=True, exist_ok=True)
-    keys = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("ca", "active", "passive")}
+    keys = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("ca", *parties)}
     names = {name: x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)]) for name in keys}
     hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
     now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)

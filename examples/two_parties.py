@@ -12,8 +12,10 @@ runpy.run_path(str(Path(__file__).with_name("certificates.py")))["make_certifica
 rng = np.random.default_rng(0)
 users = rng.integers(50, size=20_000)
 bought = rng.random(len(users)) < np.where(users < 10, 0.6, 0.05)
-Path("platform.csv").write_text("\n".join(["id,user", *(f"{i},u{u}" for i, u in enumerate(users))]))
-Path("advertiser.csv").write_text("\n".join(["id,bought", *(f"{i},{int(b)}" for i, b in enumerate(bought))]))
+Path("platform.csv").write_text("\n".join(["id,user", *(f"order-{i},u{u}" for i, u in enumerate(users))]))
+Path("advertiser.csv").write_text(
+    "\n".join(["id,bought", *(f"order-{i},{int(b)}" for i, b in enumerate(bought))])
+)
 
 
 def command(side: str, file: str) -> list[str]:
@@ -21,7 +23,7 @@ def command(side: str, file: str) -> list[str]:
     return [sys.executable, "-m", "tf_labelguard", "party", side, file, "--id=id", *tls]
 
 
-options = ["--label=bought", "--listen=127.0.0.1:0", "--epochs=3", "--guard=label-dp:1"]
+options = ["--label=bought", "--listen=127.0.0.1:0", "--epochs=3", "--peer=passive.example"]
 with subprocess.Popen(
     [*command("active", "advertiser.csv"), *options], stdout=subprocess.PIPE, text=True
 ) as active:

@@ -1,4 +1,4 @@
-"""Runs the two sides in one process, over loopback."""
+"""Runs the sides in one process, over loopback."""
 
 import contextlib
 import queue
@@ -11,17 +11,18 @@ from unittest import mock
 
 import keras
 import numpy as np
-import pyarrow as pa
 
 import tf_labelguard as lg
+from tf_labelguard._base._ids import id_numbers
 from tf_labelguard.cli import main
-from tf_labelguard.parties import _protocol
-from tf_labelguard.parties._caller import Caller
-from tf_labelguard.parties._cut import CutSpec, CutTensor, pack_rows
-from tf_labelguard.parties._ids import IdSet, id_numbers, id_texts
-from tf_labelguard.parties._listener import Listener
-from tf_labelguard.parties._matching import match_as_passive
-from tf_labelguard.parties._schedule import BlockSchedule
+from tf_labelguard.parties.matching._intersection import Intersection
+from tf_labelguard.parties.matching._matching import intersect_as_partner, without_dropped
+from tf_labelguard.parties.rows._ids import IdSet
+from tf_labelguard.parties.rows._schedule import Schedule, Use
+from tf_labelguard.parties.wire import _protocol
+from tf_labelguard.parties.wire._caller import Caller
+from tf_labelguard.parties.wire._cut import CutSpec, CutTensor, pack_rows
+from tf_labelguard.parties.wire._listener import Listener
 
 WIDTH = 4
 
@@ -33,7 +34,7 @@ def free_address():
 
 def command(side, address, *options, file=None):
     place = f"--listen={address}" if side == "active" else f"--connect={address}"
-    common = ["--id=id", "--plaintext", f"--out={side}", f"--json={side}.json", "--timeout=90"]
+    common = ["--id=id", "--plaintext", f"--out={side}", f"--json={side}.json", "--timeout=60"]
     return ["party", side, file or f"{side}.csv", place, *common, *options]
 
 
@@ -44,6 +45,12 @@ def run_both(active_options, passive_options=()):
         active = pool.submit(main, command("active", address, *active_options))
         passive = pool.submit(main, command("passive", address, *passive_options))
         return active.result(), passive.result()
+
+
+def together(*functions):
+    """Runs them at once, and returns their results."""
+    with ThreadPoolExecutor(len(functions)) as pool:
+        return [each.result() for each in [pool.submit(function) for function in functions]]
 
 
 def small_head():
@@ -64,16 +71,21 @@ def rows(count=640, first=0):
 
 
 def numbers_of(ids):
-    return id_numbers(id_texts(pa.array(ids), "id"))
+    return id_numbers(np.asarray(ids).tolist())
+
+
+def cut_of(name="", width=WIDTH, dtype="float32"):
+    return CutSpec((CutTensor(name, (width,), dtype),)).messages()
 
 
 @contextlib.contextmanager
 def without_exports():
-    """An export takes seconds, and most tests do not look at it."""
+    """An export takes seconds, and most tests do not look at it. Its stand-in holds only the run."""
 
-    def export(model, folder, examples, **options):
-        Path(folder).mkdir(exist_ok=True)
-        return Path(tempfile.mkdtemp(dir=folder))
+    def export(model, folder, examples, *, run, **options):
+        (version := Path(folder, "1")).mkdir(parents=True)
+        (version / "run").write_text(run)
+        return version
 
     with mock.patch.object(lg.serving, "export", export):
         yield
@@ -81,6 +93,16 @@ def without_exports():
 
 class Killed(Exception):
     pass
+
+
+def kill_at(moment):
+    """An `on_step` that ends its party there."""
+
+    def on_step(step, steps):
+        if step == moment:
+            raise Killed
+
+    return on_step
 
 
 class Active:
@@ -130,58 +152,82 @@ class Active:
 class Partner:
     """A passive party with no model. Step n's embedding is always the same."""
 
-    def __init__(self, active, ids=None, *, tls=None, peer=None, timeout=120, **greeting):
+    def __init__(self, active, ids=None, *, tls=None, peer=None, timeout=120, joins=True, **greeting):
         ids = rows()["id"] if ids is None else ids
         self._id_of = dict(zip(numbers_of(ids).tolist(), ids, strict=True))
         self.caller, self.replies = Caller(active.address, tls, timeout, peer), []
-        self.examples = IdSet(None, [np.sort(numbers_of(ids))])
-        cut = CutSpec((CutTensor("", (WIDTH,), "float32"),)).messages()
-        self._greeting = {"protocol": 2, "rows": len(ids), "match": "exact", "cut": cut, **greeting}
+        self.examples = id_set(np.sort(numbers_of(ids)))
+        self._greeting = {"protocol": 3, "rows": len(ids), "match": "exact", "cut": cut_of(), **greeting}
+        if joins:
+            self.join()
+
+    def join(self):
         self.plan = self.hello(ids_digest=self.examples.digest)
-        if self.plan.finished and self._greeting["match"] != "exact":
+        if self.plan.finished and self._greeting["match"] == "partner":
             self.plan = self.hello(declined_run=self.plan.run)
         if self.plan.matching:
-            self.examples = match_as_passive(
-                greeting["match"], self.examples, self.plan, self._exchange, None
-            )
+            self.match()
             self.plan = self.hello(matched_run=self.plan.run, ids_digest=self.examples.digest)
-        self.schedule = BlockSchedule(self.plan, self.examples)
+        self.examples = without_dropped(self.examples, self.plan.dropped, tempfile.gettempdir())
+        self.schedule = Schedule(self.plan, self.examples)
 
-    def call(self, method, request, reply_type=_protocol.Matrix):
-        self.replies.append(self.caller.call(method, request, reply_type))
+    def match(self):
+        numbers = self.examples.read(0, len(self.examples))
+        if self._greeting["match"] == "partner":
+            self.chunk("Match", offer=numbers.tobytes())
+        else:
+            side = Intersection(numbers, self.plan.rows, b"s" * 32)
+            self.examples = id_set(intersect_as_partner(side, lambda **fields: self.chunk("Match", **fields)))
+
+    def call(self, method, request):
+        if hasattr(request, "partner"):
+            request.partner = self._greeting.get("partner", "")
+        self.replies.append(self.caller.call(method, request))
         return self.replies[-1]
 
     def hello(self, **fields):
-        return self.call("Hello", _protocol.HelloRequest(**{**self._greeting, **fields}), _protocol.Plan)
+        return self.call("Hello", _protocol.Greeting(**{**self._greeting, **fields}))
 
-    def _exchange(self, request):
-        return self.call("Match", request, _protocol.MatchReply)
+    def chunk(self, method, **fields):
+        return self.call(method, _protocol.Chunk(run=self.plan.run, **fields))
 
     def ids(self, step):
-        block, positions = self.schedule.train(step)
+        _, block, positions = self.schedule.batch(step)
         return [self._id_of[number] for number in self.schedule.numbers(block)[positions].tolist()]
 
     def request(self, step, values=None, /, **fields):
         if values is None:
             values = np.random.default_rng(step).random((len(self.ids(step % self.schedule.steps)), WIDTH))
-        pack_rows([values], matrix := _protocol.Matrix())
-        return _protocol.Step(
-            **{"protocol": 2, "run": self.plan.run, "step": step, "embedding": matrix, **fields}
-        )
+        pack_rows([values], embedding := _protocol.Embedding())
+        return _protocol.StepRequest(**{"run": self.plan.run, "step": step, "embedding": embedding, **fields})
 
-    def train(self, step, values=None, /, **fields):
-        return self.call("Train", self.request(step, values, **fields)).values
+    def step(self, step, values=None, /, **fields):
+        reply = self.call("Step", self.request(step, values, **fields))
+        self.schedule.epochs = reply.epochs or self.schedule.epochs
+        return reply.values
+
+    def steps(self):
+        """Takes the steps that are left, and returns the gradient that each ID got last."""
+        received, step = {}, self.plan.next_step
+        while step < self.schedule.steps:
+            gradients = np.frombuffer(self.step(step), "<f4").reshape(-1, WIDTH)
+            if self.schedule.batch(step)[0] is Use.TRAINING:
+                received.update(zip(self.ids(step), gradients, strict=True))
+            step += 1
+        return received
+
+    def conclude(self, published):
+        self.call("Finish", _protocol.FinishRequest(run=self.plan.run, published=published))
 
     def finish(self):
-        """The gradient that each ID got last."""
-        received = {}
-        for step in range(self.plan.next_step, self.schedule.steps):
-            gradients = np.frombuffer(self.train(step), "<f4").reshape(-1, WIDTH)
-            received.update(zip(self.ids(step), gradients, strict=True))
-        for index in range(self.schedule.test_batches):
-            values = np.random.default_rng(0).random((len(self.schedule.test(index)[1]), WIDTH))
-            self.call("Evaluate", self.request(index, values), _protocol.Receipt)
+        received = self.steps()
+        self.conclude(published=False)
+        self.conclude(published=True)
         return received
+
+
+def id_set(numbers):
+    return IdSet(tempfile.gettempdir(), [numbers])
 
 
 def reports(received):

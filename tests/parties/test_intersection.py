@@ -1,10 +1,12 @@
 import hashlib
+import secrets
 
+import numpy as np
 import pytest
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.parties import _intersection
-from tf_labelguard.parties._intersection import Intersection
+from tf_labelguard.parties.matching import _intersection
+from tf_labelguard.parties.matching._intersection import Intersection
 
 
 @pytest.fixture(autouse=True)
@@ -13,11 +15,11 @@ def small_chunks(monkeypatch):
 
 
 def ids(numbers):
-    return [f"click-{number:06}".encode() for number in numbers]
+    return np.array(numbers, "<u8") + np.uint64(0x1234567890ABCDEF)
 
 
 def side(own, peer_count):
-    return Intersection(len(own), lambda positions: [own[position] for position in positions], peer_count)
+    return Intersection(own, peer_count, secrets.token_bytes(32))
 
 
 def match(first, second):
@@ -34,12 +36,12 @@ def match(first, second):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [(range(50), range(90, 20, -2)), (range(32), range(32)), (range(9), range(9, 40)), ([], range(3))],
+    [(range(50), range(90, 20, -2)), (range(32), range(32)), (range(9), range(9, 40)), ([1], range(3))],
 )
 def test_both_sides_learn_the_common_ids(first, second):
     sides, _ = match(ids(first), ids(second))
     for one, own, other in zip(sides, (first, second), (second, first), strict=True):
-        assert one.common().tolist() == [position for position, number in enumerate(own) if number in other]
+        assert one.common().tolist() == ids([number for number in own if number in other]).tolist()
 
 
 def recognised(wire, known):
@@ -50,16 +52,16 @@ def recognised(wire, known):
         point = _intersection._point(identifier)
         return [identifier, point, _intersection._tag(point), *(h(identifier).digest()[:8] for h in hashes)]
 
-    return [identifier for identifier in known if any(form in wire for form in forms(identifier))]
+    return [number for number in known if any(form in wire for form in forms(number.tobytes()))]
 
 
 def test_no_id_or_plain_hash_crosses_and_two_matchings_cannot_be_linked(monkeypatch):
     first, second = ids(range(40)), ids(range(20, 60))
     wires = [match(first, second)[1] for _ in range(2)]
-    assert not recognised(wires[0], first + second)
+    assert not recognised(wires[0], [*first, *second])
     assert not any(wires[0][start : start + 16] in wires[1] for start in range(0, len(wires[0]), 16))
     monkeypatch.setattr(_intersection.bindings, "crypto_scalarmult", lambda secret, point: point)
-    assert recognised(match(first, second)[1], first) == first
+    assert recognised(match(first, second)[1], first) == list(first)
 
 
 def test_the_places_of_the_common_ids_say_nothing_of_the_others():
@@ -72,11 +74,10 @@ def test_the_places_of_the_common_ids_say_nothing_of_the_others():
 
 def test_no_more_ids_can_be_tested_than_were_declared():
     one = side(ids(range(5)), 1)
-    one.answer(0, side(ids([1]), 5).offer(0))
-    second_guess = side(ids([2]), 5).offer(0)
-    for chunk, offer, message in ((0, second_guess, "two ways"), (1, second_guess, "no chunk 1")):
-        with pytest.raises(InputError, match=message):
-            one.answer(chunk, offer)
+    first, second_guess = one.answer(0, side(ids([1]), 5).offer(0)), side(ids([2]), 5).offer(0)
+    assert one.answer(0, second_guess) == first
+    with pytest.raises(InputError, match="no chunk 1"):
+        one.answer(1, second_guess)
 
 
 def test_bad_messages_are_refused():
@@ -87,7 +88,7 @@ def test_bad_messages_are_refused():
         (lambda: one.accept(0, b"x" * 16), "16 bytes, not 32"),
         (lambda: one.offer(-1), "no chunk -1"),
         (one.common, "before all IDs"),
-        (lambda: side([], 2**40), "at most"),
+        (lambda: side(ids([1]), 2**40), "IDs a side"),
     ]:
         with pytest.raises(InputError, match=message):
             call()

@@ -15,7 +15,8 @@ import pytest
 from party_support import WIDTH, Active, Partner, numbers_of, reports, rows
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.parties import _intersection, _protocol
+from tf_labelguard.parties.matching import _intersection
+from tf_labelguard.parties.wire import _protocol
 
 pytestmark = pytest.mark.usefixtures("no_exports")
 
@@ -98,7 +99,7 @@ def test_too_few_common_rows_end_both_sides(tmp_path):
 
 def test_ids_written_as_floats_match_integers(tmp_path):
     with Active(tmp_path, {**rows(), "id": [f"{each}.0" for each in range(640)]}) as active:
-        assert Partner(active, np.arange(640.0)).train(0)
+        assert Partner(active, np.arange(640.0)).step(0)
 
 
 def test_a_row_that_the_log_lacks_is_a_negative(tmp_path):
@@ -115,7 +116,6 @@ def test_a_row_that_the_log_lacks_is_a_negative(tmp_path):
     [
         ("partner", {"id": [f"c{each}" for each in range(50)], "y": np.ones(50)}, "Only 0 of the log's 50"),
         ("partner", {"id": np.arange(640), "y": np.ones(640)}, "100% of the partner's rows"),
-        ("intersect", {"id": np.arange(400, 1400), "y": np.arange(1000) < 240}, "100% of the common rows"),
         ("partner", {"id": np.arange(50), "y": np.ones(50)}, None),
     ],
 )
@@ -147,14 +147,56 @@ def test_a_revision_mends_a_run_on_the_wrong_log_and_is_charged(tmp_path):
 
     assert run([f"c{each}" for each in range(200)]) == (0, 9)
     assert run(np.arange(200), run_name="mended") == (0, 9)
-    assert run(np.arange(200), revision=1, warm_start=True) == (1, 18)
+    assert run(np.arange(200), revision=1, max_epsilon=18, warm_start=True) == (1, 18)
+    assert run(np.arange(200), warm_start=True) == (1, 18)  # The revision is kept.
 
 
-def test_missing_values_are_named_before_training(tmp_path):
-    cut, price = keras.Input([WIDTH]), keras.Input([1], name="price")
-    head = keras.Model([cut, price], keras.layers.Dense(1)(keras.layers.concatenate([cut, price])))
-    with Active(tmp_path, {**rows(), "price": np.r_[np.nan, np.ones(639)]}, head) as active:
-        assert any("missing in 'price'" in each for each in active.notices)
+def test_a_dry_run_counts_the_matches_and_spends_no_report(tmp_path):
+    options = {"label": None, "match": "partner", "guard": "label-dp:9"}
+    with Active(tmp_path, {"id": [f"c{each}" for each in range(200)]}, dry_run=True, **options) as active:
+        with pytest.raises(InputError, match="dry run"):
+            Partner(active, match="partner").step(0)
+        assert (active.result()["rows_matched"], active.result()["positives"]) == (640, 0)
+    with Active(tmp_path, {"id": np.arange(200)}, **options) as active:
+        received = reports(Partner(active, match="partner").finish())
+    assert np.mean([report == (each < 200) for each, report in received.items()]) > 0.98
+
+
+def test_a_run_has_one_matching_also_across_restarts(tmp_path):
+    def common(active, ids):
+        """A partner that quits when it knows the intersection."""
+        partner = Partner(active, ids, match="intersect", joins=False)
+        partner.plan = partner.hello()
+        partner.match()
+        return len(partner.examples)
+
+    for other_list in (np.arange(200, 400), np.arange(201)):
+        with Active(tmp_path, rows(300), match="intersect") as active:
+            assert common(active, np.arange(200)) == 200  # The same list again shows nothing new.
+            with pytest.raises(InputError, match="one matching"):
+                common(active, other_list)
+    with (
+        Active(tmp_path, rows(300), match="intersect") as active,
+        pytest.raises(InputError, match="one matching"),
+    ):
+        common(active, np.arange(200, 400))
+    with Active(tmp_path, rows(300), match="intersect", run_name="mended") as active:
+        partner = Partner(active, np.arange(200, 400), match="intersect")
+    with (
+        Active(tmp_path, rows(300), match="intersect", run_name="mended") as active,
+        pytest.raises(InputError, match="has no state"),
+    ):
+        Partner(active, match="intersect", declined_run=partner.plan.run)
+
+
+@pytest.mark.parametrize("match", ["exact", "intersect"])
+def test_no_label_decides_whether_the_active_party_listens(tmp_path, match):
+    positives = [[], [0], [1], [2], range(320), *([range(640)] if match == "exact" else [])]
+    for index, ids in enumerate(positives):
+        with Active(
+            tmp_path / str(index), {**rows(), "y": np.isin(np.arange(640), ids)}, match=match
+        ) as active:
+            assert active.address
 
 
 @pytest.mark.long
@@ -199,10 +241,10 @@ def test_the_partners_new_rows_are_a_new_run_with_the_same_key(tmp_path):
 
 def test_a_partner_cannot_trade_a_begun_run_for_fresh_noise(tmp_path):
     with Active(tmp_path, match="partner") as active:
-        (partner := Partner(active, match="partner")).train(0)
-        with pytest.raises(InputError, match="answered 1 steps"):
+        (partner := Partner(active, match="partner")).step(0)
+        with pytest.raises(InputError, match="has no state"):
             partner.hello(declined_run=partner.plan.run)
-    with Active(tmp_path, match="partner") as active, pytest.raises(InputError, match="answered 1 steps"):
+    with Active(tmp_path, match="partner") as active, pytest.raises(InputError, match="has no state"):
         Partner(active, match="partner", declined_run=partner.plan.run)
 
 
@@ -215,28 +257,22 @@ def test_matching_begins_again_after_a_restart(tmp_path):
 
 
 def test_the_partners_ids_are_checked(tmp_path):
-    def send(plan, numbers, index=0):
-        offer = np.array(numbers, "<u8").tobytes()
-        partner.call("Match", _protocol.MatchRequest(protocol=2, run=plan.run, index=index, offer=offer))
+    def send(numbers, index=0):
+        partner.chunk("Match", index=index, offer=np.array(numbers, "<u8").tobytes())
 
     with Active(tmp_path, match="partner") as active:
-        with (
-            mock.patch("party_support.match_as_passive", side_effect=StopIteration),
-            pytest.raises(StopIteration),
-        ):
-            (partner := Partner.__new__(Partner)).__init__(active, match="partner")
-        plan = partner.hello(rows=200)
+        partner = Partner(active, match="partner", joins=False)
+        partner.plan = partner.hello(rows=200)
         for numbers, index, message in (
             ([7] * 200, 0, "ascend"),
             ([7], 0, "is due"),
             (range(200), 1, "is due"),
         ):
             with pytest.raises(InputError, match=message):
-                send(plan, numbers, index)
+                send(numbers, index)
         with pytest.raises(InputError, match="Only 0 of 200"):
-            partner.hello(matched_run=plan.run)
-        send(plan, made_up := np.arange(200) * 5 + np.eye(200, dtype=int)[0])  # All but one are test rows.
+            partner.hello(matched_run=partner.plan.run)
+        send(made_up := np.arange(200) * 5 + np.eye(200, dtype=int)[0])  # All but one are test rows.
+        digest = hashlib.sha256(made_up.astype("<u8").tobytes()).digest()
         with pytest.raises(InputError, match="too uneven"):
-            partner.hello(
-                matched_run=plan.run, ids_digest=hashlib.sha256(made_up.astype("<u8").tobytes()).digest()
-            )
+            partner.hello(matched_run=partner.plan.run, ids_digest=digest)

@@ -9,15 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from party_support import WIDTH, Active, Partner, command, numbers_of, reports, rows, run_both
+from party_support import WIDTH, Active, Partner, command, id_set, numbers_of, reports, rows, run_both
 from support import TESTS, run_python
 
 import tf_labelguard as lg
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.cli import main
-from tf_labelguard.parties import _protocol
-from tf_labelguard.parties._ids import IdSet
-from tf_labelguard.parties._schedule import BlockSchedule
+from tf_labelguard.parties.rows._schedule import Schedule
+from tf_labelguard.parties.wire import _protocol
 
 
 def sequence_model():
@@ -61,9 +60,9 @@ def test_an_unguarded_split_is_the_users_own_model_and_is_served_as_it(tmp_path)
     alone.compile(keras.optimizers.SGD(0.5), keras.losses.BinaryCrossentropy(from_logits=True))
     order = np.argsort(numbers := numbers_of(data["id"]))
     plan = _protocol.Plan(order_seed=bytes(16), epochs=1, batch_size=128)
-    schedule = BlockSchedule(plan, IdSet(None, [numbers[order]]))
-    for step in range(schedule.steps):
-        batch = order[schedule.train(step)[1]]
+    schedule = Schedule(plan, id_set(*[numbers[order]]))
+    for step in range(schedule.training_steps):
+        batch = order[schedule.batch(step)[2]]
         alone.train_on_batch({name: values[batch] for name, values in features.items()}, data["y"][batch])
 
     request = {name: values[:5] for name, values in features.items()}
@@ -88,7 +87,7 @@ def test_an_unguarded_split_is_the_users_own_model_and_is_served_as_it(tmp_path)
 
 
 @pytest.mark.long
-def test_a_split_models_guard_gets_the_key_of_out_and_looks_are_charged(tmp_path, no_exports):
+def test_a_split_model_brings_its_guard_and_looks_are_charged(tmp_path, no_exports):
     class Head(keras.Model):
         def __init__(self, **options):
             super().__init__(**options)
@@ -99,8 +98,9 @@ def test_a_split_models_guard_gets_the_key_of_out_and_looks_are_charged(tmp_path
 
     def day(looks):
         partner = keras.Sequential([keras.Input([1], name="x"), keras.layers.Dense(WIDTH)])
+        model = lg.SplitModel(partner, Head(), ids="id", key_file=tmp_path / "own.key", max_epsilon=2)
         data = {**rows(), "looks": looks}
-        with Active(tmp_path, data, lg.SplitModel(partner, Head()), guard=None, looks="looks") as active:
+        with Active(tmp_path, data, model, guard=None, looks="looks") as active:
             return reports(Partner(active).finish()), active.result()["privacy"]["epsilon"]
 
     is_old = np.arange(640) < 320
@@ -109,7 +109,7 @@ def test_a_split_models_guard_gets_the_key_of_out_and_looks_are_charged(tmp_path
     changed = [each for each in first if first[each] != second[each]]
     assert len(changed) > 40
     assert is_old[changed].all()
-    assert (tmp_path / "state/labels.key").exists()
+    assert not (tmp_path / "state/labels.key").exists()
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,13 @@ def test_a_split_models_guard_gets_the_key_of_out_and_looks_are_charged(tmp_path
             "gives a probability",
         ),
         ({"data": rows(99)}, "at least 100 rows"),
-        ({"data": {**rows(), "y": np.zeros(640)}}, "only one value"),
+        ({"max_epsilon": 2}, "no use for `max_epsilon`"),
+        ({"users": "x"}, "guard with a proof"),
+        ({"guard": "label-dp", "users": "nobody"}, "`users`.*nobody"),
+        ({"guard": "label-dp", "users": "id", "match": "partner"}, "only for the rows"),
+        ({"weight": "x"}, "sample_weights=public"),
+        ({"passes": 2, "epochs": 3}, "at least as many"),
+        ({"partners": 2}, "only 1 inputs"),
     ],
 )
 def test_bad_arguments_are_refused_before_anyone_connects(tmp_path, options, message):
@@ -140,6 +146,9 @@ import keras, numpy as np, tensorflow as tf
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2)
 from party_support import Active, Partner, small_head
+import shutil
+with Active({str(tmp_path)!r} + "/0", guard="label-dp:1"):  # Both get this key.
+    shutil.copytree({str(tmp_path)!r} + "/0", {str(tmp_path)!r} + "/1")
 found, mirrored = [], tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 for index, strategy in enumerate([tf.distribute.get_strategy(), mirrored]):
     for resumed in (False, True):
@@ -152,7 +161,7 @@ for index, strategy in enumerate([tf.distribute.get_strategy(), mirrored]):
                 found.append(np.array(list(partner.finish().values())))
                 active.result()
             else:
-                partner.train(0)
+                partner.step(0)
 print(np.abs(found[0] - found[1]).max() / np.abs(found[0]).max())"""
     assert float(run_python(code, PYTHONPATH=f"{TESTS}:{TESTS.parent}").split()[-1]) < 1e-4
 

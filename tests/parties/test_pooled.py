@@ -6,12 +6,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from party_support import Active, Killed, Partner, numbers_of, rows, run_both
+from party_support import Active, Killed, Partner, kill_at, numbers_of, rows, run_both
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.parties import _groups, _protocol
-from tf_labelguard.parties._caller import Caller
-from tf_labelguard.parties._ids import is_test
+from tf_labelguard.parties.matching import _groups
+from tf_labelguard.parties.rows._ids import is_test
+from tf_labelguard.parties.wire._caller import Caller
 
 pytestmark = pytest.mark.usefixtures("no_exports")
 
@@ -24,13 +24,9 @@ def with_sites(data):
 def test_the_partner_sends_keyed_tokens_of_training_rows_and_pays_once(tmp_path):
     offers, call = [], Caller.call
 
-    def tap(self, method, request, reply_type):
+    def tap(self, method, request):
         offers.extend([request.offer] if method == "Group" else [])
-        return call(self, method, request, reply_type)
-
-    def stop(step, steps):
-        if step == 2:
-            raise Killed
+        return call(self, method, request)
 
     def day(data, on_step=None, **options):
         with Active(tmp_path / "active", data, guard="pooled:0.758", **options) as active:
@@ -39,7 +35,7 @@ def test_the_partner_sends_keyed_tokens_of_training_rows_and_pays_once(tmp_path)
 
     with mock.patch.object(Caller, "call", tap), mock.patch.object(_groups, "CHUNK_IDS", 100):
         with pytest.raises(Killed):
-            day(rows(), stop)
+            day(rows(), kill_at(2))
         assert day(rows())["sum_kl"] == pytest.approx(0.758)
     order = np.argsort(numbers := numbers_of(rows()["id"]))
     tokens, held_out = np.frombuffer(b"".join(offers), "<i8"), is_test(numbers[order])
@@ -55,22 +51,19 @@ def test_the_partner_sends_keyed_tokens_of_training_rows_and_pays_once(tmp_path)
 
 def test_tokens_come_first_and_cannot_change(tmp_path):
     def send(tokens, index=0):
-        offer = np.array(tokens, "<i8").tobytes()
-        partner.call(
-            "Group", _protocol.MatchRequest(protocol=2, run=partner.plan.run, index=index, offer=offer)
-        )
+        partner.chunk("Group", index=index, offer=np.array(tokens, "<i8").tobytes())
 
     with Active(tmp_path, guard="pooled") as active:
         partner = Partner(active, groups=["site"])
         with pytest.raises(InputError, match="tokens first"):
-            partner.train(0)
+            partner.step(0)
         with pytest.raises(InputError, match="one token for each"):
             send([1] * 641)
         send([1] * 640)
         stored = (file := next(tmp_path.glob("state/*/groups"))).read_bytes()
         send(range(640))
         assert file.read_bytes() == stored
-        assert partner.train(0)
+        assert partner.step(0)
     file.unlink()
     with pytest.raises(InputError, match="groups is missing"):
         Active(tmp_path, guard="pooled").__enter__()

@@ -1,8 +1,9 @@
-"""The two sides as real processes, which get killed."""
+"""The sides as real processes, which get killed."""
 
 import json
 import multiprocessing
 import runpy
+import shutil
 import subprocess
 import sys
 import time
@@ -14,14 +15,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from party_support import command, free_address, numbers_of
+from party_support import command, free_address, id_set, numbers_of
 from sklearn.metrics import roc_auc_score
 from support import TESTS
 
 from tf_labelguard.cli import main
-from tf_labelguard.parties import _protocol
-from tf_labelguard.parties._ids import IdSet
-from tf_labelguard.parties._schedule import BlockSchedule
+from tf_labelguard.parties.rows._schedule import Schedule
+from tf_labelguard.parties.wire import _protocol
 from tf_labelguard.serving._loaded import Loaded
 
 EXAMPLES = TESTS.parent / "examples"
@@ -32,10 +32,10 @@ def build():
     word, items = keras.Input([], dtype="string", name="word"), keras.Input([2], name="items")
     price = keras.Input([1], name="price")
     hashed = keras.layers.Hashing(8)(word)
-    features = keras.layers.Concatenate()([keras.layers.Embedding(8, 4)(hashed), items])
+    features, other = keras.layers.Embedding(8, 4)(hashed), keras.layers.Dense(2, name="other")(items)
     deep = keras.layers.Dense(8, "relu", name="deep")(keras.layers.Dropout(0.1)(features))
     wide = keras.layers.Embedding(8, 1, name="wide")(hashed)
-    hidden = keras.layers.Dense(8, "relu")(keras.layers.Concatenate()([deep, price]))
+    hidden = keras.layers.Dense(8, "relu")(keras.layers.Concatenate()([deep, other, price]))
     return keras.Model([word, items, price], keras.layers.Dense(1)(keras.layers.Dropout(0.1)(hidden)) + wide)
 """
 
@@ -45,17 +45,22 @@ class Processes:
 
     def __init__(self, folder, out, *options):
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["tf_labelguard.parties", "tf_labelguard.cli._party_halves"])
+        self.context.set_forkserver_preload(["tf_labelguard.parties", "tf_labelguard.cli"])
         self.out, self.running, address = folder / out, {}, free_address()
-        both = [f"--model={folder}/model.py:build", "--cut=deep,wide", "--seed=0"]
+        shared = [f"--model={folder}/model.py:build", "--seed=0"]
+        own = {
+            "active": ["--cut=deep,wide,other", *options],
+            "words": ["--cut=deep,wide"],
+            "items": ["--cut=other"],
+        }
         self.commands = {
-            side: command(
-                side,
+            name: command(
+                "active" if name == "active" else "passive",
                 address,
-                *[*both, *own, f"--out={self.out / side}", f"--json={folder}/{side}.json"],
-                file=f"{folder}/{side}.parquet",
+                *[*shared, *flags, f"--out={self.out / name}", f"--json={folder}/{name}.json"],
+                file=f"{folder}/{'active' if name == 'active' else 'passive'}.parquet",
             )
-            for side, own in (("active", options), ("passive", ()))
+            for name, flags in own.items()
         }
         for side in self.commands:
             self.start(side)
@@ -72,12 +77,12 @@ class Processes:
             process.join(400)
         return [
             [variable.numpy() for variable in Loaded(self.out / side / "model/1")._model.weights]
-            for side in ("passive", "active")
+            for side in self.commands
         ]
 
 
 @pytest.mark.long
-def test_twenty_kills_leave_a_users_model_as_an_unbroken_run_does(tmp_path):
+def test_twenty_kills_among_three_parties_leave_a_users_model_as_an_unbroken_run_does(tmp_path):
     rng, ids = np.random.default_rng(0), np.arange(4000)
     word = rng.choice(["a", "b", "c"], len(ids))
     theirs = {"id": ids, "word": word, "items": list(rng.random((len(ids), 2)))}
@@ -90,9 +95,12 @@ def test_twenty_kills_leave_a_users_model_as_an_unbroken_run_does(tmp_path):
     pq.write_table(pa.table(ours).take(ids[::-1]), tmp_path / "active.parquet")
     (tmp_path / "model.py").write_text(MODEL)
 
-    options = ["--label=y", "--guard=sum-kl", "--epochs=10", "--batch-size=128", "--checkpoint-every=7"]
+    options = ["--label=y", "--partners=2", "--epochs=10", "--batch-size=128", "--checkpoint-every=7"]
     unbroken = Processes(tmp_path, "unbroken", *options).weights()
     assert json.loads((tmp_path / "active.json").read_text())["runs"][0]["test_auc"] > 0.7
+    for path in (tmp_path / "unbroken/active/state").glob("labels.key*"):  # The same key, and so reports.
+        (state := tmp_path / "broken/active/state").mkdir(parents=True, exist_ok=True)
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, state / path.name)
     processes = Processes(tmp_path, "broken", *options)
     for moment in np.sort(rng.integers(220, size=20)):
         deadline = time.monotonic() + 240
@@ -100,7 +108,7 @@ def test_twenty_kills_leave_a_users_model_as_an_unbroken_run_does(tmp_path):
             assert time.monotonic() < deadline
             time.sleep(0.005)
         time.sleep(rng.uniform(0, 0.02))
-        side = rng.choice(["active", "passive"])
+        side = rng.choice(list(processes.commands))
         processes.running[side].kill()
         processes.running[side].join()
         processes.start(side)
@@ -126,9 +134,9 @@ class Tap(grpc.UnaryUnaryClientInterceptor):
         outcome = proceed(details, body)
         if outcome.exception() is None and details.method.endswith("/Hello"):
             self._plan(_protocol.Plan.FromString(outcome.result()))
-        elif outcome.exception() is None and details.method.endswith("/Train"):
-            block, positions = self._schedule.train(_protocol.Step.FromString(body).step)
-            gradients = np.frombuffer(_protocol.Matrix.FromString(outcome.result()).values, "<f4")
+        elif outcome.exception() is None and details.method.endswith("/Step") and len(outcome.result()) > 9:
+            _, block, positions = self._schedule.batch(_protocol.StepRequest.FromString(body).step)
+            gradients = np.frombuffer(_protocol.Gradient.FromString(outcome.result()).values, "<f4")
             for number, value in zip(
                 self._schedule.numbers(block)[positions], gradients[16::17], strict=True
             ):
@@ -143,7 +151,7 @@ class Tap(grpc.UnaryUnaryClientInterceptor):
                 [numbers_of(pq.read_table(Path(side, day))["id"].to_pylist()) for day in days]
                 for side in ("platform", "advertiser")
             )
-            self._schedule = BlockSchedule(plan, IdSet(None, [np.intersect1d(*map(np.concatenate, sides))]))
+            self._schedule = Schedule(plan, id_set(*[np.intersect1d(*map(np.concatenate, sides))]))
 
 
 @pytest.mark.long

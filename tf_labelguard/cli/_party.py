@@ -6,16 +6,25 @@ import dataclasses
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tf_labelguard import guards
-from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._errors import InputError, LimitExceeded
 from tf_labelguard._base._files import check_writable, write_json
-from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
-from tf_labelguard.cli._model_options import add_model_options, load_guard_files
+from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, with_flags, within
+from tf_labelguard.cli._model_options import add_model_options, load_guard_files, load_model
 from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list
 
-_FLAGS = {"ids": "id"}
+if TYPE_CHECKING:
+    from tf_labelguard.monitor import LeakageMonitor
+
+_LIST: dict[str, Any] = {"type": comma_list, "action": "extend", "default": []}
+# The flags that are keywords of the same name.
+_OF_BOTH = "address out plaintext match warm_start groups timeout"
+_OF_ACTIVE = (
+    "label positive partners dry_run max_epsilon revision users rows_per_user passes looks shadow_inputs "
+    "public weight sample_weights run_name epochs patience batch_size checkpoint_every seed"
+)
 
 
 def _address(text: str) -> str:
@@ -24,7 +33,7 @@ def _address(text: str) -> str:
     return text
 
 
-def _side(sides: Commands, name: str, purpose: str, run: Callable[..., None]) -> argparse.ArgumentParser:
+def _side(sides: Commands, name: str, purpose: str) -> argparse.ArgumentParser:
     parser = sides.add_parser(
         name, help=purpose, description=f"The party that {purpose}. Run it again to resume."
     )
@@ -38,7 +47,23 @@ def _side(sides: Commands, name: str, purpose: str, run: Callable[..., None]) ->
         help="train on IDs that must be the same, on the common IDs, or on all the partner's, with the "
         "active party's FILE as a log of conversions (default: exact)",
     )
-    add("--warm-start", action="store_true", help="train on from the last finished run in --out")
+    add("--warm-start", action="store_true", help="train on from the last published run in --out")
+    add(
+        "--groups",
+        metavar="COLS",
+        help="for --guard pooled, the passive party's columns to count by",
+        **_LIST,
+    )
+    add(
+        "--out",
+        metavar="DIR",
+        default=f"labelguard-{name}",
+        help="state and exports; use the same one every day (default: %(default)s)",
+    )
+    add("--seed", metavar="N", type=SEED, help="fixes the first weights and the batches, and no noise")
+    add("--json", metavar="PATH", help="also write the result as JSON")
+
+    add = parser.add_argument_group("the connection").add_argument
     add(
         "--listen" if name == "active" else "--connect",
         dest="address",
@@ -46,27 +71,26 @@ def _side(sides: Commands, name: str, purpose: str, run: Callable[..., None]) ->
         type=_address,
         required=True,
     )
-    add(
-        "--groups",
-        metavar="COLS",
-        type=comma_list,
-        action="extend",
-        default=[],
-        help="for --guard pooled, the passive party's columns to count by; it sends keyed hashes of those "
-        "that it names itself",
-    )
     add("--cert", metavar="PEM", help="this party's certificate")
     add("--key", metavar="PEM", help="its private key")
     add("--ca", metavar="PEM", help="who signed the other party's certificate")
-    default_peer = "the first certificate that fits" if name == "active" else "the host in --connect"
-    add("--peer", metavar="NAME", help=f"a name in the other party's certificate (default: {default_peer})")
+    if name == "active":
+        add(
+            "--peer",
+            metavar="NAME[=TENSORS]",
+            action="append",
+            help="a name in the partner's certificate; for several, give each with its part of --cut",
+        )
+        add(
+            "--partners",
+            metavar="N",
+            type=COUNT,
+            default=1,
+            help="how many parties send the cut (default: 1)",
+        )
+    else:
+        add("--peer", metavar="NAME", help="a name in its certificate (default: the host in --connect)")
     add("--plaintext", action="store_true", help="no encryption, and no check of who the partner is")
-    add(
-        "--out",
-        metavar="DIR",
-        default=f"labelguard-{name}",
-        help="state and exports; use the same one every day (default: %(default)s)",
-    )
     add(
         "--timeout",
         metavar="S",
@@ -74,18 +98,18 @@ def _side(sides: Commands, name: str, purpose: str, run: Callable[..., None]) ->
         default=300,
         help="of any wait (default: 300)",
     )
-    add("--seed", metavar="N", type=SEED, help="for tests only: it makes the guard's noise predictable")
-    add("--json", metavar="PATH", help="also write the result as JSON")
     add_model_options(parser, active=name == "active")
     add_table_options(parser, label=name == "active")
-    parser.set_defaults(run=run)
     return parser
 
 
 def register(commands: Commands) -> None:
     parent = commands.add_parser("party", help="train one side of a split model over the network")
     sides = parent.add_subparsers(metavar="SIDE", required=True)
-    add = _side(sides, "active", "holds the labels", _run_active).add_argument
+    (active := _side(sides, "active", "holds the labels")).set_defaults(run=_run_active)
+    _side(sides, "passive", "holds only features").set_defaults(run=_run_passive)
+
+    add = active.add_argument_group("the guard").add_argument
     add(
         "--guard",
         metavar="NAME[:STRENGTH]",
@@ -93,43 +117,60 @@ def register(commands: Commands) -> None:
         help="as in evaluate (default: label-dp:1)",
     )
     add(
-        "--looks", metavar="COL", help="how often each row's label was looked at before, for late conversions"
+        "--max-epsilon", metavar="E", type=float, help="the most to spend (default: that of the guard's name)"
     )
     add(
         "--revision",
         metavar="N",
         type=within(int, 0, 2**31),
-        default=0,
-        help="another number draws all private labels anew, and spends the budget again",
+        help="another number draws all private labels anew, and spends the budget again (default: the last)",
     )
+    add("--users", metavar="COL", help="names each row's user, so that the guarantee is for users")
+    add("--rows-per-user", metavar="N", type=COUNT, help="how many of them label DP reports (default: 1)")
+    add(
+        "--looks", metavar="COL", help="how often each row's label was looked at before, for late conversions"
+    )
+    add(
+        "--passes",
+        metavar="N",
+        type=COUNT,
+        help="for sum-kl, how often a row is sent in all (default: --epochs)",
+    )
+
+    add = active.add_argument_group("training").add_argument
+    add("--dry-run", action="store_true", help="match and count, and train nothing")
     add("--run-name", metavar="NAME", default="", help="another name begins another run, with the same key")
     add("--epochs", metavar="N", type=COUNT, default=6, help="default: 6")
+    add("--patience", metavar="N", type=COUNT, help="stop after so many epochs with no lower validation loss")
     add("--batch-size", metavar="N", type=within(int, 64, 2**19), default=1024, help="default: 1024")
     add("--checkpoint-every", metavar="STEPS", type=COUNT, default=100, help="default: 100")
-    _side(sides, "passive", "holds only features", _run_passive)
+    add("--public", metavar="OUTPUTS", help="outputs of --model whose labels the partner has", **_LIST)
+    add("--weight", metavar="COL", help="each row's weight")
+    add("--sample-weights", choices=("public", "private"), help="whether the partner knows those weights")
 
-
-def _with_flags(message: str) -> str:
-    """The library writes its keywords as `name` or `name=value`."""
-
-    def flag(found: re.Match[str]) -> str:
-        name = _FLAGS.get(found[1], found[1]).replace("_", "-")
-        return f"--{name} {found[2]}" if found[2] else f"--{name}"
-
-    return re.sub(r"`([a-z_]+)(?:=([\w:.-]+))?`", flag, message)
+    add = active.add_argument_group("the monitor").add_argument
+    add(
+        "--max-leak",
+        metavar="AUC",
+        type=float,
+        help="the highest acceptable leak; a breach fails the run, unless the guard has a proof",
+    )
+    add("--prometheus", metavar="HOST:PORT", type=_address, help="serve the latest report at /metrics")
+    add("--json-lines", metavar="PATH", help="append each report to this file")
 
 
 @contextlib.contextmanager
-def _errors_with_flags() -> Iterator[None]:
+def _as_input_errors() -> Iterator[None]:
     try:
         yield
     except ValueError as error:  # The guards and `protect` raise this for a setting that the user can mend.
-        raise InputError(_with_flags(str(error))) from error
+        raise InputError(str(error)) from error
 
 
-def _shared_options(arguments: argparse.Namespace) -> dict[str, Any]:
+def _options(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
+    """The keywords of `serve` or `connect` that both make in the same way."""
     quiet_tensorflow()
-    from tf_labelguard._base._tls import Tls
+    from tf_labelguard import parties
 
     if arguments.json is not None:
         check_writable(arguments.json, source=arguments.file)
@@ -138,20 +179,53 @@ def _shared_options(arguments: argparse.Namespace) -> dict[str, Any]:
         raise InputError(
             "Give --cert, --key and --ca for mutual TLS, or --plaintext alone on a trusted network."
         )
-    names = ("address", "out", "peer", "plaintext", "match", "warm_start", "groups", "timeout")
+
+    def notify(message: str) -> None:
+        print(f"Warning: {with_flags(message, arguments)}", file=sys.stderr, flush=True)
+
     return {
-        **{name: getattr(arguments, name) for name in names},
+        **{name: getattr(arguments, name) for name in names.split()},
+        "data": parties.Files(arguments.file, arguments.columns, arguments.drop, arguments.categorical),
         "ids": arguments.id,
-        "tls": None if arguments.plaintext else Tls(**files),
+        "tls": None if arguments.plaintext else parties.Tls(**files),
         "on_step": _progress(),
-        "on_notice": lambda message: print(f"Warning: {_with_flags(message)}", file=sys.stderr, flush=True),
+        "on_notice": notify,
     }
 
 
-def _files(arguments: argparse.Namespace) -> Any:
-    from tf_labelguard.parties._data import Files
+def _half(arguments: argparse.Namespace, name: str) -> Any:
+    """The "head" or "partner" of the user's model, or else the reference model."""
+    import keras
 
-    return Files(arguments.file, arguments.columns, arguments.drop, arguments.categorical)
+    from tf_labelguard import reference, split
+
+    if arguments.seed is not None:
+        keras.utils.set_random_seed(arguments.seed)
+    if (model := load_model(arguments)) is None:
+        return reference.WideAndDeep()
+    return getattr(split.protect(model, cut=arguments.cut, guard="frozen"), name)  # `serve` brings the guard.
+
+
+def _peers(given: list[str] | None) -> list[str] | dict[str, list[str]] | None:
+    if given is None or not any("=" in each for each in given):
+        return given
+    return {name: comma_list(tensors) for name, _, tensors in (each.partition("=") for each in given)}
+
+
+def _monitor(arguments: argparse.Namespace, has_proof: bool, stack: contextlib.ExitStack) -> "LeakageMonitor":
+    from tf_labelguard import monitor
+
+    sinks: list[Callable[[monitor.Report], None]] = []
+    if arguments.json_lines is not None:
+        check_writable(arguments.json_lines, source=arguments.file)
+        sinks.append(monitor.JsonLinesSink(arguments.json_lines))
+    if arguments.prometheus is not None:
+        host, _, port = arguments.prometheus.rpartition(":")
+        sinks.append(stack.enter_context(contextlib.closing(monitor.PrometheusSink(int(port), address=host))))
+    on_breach = "warn" if has_proof or arguments.max_leak is None else "stop"
+    return monitor.LeakageMonitor(
+        every=20, window=200_000, sinks=sinks, budget=arguments.max_leak, on_breach=on_breach
+    )
 
 
 def _progress() -> Callable[[int, int], None]:
@@ -169,7 +243,9 @@ def _progress() -> Callable[[int, int], None]:
 def _finish(result: dict[str, Any], arguments: argparse.Namespace) -> None:
     if arguments.json is not None:
         write_json(arguments.json, result)
-    print(f"This half of the model is in {result['export']}.")
+    print(
+        f"This half of the model is in {result['export']}." if "export" in result else "Nothing was trained."
+    )
 
 
 def _figure(value: float | None) -> str:
@@ -179,10 +255,13 @@ def _figure(value: float | None) -> str:
 def _print_result(result: dict[str, Any]) -> None:
     from tf_labelguard.privacy import PrivacyStatement
 
+    print(f"Matched {result['rows_matched']:,} rows, {result['positives']:,} of them positive.")
+    if "runs" not in result:
+        return
     (run,) = result["runs"]
-    if "rows_matched" in result:
-        print(f"Matched {result['rows_matched']:,} rows, {result['positives']:,} of them positive.")
     print(f"{run['guard']}: test AUC {_figure(run['test_auc'])}, calibration {_figure(run['calibration'])}.")
+    for name, other in run.get("other_outputs", {}).items():
+        print(f"The output {name!r} has the test AUC {_figure(other['test_auc'])}.")
     if "shareable_export" in result:
         auc = _figure(run.get("shareable_auc"))
         print(
@@ -190,44 +269,33 @@ def _print_result(result: dict[str, Any]) -> None:
         )
     leaks = ", ".join(f"{name} {auc:.2f}" for name, auc in run["leak_auc"].items())
     print(f"Leak AUC: {leaks}. That is on true labels, so it includes what the features predict.")
-    fields = dataclasses.fields(PrivacyStatement)
-    print(PrivacyStatement(**{field.name: result["privacy"][field.name] for field in fields}))
+    names = {field.name for field in dataclasses.fields(PrivacyStatement)}
+    print(PrivacyStatement(**{name: value for name, value in result["privacy"].items() if name in names}))
 
 
 def _run_active(arguments: argparse.Namespace) -> None:
-    options = _shared_options(arguments)
+    options = _options(arguments, f"{_OF_BOTH} {_OF_ACTIVE}")
     load_guard_files(arguments)
     guard = guards.parse(arguments.guard)
-    from tf_labelguard import parties
-    from tf_labelguard.cli._party_halves import active_half
+    from tf_labelguard import monitor, parties
 
     def on_listen(port: int) -> None:
         print(f"Listening on {arguments.address.rpartition(':')[0]}:{port}", flush=True)
 
-    names = (
-        "label",
-        "positive",
-        "looks",
-        "revision",
-        "run_name",
-        "epochs",
-        "batch_size",
-        "checkpoint_every",
-        "seed",
-    )
-    options |= {name: getattr(arguments, name) for name in names}
-    with _errors_with_flags():
-        options |= active_half(arguments)
-        result = parties.serve(data=_files(arguments), guard=guard, on_listen=on_listen, **options)
+    with _as_input_errors(), contextlib.ExitStack() as stack:
+        options |= {"peer": _peers(arguments.peer), "monitor": _monitor(arguments, guard.has_proof, stack)}
+        try:
+            result = parties.serve(_half(arguments, "head"), guard=guard, on_listen=on_listen, **options)
+        except monitor.LeakBudgetExceeded as breach:
+            raise LimitExceeded(f"{breach} No side published the run.") from None
     _print_result(result)
     _finish(result, arguments)
 
 
 def _run_passive(arguments: argparse.Namespace) -> None:
-    options = _shared_options(arguments)
+    options = _options(arguments, f"{_OF_BOTH} peer")
     from tf_labelguard import parties
-    from tf_labelguard.cli._party_halves import passive_half
 
-    with _errors_with_flags():
-        result = parties.connect(data=_files(arguments), **passive_half(arguments), **options)
+    with _as_input_errors():
+        result = parties.connect(_half(arguments, "partner"), **options)
     _finish(result, arguments)

@@ -1,6 +1,6 @@
 """Scores requests through the two served halves."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,14 @@ import numpy as np
 from tf_labelguard import serving
 
 
-def score(partner: serving.Client, head: serving.Client, columns: Mapping[str, Any]) -> np.ndarray:
-    """The probability for each row. Raises `ServingError` unless both halves are from one run.
+def score(
+    partner: serving.Client | Sequence[serving.Client], head: serving.Client, columns: Mapping[str, Any]
+) -> np.ndarray:
+    """The probability for each row, from the newest run that every half still serves.
 
     Args:
-        partner, head: Clients of the two exports. The head's scores come from true labels, so a caller who
-            is the partner must use the shareable head.
+        partner, head: Clients of the exports, with a list for several partners. The head's scores come
+            from true labels, so a caller who is a partner must use the shareable head.
         columns: Arrays by name. Each half is sent only the columns that it takes.
 
     Example:

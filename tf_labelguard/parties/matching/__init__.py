@@ -1,0 +1,1 @@
+"""What the parties settle before a run: who sends which tensors, the examples, and their groups."""

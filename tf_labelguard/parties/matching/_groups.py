@@ -1,0 +1,66 @@
+"""A partner's group tokens, for pooled labels: keyed hashes of the columns that it names itself.
+
+They are sent once, before the first step, in the order of the examples. A test row's tokens are zeros. Only
+the guard gets them, and never the head.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tf_labelguard._base._store import Store
+from tf_labelguard.parties.rows._ids import CHUNK_IDS, IdSet, ScratchFile, is_test
+from tf_labelguard.parties.rows._spool import Spool
+from tf_labelguard.parties.wire._protocol import GreetAgain, Malformed, Message
+from tf_labelguard.pooling import keyed_tokens
+
+MOST_GROUPS = 256
+_TOKEN = np.dtype("<i8")
+_READ_CHUNKS = 16
+
+
+def tokens_of(spool: Spool, numbers: np.ndarray, names: Sequence[str], key: bytes) -> np.ndarray:
+    (rows := spool.features(numbers)).require(names, "`groups`")
+    columns = [
+        keyed_tokens(key, name, rows.columns[name].array.to_numpy(zero_copy_only=False)) for name in names
+    ]
+    return (np.stack(columns, axis=1) * ~is_test(numbers)[:, None]).astype(_TOKEN)
+
+
+def token_chunks(spool: Spool, examples: IdSet, names: Sequence[str], key: bytes) -> Iterator[bytes]:
+    rows = CHUNK_IDS // len(names)
+    for start in range(0, len(examples), _READ_CHUNKS * rows):
+        tokens = tokens_of(spool, examples.read(start, start + _READ_CHUNKS * rows), names, key)
+        yield from (tokens[at : at + rows].tobytes() for at in range(0, len(tokens), rows))
+
+
+class ReceivedTokens:
+    """The active party's copy. Once it is whole it is stored as `name`, and the partner cannot change it."""
+
+    def __init__(self, store: Store, name: str, rows: int, columns: int, *, must_exist: bool) -> None:
+        self._store, self._name, self._row_bytes = store, name, _TOKEN.itemsize * columns
+        self._chunk_bytes, self._all_bytes = CHUNK_IDS // columns * self._row_bytes, rows * self._row_bytes
+        self._file = ScratchFile(store.folder)
+        for part in store.stream(name) if must_exist or store.has(name) else ():
+            self._file.append(part)
+
+    @property
+    def is_whole(self) -> bool:
+        return self._file.size == self._all_bytes
+
+    def add(self, request: Message) -> None:
+        start, held = request.index * self._chunk_bytes, self._file.size
+        if start < held:  # A repeat.
+            return
+        if start > held:
+            raise GreetAgain("Earlier tokens are missing. Send them all again.")
+        if self.is_whole or len(request.offer) != min(self._chunk_bytes, self._all_bytes - held):
+            raise Malformed("Each example must have one token for each group.")
+        self._file.append(request.offer)
+        if self.is_whole:
+            starts = range(0, self._all_bytes, self._chunk_bytes)
+            self._store.write(self._name, (self._file.read(at, at + self._chunk_bytes) for at in starts))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        data = self._file.read(start * self._row_bytes, stop * self._row_bytes)
+        return np.frombuffer(data, _TOKEN).reshape(-1, self._row_bytes // _TOKEN.itemsize)

@@ -1,0 +1,106 @@
+"""Private set intersection by Diffie-Hellman, on libsodium's Curve25519. The caller carries the messages.
+
+Each side hashes its IDs to points, multiplies them by its secret, and offers them in a secret order. The
+other side multiplies them by its own secret and answers with a hash of each product. The multiplications
+commute, so an ID that both hold has the same hash in both directions, and under the decisional
+Diffie-Hellman assumption every other looks random. Each side learns the common IDs and the other's count.
+
+A side that lists IDs which it does not hold learns whether the other holds them, for as many IDs as the
+count that it declared.
+"""
+
+import hashlib
+
+import numpy as np
+from nacl import bindings, exceptions
+
+from tf_labelguard._base._errors import InputError
+
+CHUNK = 4096
+MOST_IDS = 10**8
+_POINT_BYTES = 32
+_TAG_BYTES = 16
+
+
+class Intersection:
+    """One side of one matching. Each call may be repeated, and chunks may come in any order.
+
+    Args:
+        numbers: This side's ID numbers, which are distinct.
+        peer_count: The number of the other side's IDs.
+        secret: 32 bytes. The same secret and numbers give the same offers.
+    """
+
+    def __init__(self, numbers: np.ndarray, peer_count: int, secret: bytes) -> None:
+        if not 0 < min(len(numbers), peer_count) <= max(len(numbers), peer_count) <= MOST_IDS:
+            raise InputError(
+                f"`match=intersect` takes 1 to {MOST_IDS:,} IDs a side, and the sides have {len(numbers):,} "
+                f"and {peer_count:,}. Split the rows."
+            )
+        self._numbers, self._peer_count, self._secret = numbers, peer_count, secret
+        self.chunks, self.peer_chunks = -(-len(numbers) // CHUNK), -(-peer_count // CHUNK)
+        # In sorted order, the places of the common IDs would show how many others lie between them.
+        keys = hashlib.shake_128(secret + b"order").digest(8 * len(numbers))
+        self._order = np.argsort(np.frombuffer(keys, "<u8"), kind="stable").astype(np.uint32)
+        self._own_tags: dict[int, bytes] = {}
+        self._peer_tags: dict[int, bytes] = {}
+
+    def offer(self, chunk: int) -> bytes:
+        """This side's blinded IDs, for the other side's `answer`."""
+        size = _chunk_size(chunk, len(self._numbers))
+        numbers = self._numbers[self._order[chunk * CHUNK :][:size]]
+        return b"".join(bindings.crypto_scalarmult(self._secret, _point(each.tobytes())) for each in numbers)
+
+    def answer(self, chunk: int, offer: bytes) -> bytes:
+        """The reply to the other side's `offer`, for its `accept`. A chunk's first offer stands."""
+        _check_length(offer, _chunk_size(chunk, self._peer_count) * _POINT_BYTES)
+        if chunk not in self._peer_tags:
+            points = (offer[start : start + _POINT_BYTES] for start in range(0, len(offer), _POINT_BYTES))
+            try:
+                products = [bindings.crypto_scalarmult(self._secret, point) for point in points]
+            except exceptions.RuntimeError:
+                raise InputError(
+                    "The other party offered a point that is no blinded ID. Use one release on both sides."
+                ) from None
+            self._peer_tags[chunk] = b"".join(map(_tag, products))
+        return self._peer_tags[chunk]
+
+    def accept(self, chunk: int, answer: bytes) -> None:
+        """Takes the other side's `answer` to this side's offer."""
+        _check_length(answer, _chunk_size(chunk, len(self._numbers)) * _TAG_BYTES)
+        self._own_tags[chunk] = answer
+
+    def common(self) -> np.ndarray:
+        """This side's numbers that the other side holds too, in ascending order."""
+        if (len(self._own_tags), len(self._peer_tags)) != (self.chunks, self.peer_chunks):
+            raise InputError("The matching ended before all IDs were exchanged. Start both sides again.")
+        own, theirs = _joined(self._own_tags), np.sort(_joined(self._peer_tags))
+        nearest = np.searchsorted(theirs, own).clip(max=len(theirs) - 1)
+        return self._numbers[np.sort(self._order[theirs[nearest] == own])]
+
+
+def _point(identifier: bytes) -> bytes:
+    """A point of the prime-order group. A bare hash would lie on the curve or its twist, and show which."""
+    uniform = hashlib.blake2b(identifier, digest_size=32, person=b"labelguard id 1").digest()
+    return bindings.crypto_sign_ed25519_pk_to_curve25519(bindings.crypto_core_ed25519_from_uniform(uniform))
+
+
+def _tag(product: bytes) -> bytes:
+    return hashlib.blake2b(product, digest_size=_TAG_BYTES, person=b"labelguard tag 1").digest()
+
+
+def _joined(tags: dict[int, bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(tags[chunk] for chunk in sorted(tags)), f"S{_TAG_BYTES}")
+
+
+def _chunk_size(chunk: int, count: int) -> int:
+    if not 0 <= chunk * CHUNK < count:
+        raise InputError(f"There is no chunk {chunk} of {count:,} IDs. Use one release on both sides.")
+    return min(CHUNK, count - chunk * CHUNK)
+
+
+def _check_length(message: bytes, expected: int) -> None:
+    if len(message) != expected:
+        raise InputError(
+            f"A chunk of IDs has {len(message):,} bytes, not {expected:,}. Use one release on both sides."
+        )

@@ -1,0 +1,97 @@
+"""Sets of ID numbers. The numbers order the rows, pick those that are held out, and key the label draws."""
+
+import hashlib
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tf_labelguard._base._files import write_error
+from tf_labelguard._base._ids import ID_NUMBER
+
+BUCKETS = 256
+CHUNK_IDS = 2**15
+
+
+def buckets_of(numbers: np.ndarray) -> np.ndarray:
+    return (numbers >> np.uint64(56)).astype(np.uint8)
+
+
+def is_test(numbers: np.ndarray) -> np.ndarray:
+    """A fifth of all IDs, the same every day, so that a warm start is not tested on rows it has learnt."""
+    return numbers % np.uint64(5) == 0
+
+
+def is_validation(numbers: np.ndarray) -> np.ndarray:
+    """A tenth of all IDs, held out only by a run that may stop early."""
+    return numbers % np.uint64(10) == 1
+
+
+class ScratchFile:
+    """Bytes in a file that has no name, and that goes with this object."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.size = folder, 0
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def append(self, data: bytes) -> None:
+        left = memoryview(data)
+        try:
+            while left:
+                left = left[self._file.write(left) :]
+        except OSError as error:
+            raise write_error(self._folder, error) from error
+        self.size += len(data)
+
+    def read(self, start: int, stop: int) -> bytes:
+        return os.pread(self._file.fileno(), stop - start, start)
+
+
+class IdSet:
+    """ID numbers in ascending order, on disk.
+
+    Attributes:
+        counts, test_counts, validation_counts: For each bucket.
+    """
+
+    def __init__(self, folder: Path, chunks: Iterable[np.ndarray] = ()) -> None:
+        self._file, self._hash, self._last = ScratchFile(folder), hashlib.sha256(), -1
+        self.counts, self.test_counts, self.validation_counts = np.zeros((3, BUCKETS), np.int64)
+        for numbers in chunks:
+            self.extend(numbers)
+
+    def __len__(self) -> int:
+        return self._file.size // ID_NUMBER.itemsize
+
+    @property
+    def digest(self) -> bytes:
+        return self._hash.digest()
+
+    def follows(self, numbers: np.ndarray) -> bool:
+        """Whether `numbers` go on in strictly ascending order."""
+        return not len(numbers) or (int(numbers[0]) > self._last and bool((numbers[1:] > numbers[:-1]).all()))
+
+    def extend(self, numbers: np.ndarray) -> None:
+        data = numbers.astype(ID_NUMBER, copy=False).tobytes()
+        self._file.append(data)
+        self._hash.update(data)
+        self._last = int(numbers[-1]) if len(numbers) else self._last
+        buckets = buckets_of(numbers)
+        self.counts += np.bincount(buckets, minlength=BUCKETS)
+        self.test_counts += np.bincount(buckets[is_test(numbers)], minlength=BUCKETS)
+        self.validation_counts += np.bincount(buckets[is_validation(numbers)], minlength=BUCKETS)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.frombuffer(self._file.read(8 * start, 8 * stop), ID_NUMBER)
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        return (self.read(start, start + CHUNK_IDS) for start in range(0, len(self), CHUNK_IDS))
+
+    def holds(self, numbers: np.ndarray) -> np.ndarray:
+        """Which of these numbers are here. They ascend, so only the buckets that they span are read."""
+        first, last = map(int, buckets_of(numbers[[0, -1]]))
+        return np.isin(numbers, self.read(int(self.counts[:first].sum()), int(self.counts[: last + 1].sum())))
