@@ -28,6 +28,14 @@ def data_dir():
     return Path(folder)
 
 
+@pytest.fixture
+def key(tmp_path):
+    """A key file with an empty account, whose noise is the same in every run."""
+    from tf_labelguard.privacy._throwaway import create_throwaway_key
+
+    return create_throwaway_key(tmp_path / "labels.key", 0)
+
+
 @pytest.fixture(params=["native", "portable"])
 def path(request):
     return request.param

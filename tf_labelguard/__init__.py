@@ -16,10 +16,12 @@ if TYPE_CHECKING:
         audits,
         evaluate,
         guards,
+        migrations,
         monitor,
         ops,
         parties,
         pooling,
+        privacy,
         reference,
         serving,
         tiprdc,
@@ -29,12 +31,13 @@ if TYPE_CHECKING:
     from tf_labelguard.guards._loss import with_labels
     from tf_labelguard.guards._max_norm import MaxNormAlignment
     from tf_labelguard.guards._noise_guard import NoiseGuard
+    from tf_labelguard.guards._pipeline import DebiasedCrossentropy, randomize_labels
     from tf_labelguard.guards._pooled import PooledLabels
     from tf_labelguard.guards._sum_kl import SumKLNoise
     from tf_labelguard.guards._tap import LeakageTap
     from tf_labelguard.monitor import LeakageMonitor
-    from tf_labelguard.privacy import PrivacyStatement, pool_labels
-    from tf_labelguard.privacy._pipeline import DebiasedCrossentropy, randomize_labels
+    from tf_labelguard.pooling import pool_labels
+    from tf_labelguard.privacy import PrivacyStatement
     from tf_labelguard.split import ActiveParty, PassiveParty, SplitModel, protect
 
 __all__ = [
@@ -56,11 +59,13 @@ __all__ = [
     "audits",
     "evaluate",
     "guards",
+    "migrations",
     "monitor",
     "ops",
     "parties",
     "pool_labels",
     "pooling",
+    "privacy",
     "protect",
     "randomize_labels",
     "reference",
@@ -75,10 +80,12 @@ _PACKAGES = (
     "evaluate",
     "guards",
     "keras2",  # Not in `__all__`, since it needs tf_keras.
+    "migrations",
     "monitor",
     "ops",
     "parties",
     "pooling",
+    "privacy",
     "reference",
     "serving",
     "tabular",
@@ -86,7 +93,7 @@ _PACKAGES = (
 )
 _MODULE_OF = {
     "ActiveParty": "split",
-    "DebiasedCrossentropy": "privacy",
+    "DebiasedCrossentropy": "guards._pipeline",
     "Guard": "guards._guard",
     "LabelDP": "guards._label_dp",
     "LeakageMonitor": "monitor",
@@ -98,9 +105,9 @@ _MODULE_OF = {
     "PrivacyStatement": "privacy",
     "SplitModel": "split",
     "SumKLNoise": "guards._sum_kl",
-    "pool_labels": "privacy",
+    "pool_labels": "pooling",
     "protect": "split",
-    "randomize_labels": "privacy",
+    "randomize_labels": "guards._pipeline",
     "with_labels": "guards._loss",
 }
 
@@ -109,7 +116,8 @@ def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _MODULE_OF:
-        importlib.import_module("keras")  # First, because the hook below needs each module whole.
+        if _MODULE_OF[name] not in ("pooling", "privacy"):
+            importlib.import_module("keras")  # First, because the hook below needs each module whole.
         return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
@@ -120,7 +128,16 @@ def __dir__() -> list[str]:
 
 def _register_with_keras(_: Any) -> None:
     """`keras.saving.load_model` finds only registered classes, whichever package is imported first."""
-    guard_modules = ("_label_dp", "_loss", "_max_norm", "_pooled", "_sum_kl", "_tap", "_yardsticks")
+    guard_modules = (
+        "_label_dp",
+        "_loss",
+        "_max_norm",
+        "_pipeline",
+        "_pooled",
+        "_sum_kl",
+        "_tap",
+        "_yardsticks",
+    )
     for module in ("split", *(f"guards.{name}" for name in guard_modules)):
         importlib.import_module(f"{__name__}.{module}")
 

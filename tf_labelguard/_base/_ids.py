@@ -1,14 +1,13 @@
 """The one form of an ID, on every route: a 64-bit hash of its text."""
 
-import hashlib
-import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tf_labelguard import _account_core
+from tf_labelguard._base._errors import InputError
+
 ID_NUMBER = np.dtype("<u8")
-_WHOLE_NUMBER_WITH_POINT = re.compile(rb"(-?[0-9]+)\.0+")
 
 
 class HashedIds(NamedTuple):
@@ -17,14 +16,27 @@ class HashedIds(NamedTuple):
     numbers: np.ndarray
 
 
-def id_text(value: int | str | bytes) -> bytes:
-    """`7`, `"7 "` and `"7.0"` are one ID. A data frame that has held a null writes the last."""
-    text = (value if isinstance(value, bytes) else str(value).encode()).strip()
-    whole = _WHOLE_NUMBER_WITH_POINT.fullmatch(text) if text.endswith(b"0") else None
-    return whole[1] if whole else text
+def id_numbers(ids: Any) -> np.ndarray:
+    """The 8-byte BLAKE2b digest of each ID's text, read as a little-endian number.
+
+    `7`, `"7 "` and `"7.0"` are one ID. A data frame that has held a null writes the last.
+    """
+    values = np.asarray(ids, object if isinstance(ids, list | tuple) else None).reshape(-1)
+    if values.dtype.kind in "iu":
+        wide = np.uint64 if values.dtype.kind == "u" else np.int64
+        return _account_core.hash_numbers(np.ascontiguousarray(values, wide))
+    texts = values.tolist()
+    if not {*map(type, texts)} <= {str, bytes}:
+        texts = [*map(_text, texts)]
+    return _account_core.hash_texts(texts)
 
 
-def id_numbers(ids: Iterable[int | str | bytes]) -> np.ndarray:
-    """The 8-byte BLAKE2b digest of each ID's text, read as a little-endian number."""
-    digests = [hashlib.blake2b(id_text(each), digest_size=8).digest() for each in ids]
-    return np.frombuffer(b"".join(digests), ID_NUMBER)
+def _text(value: Any) -> str | bytes:
+    if isinstance(value, str | bytes):
+        return value
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return str(value)
+    raise InputError(
+        f"IDs must be integers or text, but one is a {type(value).__name__}. Floats round long IDs together; "
+        "in pandas, one missing ID turns the whole column into floats."
+    )

@@ -4,7 +4,6 @@ from typing import Any, TypeVar
 
 import keras
 
-_FORMAT = 1
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -13,13 +12,13 @@ def register(cls: _Class) -> _Class:
     return cls
 
 
-def with_format(config: dict[str, Any]) -> dict[str, Any]:
-    return {**config, "format": _FORMAT}
+def with_format(config: dict[str, Any], version: int = 1) -> dict[str, Any]:
+    return {**config, "format": version}
 
 
-def read_format(config: dict[str, Any]) -> dict[str, Any]:
+def read_format(config: dict[str, Any], newest: int = 1) -> dict[str, Any]:
     config = dict(config)
-    if (found := config.pop("format", _FORMAT)) != _FORMAT:
+    if (found := config.pop("format", 1)) > newest:
         raise ValueError(f"This model has format {found}, from a newer tf_labelguard. Upgrade the package.")
     return config
 

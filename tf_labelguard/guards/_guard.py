@@ -114,7 +114,7 @@ class Guard(keras.layers.Layer):
     @property
     def needs_groups(self) -> bool:
         """Whether it counts by the partner's groups, and so must be shown all training rows in `prepare`."""
-        return self.enabled and type(self).prepare is not Guard.prepare
+        return False
 
     @property
     def last_path(self) -> str | None:

@@ -167,8 +167,8 @@ def _built_in(place: str, strength_keyword: str | None = None, **fixed: Any) -> 
 
 
 _SHARED = ("seed", "path", "distance_correlation")
-_KEYED = (*_SHARED, "key_file", "account_dir", "max_epsilon", "revision", "ledger_ids")
-_POOLED = (*_SHARED, "key_file", "account_dir", "max_epsilon", "revision", "first_label_stands")
+_POOLED = ("path", "distance_correlation", "key_file", "account_dir", "max_epsilon", "task", "revision")
+_KEYED = (*_POOLED, "rows_per_user")
 
 register("none", yardstick=True)(_built_in("_tap.LeakageTap"))
 register("frozen", yardstick=True)(_built_in("_yardsticks.SendZeros"))

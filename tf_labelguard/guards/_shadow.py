@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard._base import _compat
-from tf_labelguard.privacy._accountant import read, write
 from tf_labelguard.privacy._tasks import widened
 
 GIVE_A_SHADOW = (
@@ -89,13 +88,6 @@ def require_apart(head: keras.layers.Layer, shadow: keras.layers.Layer) -> None:
         head is shadow and not head.built
     ):
         raise ValueError(SHARES_A_LAYER)
-
-
-def clear_priors(shadow: keras.layers.Layer) -> None:
-    """Zeroes biases and other vectors, however they were set. Scales, which start as ones, stay."""
-    for weight in learnt_weights(shadow):
-        if len(weight.shape) <= 1 and not (read(weight) == 1).all():
-            write(weight, np.zeros(weight.shape))
 
 
 def run_without_overflow(head: keras.layers.Layer, inputs: Any, options: dict[str, Any]) -> Any:

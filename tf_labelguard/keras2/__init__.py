@@ -18,11 +18,11 @@ except ModuleNotFoundError as error:
 # First, because Keras 3's import loads `split`, which needs the modules below whole.
 import keras  # noqa: F401
 
+from tf_labelguard.guards._pipeline import randomize_labels
 from tf_labelguard.keras2._insert import insert_guard
 from tf_labelguard.keras2._layers import LeakageTap, MaxNormAlignment, SumKLNoise
 from tf_labelguard.keras2._losses import DebiasedCrossentropy, with_labels
 from tf_labelguard.keras2._monitor import LeakageMonitor
-from tf_labelguard.privacy import randomize_labels
 
 __all__ = [
     "DebiasedCrossentropy",

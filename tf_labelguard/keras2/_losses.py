@@ -5,9 +5,9 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from tf_labelguard import privacy
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard._base._saving import read_format, with_format
+from tf_labelguard.guards import _pipeline
 from tf_labelguard.guards._handoff import guard_has_run
 from tf_labelguard.guards._loss import LossWrapper, refuse_reports
 from tf_labelguard.keras2._layers import register
@@ -91,7 +91,7 @@ class DebiasedCrossentropy(tf_keras.losses.Loss):
         reduction: str = "auto",
     ) -> None:
         super().__init__(name=name, reduction=reduction)
-        self._loss = privacy.DebiasedCrossentropy(
+        self._loss = _pipeline.DebiasedCrossentropy(
             epsilon=epsilon, sum_kl=sum_kl, from_logits=from_logits, negative_rate=negative_rate
         )
         self.epsilon, self.from_logits, self.negative_rate = self._loss.epsilon, from_logits, negative_rate

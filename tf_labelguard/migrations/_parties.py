@@ -34,8 +34,9 @@ from tf_labelguard.parties.runs._history import KEY
 from tf_labelguard.parties.runs._learner import Learner
 from tf_labelguard.parties.runs._passive import PassiveSide
 from tf_labelguard.parties.wire._protocol import Message
-from tf_labelguard.privacy._account import Cost
-from tf_labelguard.privacy._keyring import Keyring
+from tf_labelguard.privacy._cost import Cost
+from tf_labelguard.privacy._key import read_key
+from tf_labelguard.privacy._opening import open_account
 from tf_labelguard.tabular import Encoder
 from tf_labelguard.tabular._read import open_table
 
@@ -160,11 +161,10 @@ def _settle_key(store: RunStore, runs: ActiveRuns) -> None:
     """A run's own key has become that of `out`, or else what it spent is charged to that one."""
     if not store.has(KEY):
         return
-    if Keyring(store.folder / KEY).secret() != (secret := Keyring(runs.history.key_file).secret()):
+    if read_key(store.folder / KEY).secret != read_key(runs.history.key_file).secret:
         epsilon = store.document(_OLD)["epsilon"] or runs.terms.guard.strength
-        account = Keyring(runs.history.key_file).account(secret)
-        assert account is not None
-        account.pay(f"the key of the run {store.document(RUN)['run']}", Cost(epsilon))
+        account = open_account(runs.history.key_file)
+        account.carry(f"the key of the run {store.document(RUN)['run']}", Cost(epsilon))
     (store.folder / KEY).unlink()
 
 

@@ -1,87 +1,108 @@
-"""Takes one pass over the caller's rows, and counts the positives of each token.
+"""Takes one pass over the caller's rows, and turns the positives of each token into a noisy count.
 
 The sensitivity is enforced here, whatever tokens arrive: a label is 0 or 1, a row has one token in each
-column, each column is counted apart, and an ID is counted once.
+column, each column is counted apart, and the weights of one example's or one user's rows add up to at most 1.
 """
 
-import hashlib
-import warnings
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.pooling._release import BATCH_CELLS, EXAMPLE, INDEX
-from tf_labelguard.pooling._tokens import as_tokens, distinct, find, row_hashes, token_columns
+from tf_labelguard.pooling import _noise
+from tf_labelguard.pooling._release import BATCH_CELLS, TOKEN, Header, ReleaseWriter
+from tf_labelguard.pooling._tokens import distinct, find, row_hashes, token_columns
+from tf_labelguard.privacy._rows import Rows
 
 MOST_TOKENS = 50_000_000
+# The groups, the labels, and what names the rows. That may hold their public "weights" too.
+Batch = tuple[Any, Any, Mapping[str, Any]]
 
 
 class TokenSpool:
-    """The rows of one call, in a scratch file."""
+    """The rows of one call: their tokens and labels in a scratch file, and their names in memory.
 
-    def __init__(self, batches: Iterable[tuple[Any, ...]], file: IO[bytes]) -> None:
-        self._file, self.rows, self.has_ids = file, 0, False
+    Attributes:
+        columns: The groups' names, sorted. `given_columns` has them in the caller's order.
+        weights: Public ones, scaled to at most 1. Rows of weight 0 are left out.
+        token_hashes: One number for each row's tokens.
+    """
+
+    def __init__(self, batches: Iterable[Batch], file: IO[bytes]) -> None:
+        self._file = file
         self.columns: list[str] = []
-        token_digest, label_digest = hashlib.sha256(), hashlib.sha256()
-        for batch in batches:
-            records = self._records(*batch)
-            token_digest.update(records["tokens"].tobytes())
-            label_digest.update(records["label"].tobytes())
-            file.write(records.tobytes())
-            self.rows += len(records)
-        if not self.rows:
-            raise InputError("There are no rows to pool. Give at least one.")
-        # In row order. If counts were compared, a partner could swap two rows' tokens, and see from
-        # whether the release is reused that their labels are equal.
-        self.digests = [token_digest.hexdigest(), label_digest.hexdigest()]
+        parts = [self._spool(*batch) for batch in batches]
+        if not sum(len(weights) for _, weights, _ in parts):
+            raise InputError("There are no rows to pool. Give at least one, with a weight above 0.")
+        names, weights, hashes = zip(*parts, strict=True)
+        self.names = Rows._make(map(_joined, zip(*names, strict=True)))
+        self.weights, self.token_hashes = np.concatenate(weights), np.concatenate(hashes)
+        self.weights /= max(1.0, self.weights.max())
 
-    def _records(self, groups: Any, labels: Any, ids: Any = None) -> np.ndarray:
+    def _spool(
+        self, groups: Any, labels: Any, names: Mapping[str, Any]
+    ) -> tuple[Rows, np.ndarray, np.ndarray]:
         columns = token_columns(groups)
         if not self.columns:
-            self.columns, self.has_ids = list(columns), ids is not None
-            self._record = np.dtype([("tokens", "<i8", (len(columns),)), ("label", "u1"), ("id", "<i8")])
-        if (list(columns), ids is not None) != (self.columns, self.has_ids):
-            raise InputError("Every batch must have the same groups, and either all or none must have IDs.")
+            self.columns = list(columns)
+            self.given_columns = [*map(str, groups)] if isinstance(groups, Mapping) else self.columns
+            self._record = np.dtype([("tokens", "<i8", (len(columns),)), ("label", "u1")])
+        if list(columns) != self.columns:
+            raise InputError("Every batch must have the same groups.")
         records = np.zeros(len(columns[self.columns[0]]), self._record)
         records["tokens"] = np.stack(list(columns.values()), axis=1)
         records["label"] = binary(labels, len(records))
-        if ids is not None:
-            records["id"] = example_ids(ids, len(records))
-        return records
+        rows = Rows.named(names, len(records))
+        if rows.given_ids is not None and rows.given_ids.dtype.kind not in "iu":
+            rows = rows._replace(given_ids=None)  # Texts would fill the memory.
+        weights = _public_weights(names.get("weights"), len(records))
+        (kept,) = np.nonzero(weights)
+        self._file.write(records[kept].tobytes())
+        return rows.take(kept), weights[kept], row_hashes(records["tokens"][kept])
 
-    def _batches(self, chosen: np.ndarray | None = None) -> Iterator[np.ndarray]:
+    def batches(self, shares: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The records of the rows whose share is not 0, with those shares."""
         self._file.seek(0)
         size = BATCH_CELLS // len(self.columns)
-        for start in range(0, self.rows, size):
+        for start in range(0, len(shares), size):
             records = np.frombuffer(self._file.read(size * self._record.itemsize), self._record)
-            yield records if chosen is None else records[chosen[start : start + size]]
+            own = shares[start : start + size]
+            yield records[own > 0], own[own > 0]
 
-    def examples(self) -> tuple[np.ndarray, np.ndarray]:
-        """The first row of each ID, in the order of the IDs, and its position."""
-        examples, start = np.empty(self.rows, EXAMPLE), 0
-        for records in self._batches():
-            part, start = examples[start : start + len(records)], start + len(records)
-            part["id"], part["label"] = records["id"], records["label"]
-            part["tokens"] = row_hashes(records["tokens"])
-        ids, positions = np.unique(examples["id"], return_index=True)
-        if len(ids) < self.rows:
-            first_tokens = examples["tokens"][positions][np.searchsorted(ids, examples["id"])]
-            if others := np.count_nonzero(first_tokens != examples["tokens"]):
-                warnings.warn(
-                    f"{others:,} of {self.rows:,} rows have the ID of an earlier row with other groups, and "
-                    "only an ID's first row is counted. Give each example an ID of its own.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-        return examples[positions], positions
+    def release(
+        self, shares: np.ndarray, sum_kl: float, writer: ReleaseWriter, seeded: np.random.Generator | None
+    ) -> None:
+        """`shares` are the rows' weights in steps of the grid, and 0 for rows that are not counted."""
+        vocabularies = self._vocabularies(shares)
+        sizes = [len(vocabulary) for vocabulary in vocabularies]
+        offsets = np.cumsum([0, *sizes])
+        rows, positives = np.zeros((2, offsets[-1]), np.int64)
 
-    def vocabularies(self, chosen: np.ndarray | None) -> list[np.ndarray]:
-        """Each column's tokens among the `chosen` rows, sorted."""
+        def counted() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for records, own in self.batches(shares):
+                columns = zip(vocabularies, records["tokens"].T, strict=True)
+                places = np.stack([find(*column)[0] for column in columns], axis=1) + offsets[:-1]
+                for column in places.T:
+                    np.add.at(rows, column, own)
+                    np.add.at(positives, column, own * records["label"])
+                yield places, own
+
+        writer.write_rows(counted())
+        true_counts = np.split(positives, offsets[1:-1])
+        true_counts.append(true_counts[0].sum(keepdims=True))
+        all_rows = int(shares.sum()) / _noise.GRID
+        variances = _noise.variances(sum_kl, _noise.column_weights(sizes, all_rows))
+        *noisy, total = (_noise.add_noise(*each, seeded) for each in zip(true_counts, variances, strict=True))
+        tokens = np.empty(offsets[-1], TOKEN)
+        tokens["token"], tokens["noisy"] = np.concatenate(vocabularies), np.concatenate(noisy)
+        tokens["rows"] = rows / _noise.GRID
+        writer.finish(tokens, Header(self.columns, all_rows, sizes, variances, int(total[0])))
+
+    def _vocabularies(self, shares: np.ndarray) -> list[np.ndarray]:
+        """Each column's tokens among the counted rows, sorted."""
         found: list[list[np.ndarray]] = [[] for _ in self.columns]
-        for records in self._batches(chosen):
+        for records, _ in self.batches(shares):
             for parts, column in zip(found, records["tokens"].T, strict=True):
                 parts.append(distinct(column))
                 if sum(map(len, parts)) > 2 * len(parts[0]):
@@ -93,20 +114,10 @@ class TokenSpool:
                 )
         return [distinct(*parts) for parts in found]
 
-    def count(
-        self, chosen: np.ndarray | None, vocabularies: list[np.ndarray], rows_path: Path
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The rows and the true positives of all columns' tokens. Writes each row's places among them."""
-        offsets = np.cumsum([0, *map(len, vocabularies)])
-        rows, positives = np.zeros((2, offsets[-1]), np.int64)
-        with rows_path.open("wb") as file:
-            for records in self._batches(chosen):
-                columns = zip(vocabularies, records["tokens"].T, strict=True)
-                places = np.stack([find(*column)[0] for column in columns], axis=1) + offsets[:-1]
-                np.add.at(rows, places.ravel(), 1)
-                np.add.at(positives, places[records["label"] == 1].ravel(), 1)
-                file.write(places.astype(INDEX).tobytes())
-        return rows, positives
+
+def shares_of(weights: np.ndarray, rows_of_owner: np.ndarray | int) -> np.ndarray:
+    """Rounded down to the grid, so that all of an owner's rows move a count by at most 1."""
+    return np.floor(weights.astype(np.float64) * _noise.GRID).astype(np.int64) // rows_of_owner
 
 
 def binary(labels: Any, rows: int) -> np.ndarray:
@@ -121,9 +132,17 @@ def binary(labels: Any, rows: int) -> np.ndarray:
     return values.reshape(-1).astype(np.uint8)
 
 
-def example_ids(ids: Any, rows: int) -> np.ndarray:
-    if getattr(getattr(ids, "dtype", None), "kind", "") == "f":
-        raise InputError("ids are floats, which round long IDs together. Give them as integers or text.")
-    if len(numbers := as_tokens("ids", ids)) != rows:
-        raise InputError(f"There are {len(numbers):,} ids for {rows:,} rows. Give one for each row.")
-    return numbers
+def _public_weights(given: Any, rows: int) -> np.ndarray:
+    weights = np.ones(rows, np.float32) if given is None else np.asarray(given, np.float32).reshape(-1)
+    if len(weights) != rows or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise InputError("Public weights must be one finite number of at least 0 for each row.")
+    return weights
+
+
+def _joined(parts: tuple[np.ndarray | None, ...]) -> np.ndarray | None:
+    given = [part for part in parts if part is not None]
+    if 0 < len(given) < len(parts):
+        raise InputError(
+            "Every batch must name its rows in the same way: the same type of IDs, and of users."
+        )
+    return np.concatenate(given) if given else None

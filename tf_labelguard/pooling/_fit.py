@@ -36,7 +36,6 @@ class SoftLabeller:
         weights: Their weights.
         unseen: Each column's weight for a token that was not counted.
         positive_rate: The share of positives, from the noisy totals.
-        assumptions: What the guarantee rests on, for a statement.
     """
 
     columns: list[str]
@@ -45,7 +44,6 @@ class SoftLabeller:
     unseen: list[float]
     intercept: float
     positive_rate: float
-    assumptions: tuple[str, ...] = ()
 
     def __call__(self, groups: Any) -> np.ndarray:
         columns = token_columns(groups)
@@ -94,7 +92,7 @@ class _SummedReleases:
         """All rows, as [rows, columns] indices into the tokens."""
         for release in self._releases:
             places = np.arange(self.offsets[-1])[self._places(release)]
-            for rows in release.rows():
+            for rows, _ in release.rows():
                 yield places[rows]
 
     def overlap(self, weights: np.ndarray) -> float:
@@ -115,19 +113,19 @@ class _SummedReleases:
             places = self._places(release)
             own_weights = weights[places]
             own_sums = np.zeros(len(own_weights))
-            for rows in release.rows():
+            for rows, row_weights in release.rows():
                 columns = np.ascontiguousarray(rows.T, np.intp)
                 logits = intercept + own_weights[columns].sum(axis=0)
                 p = expit(logits)
-                loss, total = loss + np.logaddexp(0, logits).sum(), total + p.sum()
-                terms = p * (1 - p) if power else p
+                loss, total = loss + np.logaddexp(0, logits) @ row_weights, total + p @ row_weights
+                terms = row_weights * (p * (1 - p) if power else p)
                 for column in columns:
                     np.add.at(own_sums, column, terms)
             by_token[places] += own_sums
         return loss, total, by_token
 
 
-def fit(releases: Sequence[CountRelease], assumptions: tuple[str, ...]) -> SoftLabeller:
+def fit(releases: Sequence[CountRelease]) -> SoftLabeller:
     """Holds a few numbers for each token, and one batch of rows."""
     counts = _SummedReleases(releases)
     columns = [slice(*ends) for ends in zip(counts.offsets, counts.offsets[1:], strict=False)]
@@ -159,9 +157,7 @@ def fit(releases: Sequence[CountRelease], assumptions: tuple[str, ...]) -> SoftL
         ridge = (1 + counts.noise / curvature) / variances
         intercept, weights = _minimise(counts, intercept, weights, means, ridge, curvature, steps)
     names = releases[0].header.columns
-    return SoftLabeller(
-        names, counts.tokens, [weights[k] for k in columns], unseen.tolist(), intercept, rate, assumptions
-    )
+    return SoftLabeller(names, counts.tokens, [weights[k] for k in columns], unseen.tolist(), intercept, rate)
 
 
 class _Prior(NamedTuple):

@@ -10,12 +10,12 @@ import numpy as np
 # So the bounds of the continuous mechanism hold for it.
 GRID = 1024
 _ROUNDING = 3
-_TOTAL_WEIGHT = 0.25
+_TOTAL_WEIGHT = 0.05
 _LARGE_GROUP = 200
 _CALL_SIZE = 2**16
 
 
-def column_weights(sizes: Sequence[int], rows: int) -> list[float]:
+def column_weights(sizes: Sequence[int], rows: float) -> list[float]:
     """Large groups drown their noise anyway, so a column of few tokens gets less of the sumKL."""
     return [min(1.0, math.sqrt(_LARGE_GROUP * size / rows)) for size in sizes]
 
@@ -23,15 +23,15 @@ def column_weights(sizes: Sequence[int], rows: int) -> list[float]:
 def variances(sum_kl: float, weights: Sequence[float]) -> list[float]:
     """The noise on each column's counts, and last on the total.
 
-    One label moves one count in each by 1, so the release's sumKL is the sum of their inverses.
+    One label, or all of one user's, move each by at most 1, so the sumKL is the sum of their inverses.
     """
     shares = [*weights, _TOTAL_WEIGHT * sum(weights) / len(weights)]
     return [sum(shares) / (share * sum_kl) for share in shares]
 
 
-def add_noise(counts: np.ndarray, variance: float, seeded: np.random.Generator | None) -> np.ndarray:
-    """Whole counts with OpenDP's exact discrete Gaussian noise, in steps of 1 / GRID."""
-    scale, exact = math.sqrt(variance * GRID**2 + _ROUNDING**2), counts.astype(np.int64) * GRID
+def add_noise(exact: np.ndarray, variance: float, seeded: np.random.Generator | None) -> np.ndarray:
+    """Adds OpenDP's exact discrete Gaussian noise to counts that are in steps of 1 / GRID."""
+    scale = math.sqrt(variance * GRID**2 + _ROUNDING**2)
     if seeded is not None:
         return exact + np.rint(seeded.normal(0, scale, len(exact))).astype(np.int64)
     # Not `opendp.prelude`, which takes seconds to load scikit-learn.

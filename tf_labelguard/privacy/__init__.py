@@ -1,13 +1,9 @@
-"""Keys, the account, private labels, and the statement of what they guarantee.
+"""Keys, the account of what each has spent, and the statement of what that guarantees.
 
 docs/label-dp.md has the proof that these modules carry out.
 """
 
-# First, because Keras's import loads the layers, and they need the modules below whole.
-import keras  # noqa: F401
-
-from tf_labelguard.privacy._pipeline import DebiasedCrossentropy, randomize_labels
-from tf_labelguard.privacy._pooled import pool_labels
+from tf_labelguard.privacy._opening import start_account
 from tf_labelguard.privacy._statement import PrivacyStatement
 
-__all__ = ["DebiasedCrossentropy", "PrivacyStatement", "pool_labels", "randomize_labels"]
+__all__ = ["PrivacyStatement", "start_account"]

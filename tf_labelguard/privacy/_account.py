@@ -1,212 +1,298 @@
-"""All that has been spent with one key. It only grows, and is on disk before a gradient leaves."""
+"""The one home of all that was spent with a key. It only grows, and is on disk before a gradient leaves."""
 
 import contextlib
-import fcntl
-import hashlib
-import json
 import os
+import secrets
+import struct
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tf_labelguard._base._errors import InputError
-from tf_labelguard._base._files import sync_folder, write_json
-from tf_labelguard.pooling import bounds
-from tf_labelguard.privacy._ledger import ReportLedger
+from tf_labelguard._base._files import locked
+from tf_labelguard._base._store import Store
+from tf_labelguard.privacy import _entries
+from tf_labelguard.privacy._cost import Cost
+from tf_labelguard.privacy._key import Key
+from tf_labelguard.privacy._ledger import Layout, Ledger, SortedFile
 
-_FORMAT = 1
-_CARRIED = "carried over from saved weights"
-_ROUNDING = 1e-9
+FORMAT = 2
+SUMMARY = "account.json"
+CURE = (
+    "Put back the account's folder as it was when the key was last used; an older copy will not do. If there "
+    "is none, move away what is left and call lg.privacy.start_account, after which every label is charged "
+    "again."
+)
+OTHER_KEY = (
+    "This model or run was trained with another key, and a new key would randomise every label afresh. Set "
+    "key_file to the original file."
+)
+_MARK = struct.Struct("<3q2dq")
 
 
-class Cost(NamedTuple):
-    """For the most exposed example: the epsilon of randomised response, and the sumKL of Gaussian noise."""
+class Mark(NamedTuple):
+    """How far an account had come. Models and runs keep one, and so notice an account that was put back.
 
+    Attributes:
+        key: The key's fingerprint, or 0 before any training.
+        stretch, entries: A place in the account's past. Each process that writes begins a new stretch.
+        epsilon, sum_kl: The most that any label had cost.
+    """
+
+    key: int = 0
+    stretch: int = 0
+    entries: int = 0
     epsilon: float = 0.0
     sum_kl: float = 0.0
+    by_user: int = 0
 
     @property
-    def stated_epsilon(self) -> float:
-        """Of both together. With Gaussian noise it holds at `pooling.DELTA`."""
-        return bounds(self.sum_kl, self.epsilon).epsilon if self.sum_kl else self.epsilon
+    def cost(self) -> Cost:
+        return Cost(self.epsilon, self.sum_kl)
+
+    def as_array(self) -> np.ndarray:
+        return np.frombuffer(_MARK.pack(*self), "<i8")
+
+    @classmethod
+    def from_bytes(cls, data: bytes | np.ndarray) -> "Mark":
+        return cls(*_MARK.unpack(bytes(data)))
 
 
-def within(total: Any, cap: float | None) -> Any:
-    return cap is None or total <= cap * (1 + _ROUNDING)
+class Charge(NamedTuple):
+    """What the ledger's entries point to: one look of label DP, or one release of pooled labels.
+
+    An example is reported or counted once under each `setting`.
+    """
+
+    setting: str
+    cost: Cost
+    task: str
+    revision: int
+    release: str = ""  # Its folder inside the account's.
 
 
-def over_cap(cap: float) -> str:
-    return (
-        f"Another draw of a label would spend more than max_epsilon={cap:g}, so no gradient is sent. Stop "
-        "here or raise the cap. With ids= and the same key and settings, further epochs are free."
-    )
+@dataclass(frozen=True)
+class Summary:
+    """All of an account but its ledger and its releases.
+
+    Attributes:
+        salt: Set when an account was started anew, so that its draws are unrelated to the lost ones.
+        by_user: Whether labels are charged to users. None until the first charge.
+        spent: What the most exposed labels have cost. None of these covers another.
+        carried: Costs from elsewhere, which any label may have had.
+        stretches: Each stretch's number, and the count of entries when it began.
+        examples: How many examples each charge has in the ledger's sorted files.
+        group_choices: The groups that were chosen for each task of pooled labels.
+        earlier: What `migrations` keeps of an account of an earlier format.
+    """
+
+    key: int
+    layout: Layout
+    salt: str = ""
+    by_user: bool | None = None
+    charges: list[Charge] = field(default_factory=list)
+    spent: list[Cost] = field(default_factory=list)
+    carried: dict[str, Cost] = field(default_factory=dict)
+    stretches: list[tuple[int, int]] = field(default_factory=lambda: [(_new_stretch(), 0)])
+    examples: dict[int, int] = field(default_factory=dict)
+    group_choices: dict[str, Any] = field(default_factory=dict)
+    earlier: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, store: Store) -> "Summary":
+        stored = store.document(SUMMARY)
+        journal, files = stored["layout"]
+        typed = {
+            "layout": Layout(journal, [SortedFile(*file) for file in files]),
+            "charges": [Charge(name, Cost(*cost), *rest) for name, cost, *rest in stored["charges"]],
+            "spent": [Cost(*cost) for cost in stored["spent"]],
+            "carried": {name: Cost(*cost) for name, cost in stored["carried"].items()},
+            "examples": {int(charge): count for charge, count in stored["examples"].items()},
+        }
+        return cls(**{**stored, **typed})
+
+    def write(self, store: Store) -> None:
+        store.save_document(SUMMARY, asdict(self))
+
+
+def store_in(folder: Path) -> Store:
+    return Store(folder, "account", version=FORMAT, cure=CURE)
+
+
+class MarkFile:
+    """The latest mark, beside the key. It outlives the account's folder, as a model does."""
+
+    def __init__(self, key_file: Path) -> None:
+        cure = "Delete it, if the account has not been put back to an older copy."
+        self._store, self._name = (
+            Store(key_file.parent, "", version=FORMAT, cure=cure),
+            f"{key_file.name}.mark",
+        )
+
+    def read(self, key: Key) -> Mark:
+        mark = Mark.from_bytes(self._store.read(self._name)) if self._store.has(self._name) else Mark()
+        return mark if mark.key == key.fingerprint else Mark()
+
+    def write(self, mark: Mark) -> None:
+        if not os.access(self._store.folder, os.W_OK):  # A key on a read-only mount has none.
+            return
+        if self._store.has(self._name):
+            self._store.overwrite(self._name, mark.as_array().tobytes())
+        else:
+            self._store.write(self._name, [mark.as_array().tobytes()])
 
 
 class Account:
-    """Named charges that add up. Without a folder it lasts as long as the process."""
+    """A key's open account. Threads and processes may share its folder. Use it inside `locked`."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self.folder = folder
-        self._charges: dict[str, Cost] = {}
-        self._notes: list[str] = []
-        self._ledger_names: list[str] = []
-        self._ledgers: dict[str, ReportLedger] = {}
-        self._thread_lock = threading.RLock()
-        self._depth = 0
+    summary: Summary
+    ledger: Ledger
 
-    def total(self) -> Cost:
-        with self._thread_lock:
-            self._load()
-            charges = self._charges.values()
-            return Cost(
-                sum(cost.epsilon for cost in charges) + 0.0, sum(cost.sum_kl for cost in charges) + 0.0
-            )
-
-    def notes(self) -> list[str]:
-        """Assumptions that earlier runs added, and that the total rests on."""
-        with self._thread_lock:
-            self._load()
-            return list(self._notes)
-
-    def has_paid(self, name: str) -> bool:
-        with self._thread_lock:
-            if name not in self._charges:
-                self._load()
-            return name in self._charges
-
-    def pay(self, name: str, cost: Cost, cap: float | None = None) -> None:
-        """Raises the charge `name` to `cost`. Paying it again is free. `cap` limits the total epsilon."""
-        with self._thread_lock:
-            if self._covers(name, cost):
-                return
-            with self.locked():
-                if self._covers(name, cost):
-                    return
-                paid = self._charges.get(name, Cost())
-                if cap is not None:
-                    parts = zip(self.total(), _larger(paid, cost), paid, strict=True)
-                    after = Cost(*(total + new - old for total, new, old in parts))
-                    if not within(after.stated_epsilon, cap):
-                        raise ValueError(over_cap(cap))
-                self._save(charges={**self._charges, name: _larger(paid, cost)})
-
-    def carry_over(self, epsilon: float, name: str | None) -> None:
-        """Covers a total that saved weights hold. `name` is the last charge that they paid, if known."""
-        if name is not None and not self.has_paid(name):
-            self.pay(name, Cost(epsilon))
-        if not within(epsilon, self.total().epsilon):
-            with self.locked():
-                others = self.total().epsilon - self._charges.get(_CARRIED, Cost()).epsilon
-                self.pay(_CARRIED, Cost(epsilon - others))
-
-    def note(self, assumption: str) -> None:
-        if assumption not in self._notes:
-            with self.locked():
-                self._save(notes=list(dict.fromkeys([*self._notes, assumption])))
-
-    def has_ledger(self, name: str) -> bool:
-        with self._thread_lock:
-            self._load()
-            return name in self._ledger_names
-
-    def ledger(self, name: str, report_bits: int) -> ReportLedger:
-        """The first reports under the charge `name`."""
-        if name not in self._ledgers:
-            with self.locked():
-                path = None if self.folder is None else self.folder / f"{name}.reports"
-                if name not in self._ledger_names:
-                    if path is not None and not path.exists():
-                        ReportLedger.create(path)
-                    self._save(ledgers=[*self._ledger_names, name])
-                if name not in self._ledgers:
-                    self._ledgers[name] = ReportLedger(path, report_bits)
-        return self._ledgers[name]
-
-    def sync(self) -> None:
-        """Makes every report so far survive a power cut."""
-        for ledger in list(self._ledgers.values()):
-            ledger.sync()
+    def __init__(self, key: Key, folder: Path, mark_file: MarkFile) -> None:
+        self.key, self.store, self._mark_file = key, store_in(folder), mark_file
+        self._thread_lock, self._is_locked = threading.RLock(), False
+        self._summary_bytes: bytes | None = None
+        self._has_stretch = False
+        self._latest = self._marked = mark_file.read(key)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps other threads and processes out, and reads what they have written."""
-        with self._thread_lock, contextlib.ExitStack() as stack:
-            if self.folder is not None and not self._depth:
-                fcntl.flock(stack.enter_context(open_lock(self.folder)), fcntl.LOCK_EX)
-                self._load()
-            self._depth += 1
-            try:
-                yield
-            finally:
-                self._depth -= 1
+    def locked(self) -> Iterator["Account"]:
+        """Keeps others out, reads what they have written, and refuses an account that has lost anything."""
+        with self._thread_lock:
+            if self._is_locked:
+                yield self
+                return
+            if not self.store.has(SUMMARY):
+                raise self.store.damage(SUMMARY, "missing, so what this key's account has spent is not known")
+            with locked(self.store.folder, wait=True):
+                self._is_locked = True
+                try:
+                    self._catch_up()
+                    self.require(self._latest)
+                    yield self
+                    self._latest = self.mark()
+                finally:
+                    self._is_locked = False
 
-    def _covers(self, name: str, cost: Cost) -> bool:
-        return name in self._charges and _larger(self._charges[name], cost) == self._charges[name]
+    def _catch_up(self) -> None:
+        stored = (self.store.folder / SUMMARY).read_bytes()
+        if stored != self._summary_bytes:
+            summary = Summary.read(self.store)
+            if summary.key != self.key.fingerprint:
+                raise InputError(
+                    f"{self.store.folder} is the account of another key. Give each key a folder of its own."
+                )
+            for charge in summary.charges:
+                if charge.release and not self.store.has(charge.release):
+                    raise self.store.damage(charge.release, "missing from the account")
+            self.summary, self.ledger = summary, Ledger(self.store, summary.layout)
+            self._summary_bytes = stored
+        self.ledger.catch_up()
 
-    def _load(self) -> None:
-        if self.folder is None:
+    def update(self, **changes: Any) -> None:
+        """Changes the summary, which counts only once it is on disk."""
+        if not self._has_stretch:
+            changes["stretches"] = [*self.summary.stretches, (_new_stretch(), len(self.ledger))]
+        summary = replace(self.summary, **changes)
+        summary.write(self.store)
+        self.summary, self._has_stretch = summary, True
+        self._summary_bytes = (self.store.folder / SUMMARY).read_bytes()
+
+    def record(self, names: np.ndarray, values: np.ndarray) -> None:
+        """Adds entries to the ledger."""
+        if not self._has_stretch:
+            self.update()
+        if self.ledger.is_full:
+            ledger = Ledger(self.store, self.ledger.merged())
+            self.update(layout=ledger.layout, examples=dict(self.examples_by_charge()))
+            self.ledger = ledger
+            ledger.remove_other_files()
+        self.ledger.add(names, values)
+
+    def sync(self) -> None:
+        """Makes all that was recorded survive a power cut."""
+        with self.locked():
+            self.ledger.sync()
+            if (mark := self.mark()) != self._marked:
+                self._mark_file.write(mark)
+                self._marked = mark
+
+    def examples_by_charge(self) -> Counter[int]:
+        return Counter(self.summary.examples) + _entries.count_examples(self.ledger.journal_entries()[:, 1])
+
+    def carried(self) -> Cost:
+        costs = [Cost(), *self.summary.carried.values()]
+        return Cost(*map(sum, zip(*costs, strict=True)))
+
+    def carry(self, name: str, cost: Cost) -> None:
+        """Charges every label with what was spent elsewhere. The same name is charged once."""
+        with self.locked():
+            if not self.summary.carried.get(name, Cost()).covers(cost):
+                self.update(carried={**self.summary.carried, name: cost})
+
+    def spent(self) -> list[Cost]:
+        """What the most exposed labels have cost in all."""
+        with self.locked():
+            return [self.carried().plus(cost) for cost in self.summary.spent or [Cost()]]
+
+    def spent_with(self, costs: Iterable[Cost]) -> list[Cost]:
+        """`summary.spent` once labels have these costs too."""
+        spent = self.summary.spent
+        for cost in costs:
+            if not any(each.covers(cost) for each in spent):
+                spent = [*(each for each in spent if not cost.covers(each)), cost]
+        return spent
+
+    def latest_revision(self, task: str = "label") -> int:
+        with self.locked():
+            return max((each.revision for each in self.summary.charges if each.task == task), default=0)
+
+    def mark(self) -> Mark:
+        with self.locked():
+            epsilon, sum_kl = map(max, zip(*self.spent(), strict=True))
+            stretch, by_user = self.summary.stretches[-1][0], int(bool(self.summary.by_user))
+            return Mark(self.summary.key, stretch, len(self.ledger), epsilon, sum_kl, by_user)
+
+    def require(self, mark: Mark) -> None:
+        """Refuses to go on if this account has not come as far as `mark`."""
+        if mark == Mark():
             return
-        path = self.folder / "account.json"
-        has_reports = any(self.folder.glob("*.reports"))  # First, since the account is written before them.
-        if not path.exists() and not has_reports:
-            return
-        try:
-            document = json.loads(path.read_bytes())
-            if document["format"] != _FORMAT:
-                raise InputError(f"{path} is from a newer tf_labelguard. Upgrade the package.")
-            whole = document.pop("sha256") == _checksum(document)
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError):
-            whole = False
-        if not whole:
-            raise InputError(
-                f"The privacy account {path} is missing or damaged, so what was spent is not known. Restore "
-                "its folder from a backup, which spends nothing."
-            )
-        for name, cost in document["charges"].items():
-            self._charges[name] = _larger(self._charges.get(name, Cost()), Cost(**cost))
-        self._notes = list(dict.fromkeys([*document["notes"], *self._notes]))
-        self._ledger_names = list(dict.fromkeys([*document["ledgers"], *self._ledger_names]))
+        with self.locked():
+            if mark.key not in (0, self.summary.key):
+                raise InputError(OTHER_KEY)
+            if mark.stretch <= 0:
+                from tf_labelguard.migrations._account import covers_old_mark
 
-    def _save(
-        self,
-        *,
-        charges: dict[str, Cost] | None = None,
-        notes: list[str] | None = None,
-        ledgers: list[str] | None = None,
-    ) -> None:
-        """A change counts only once it is on disk."""
-        charges, notes, ledgers = (
-            charges or self._charges,
-            notes or self._notes,
-            ledgers or self._ledger_names,
-        )
-        if self.folder is not None:
-            costs = {name: cost._asdict() for name, cost in charges.items()}
-            document = {"format": _FORMAT, "charges": costs, "notes": notes, "ledgers": ledgers}
-            write_json(
-                self.folder / "account.json", {**document, "sha256": _checksum(document)}, durable=True
-            )
-        self._charges, self._notes, self._ledger_names = charges, notes, ledgers
+                is_covered = covers_old_mark(self, mark)
+            else:
+                was_started_anew = bool(self.summary.salt)
+                is_covered = self._has_reached(mark) or (
+                    was_started_anew and self.carried().covers(mark.cost)
+                )
+            if not is_covered:
+                raise InputError(
+                    f"The account {self.store.folder} is older than a model, a run or the key that has used "
+                    f"it, so a changed label could show. {CURE} So far {describe(mark.cost)} was spent."
+                )
+
+    def _has_reached(self, mark: Mark) -> bool:
+        end = len(self.ledger)
+        for number, start in reversed(self.summary.stretches):
+            if number == mark.stretch:
+                return mark.entries <= end and self.mark().cost.covers(mark.cost)
+            end = start
+        return False
 
 
-def was_begun(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in (".lock", "account.json"))
+def describe(cost: Cost) -> str:
+    """As the arguments of `start_account`."""
+    return f"epsilon={cost.epsilon!r}" + (f", sum_kl={cost.sum_kl!r}" if cost.sum_kl else "")
 
 
-def open_lock(folder: Path) -> Any:
-    """Creates the folder if need be. Raises OSError where no account can be kept."""
-    if not folder.is_dir():
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        sync_folder(folder.parent)
-    return os.fdopen(os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o600), "rb")
-
-
-def _larger(first: Cost, second: Cost) -> Cost:
-    return Cost(max(first.epsilon, second.epsilon), max(first.sum_kl, second.sum_kl))
-
-
-def _checksum(document: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+def _new_stretch() -> int:
+    return 1 + secrets.randbits(62)

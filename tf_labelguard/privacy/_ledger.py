@@ -1,185 +1,185 @@
-"""Each example's first report, so that a label which changes later cannot show.
+"""A table on disk that only grows, and whose searches and memory do not grow with it.
 
-An entry is an int64: the top bits of the ID's secret pseudonym, and below them its report. It holds no true
-label. On disk a header is followed by the entries, in the order in which they came.
+New entries go to a journal, which is also held in memory. A full journal is merged into sorted files.
 """
 
 import contextlib
-import fcntl
 import os
+import secrets
 import struct
-import threading
 import weakref
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from tf_labelguard import _core
-from tf_labelguard._base._errors import InputError
-from tf_labelguard._base._files import write_bytes
+from tf_labelguard import _account_core
+from tf_labelguard._base._files import sync_folder, write_bytes, write_error
+from tf_labelguard._base._store import Store
 
-MOST_LOAD = 0.7
-_MAGIC, _FORMAT = b"LGREPORT", 1
-# After the format come the CRC-32 and the count of the entries that are known to be on disk.
-_HEADER = struct.Struct("<8sIIQ")
-_CHUNK = 2**20
-
-
-class Mirror(Protocol):
-    """A copy of the table inside a compiled step, which cannot call the host."""
-
-    def take_new(self) -> np.ndarray: ...
-
-    def add(self, entries: np.ndarray) -> None: ...
+JOURNAL_ENTRIES = 2**20
+_SHARDS = 16
+_ENTRY_BYTES = 16
+_HEADER = struct.Struct("<QQ")  # The count and the CRC-32 of the entries that are known to be on disk.
 
 
-class ReportLedger:
-    """Threads and processes may share one. Without a path it is in memory only."""
+class SortedFile(NamedTuple):
+    shard: int
+    entries: int
+    tag: int
+    size: int
 
-    def __init__(self, path: Path | None, report_bits: int) -> None:
-        self.report_bits, self._path = report_bits, path
-        self.mirrors: list[Mirror] = []
-        self._thread_lock = threading.RLock()
-        self.count = self._written = self._synced = self._checksum = 0
-        self._forget()
-        self._file: int | None = None
-        if path is not None:
-            try:
-                self._file = os.open(path, os.O_RDWR)
-            except FileNotFoundError:
-                raise self._damaged() from None
-            weakref.finalize(self, os.close, self._file).atexit = False  # Compiled steps write at exit.
-        self.exchange()
+    @property
+    def name(self) -> str:
+        return f"{self.tag:x}.sorted"
 
-    @staticmethod
-    def create(path: Path) -> None:
-        write_bytes(path, _HEADER.pack(_MAGIC, _FORMAT, 0, 0), durable=True)
 
-    def first_reports(self, entries: np.ndarray) -> np.ndarray:
-        """For each row, the first entry that its ID ever had. New ones are written before this returns."""
-        entries = np.array(entries, np.int64)
-        with self._up_to_date():
-            self._record(entries)
-        return entries
+class Layout(NamedTuple):
+    """The files of a ledger. Those of one shard are listed from the largest to the smallest."""
 
-    def exchange(self) -> None:
-        """Records what compiled steps have reported, and tells them what others have."""
-        with self._up_to_date():
-            pass
+    journal: str
+    files: list[SortedFile]
+
+
+def new_journal(store: Store) -> str:
+    name = f"{secrets.token_hex(8)}.journal"
+    write_bytes(store.folder / name, _HEADER.pack(0, 0), durable=True)
+    return name
+
+
+class Ledger:
+    """Maps pseudorandom 63-bit names to values that are not 0. The caller holds the folder's lock."""
+
+    def __init__(self, store: Store, layout: Layout) -> None:
+        self._store, self.layout = store, layout
+        self._shards: list[list[tuple[int, int, int]]] = [[] for _ in range(_SHARDS)]
+        for file in layout.files:
+            descriptor = self._open(file.name, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            if os.fstat(descriptor).st_size != file.size:
+                raise store.damage(file.name, "damaged: its size has changed")
+            self._shards[file.shard].append((descriptor, file.entries, file.tag))
+        self._table = np.zeros((1024, 2), np.uint64)
+        self._merged = sum(file.entries for file in layout.files)
+        self._journalled = self._checksum = 0
+        with self._journal() as journal:
+            self._synced, checksum = _HEADER.unpack(os.pread(journal, _HEADER.size, 0).ljust(_HEADER.size))
+            self._read_up_to(journal, self._synced)
+        if self._checksum != checksum:
+            raise store.damage(layout.journal, "damaged: its checksum does not match")
+
+    def __len__(self) -> int:
+        return self._merged + self._journalled
+
+    @property
+    def is_full(self) -> bool:
+        return self._journalled >= JOURNAL_ENTRIES
+
+    def catch_up(self) -> None:
+        """Reads what other processes have added."""
+        with self._journal() as journal:
+            self._read_up_to(journal, self._stored_entries(journal))
+
+    def find(self, names: np.ndarray) -> np.ndarray:
+        """Each name's value, or 0."""
+        with self._naming_damage():
+            return _account_core.find(self._table, self._shards, names)
+
+    def add(self, names: np.ndarray, values: np.ndarray) -> None:
+        """Once this returns, the entries survive the death of the process."""
+        data = np.stack([names, values], axis=1).tobytes()
+        with self._journal() as journal:
+            offset, left = _HEADER.size + _ENTRY_BYTES * self._journalled, memoryview(data)
+            while left:
+                done = os.pwrite(journal, left, offset)
+                offset, left = offset + done, left[done:]
+        self._take(data)
 
     def sync(self) -> None:
-        """Makes the entries survive a power cut. They survive the death of the process without this."""
-        with self._up_to_date():
-            if self._file is not None and self._synced < self._written:
-                os.fsync(self._file)
-                os.pwrite(self._file, _HEADER.pack(_MAGIC, _FORMAT, self._checksum, self._written), 0)
-                self._synced = self._written
+        """Makes the entries survive a power cut too."""
+        if self._synced < self._journalled:
+            with self._journal() as journal:
+                os.fsync(journal)
+                os.pwrite(journal, _HEADER.pack(self._journalled, self._checksum), 0)
+            self._synced = self._journalled
 
-    def table_of(self, slots: int) -> np.ndarray:
-        """A copy of the table with this many slots, a power of two."""
-        table = np.zeros(slots, np.int64)
-        for start in range(0, len(self._table), _CHUNK):
-            part = self._table[start : start + _CHUNK]
-            _core.keep_first_reports(table, part[part != 0], self.report_bits)
-        return table
+    def journal_entries(self) -> np.ndarray:
+        return self._table[self._table[:, 1] != 0]
+
+    def merged(self) -> Layout:
+        """Writes the journal into sorted files, and returns a layout with those and an empty journal."""
+        entries, files = self.journal_entries(), []
+        entries = entries[np.argsort(entries[:, 0])]
+        shards = entries[:, 0] % np.uint64(_SHARDS)
+        for shard in range(_SHARDS):
+            files += self._merged_shard(shard, entries[shards == shard])
+        return Layout(new_journal(self._store), files)
+
+    def remove_other_files(self) -> None:
+        """Those that a merge has replaced, or that a killed one left."""
+        listed = {self.layout.journal, *(file.name for file in self.layout.files)}
+        for path in self._store.folder.iterdir():
+            if path.suffix in (".sorted", ".journal") and path.name not in listed:
+                path.unlink()
+
+    def _merged_shard(self, shard: int, entries: np.ndarray) -> list[SortedFile]:
+        # Each file is several times the next, so there are few. The factor differs between shards, so that
+        # their large merges fall on different days.
+        factor, count = 8 + shard / 2, len(entries)
+        kept = [file for file in self.layout.files if file.shard == shard]
+        while kept and kept[-1].entries < factor * count:
+            count += kept.pop().entries
+        if not count:
+            return kept
+        file = SortedFile(shard, count, secrets.randbits(63), 0)
+        with self._naming_damage(), (self._store.folder / file.name).open("xb") as out:
+            _account_core.merge(self._shards[shard][len(kept) :], entries, (out.fileno(), count, file.tag))
+            os.fsync(out.fileno())
+            size = os.fstat(out.fileno()).st_size
+        sync_folder(self._store.folder)
+        return [*kept, file._replace(size=size)]
+
+    def _stored_entries(self, journal: int) -> int:
+        return (os.fstat(journal).st_size - _HEADER.size) // _ENTRY_BYTES
+
+    def _read_up_to(self, journal: int, count: int) -> None:
+        if not self._journalled <= count <= self._stored_entries(journal):
+            raise self._store.damage(self.layout.journal, "shorter than it was")
+        if count > self._journalled:
+            start = _ENTRY_BYTES * self._journalled
+            self._take(os.pread(journal, _ENTRY_BYTES * count - start, _HEADER.size + start))
+
+    def _take(self, data: bytes) -> None:
+        entries = np.frombuffer(data, np.uint64).reshape(-1, 2)
+        count = self._journalled + len(entries)
+        if count > 0.7 * len(self._table):
+            known, self._table = self.journal_entries(), np.zeros((2 << count.bit_length(), 2), np.uint64)
+            _account_core.insert(self._table, known)
+        _account_core.insert(self._table, entries)
+        self._journalled, self._checksum = count, zlib.crc32(data, self._checksum)
+
+    def _open(self, name: str, mode: int) -> int:
+        try:
+            return os.open(self._store.folder / name, mode)
+        except FileNotFoundError:
+            raise self._store.damage(name, "missing") from None
 
     @contextlib.contextmanager
-    def _up_to_date(self) -> Iterator[None]:
-        with self._thread_lock:
-            if self._file is not None:
-                fcntl.flock(self._file, fcntl.LOCK_EX)
+    def _journal(self) -> Iterator[int]:
+        """Opened anew each time, so that a file that was deleted or replaced is noticed."""
+        with self._naming_damage():
+            descriptor = self._open(self.layout.journal, os.O_RDWR)
             try:
-                self._read_new()
-                for mirror in self.mirrors:
-                    if len(entries := mirror.take_new()):
-                        self._record(entries, source=mirror)
-                yield
-            except BaseException:
-                if self._file is not None:
-                    self._forget()  # The table may hold what the file does not, so it is read again.
-                raise
+                yield descriptor
             finally:
-                if self._file is not None:
-                    fcntl.flock(self._file, fcntl.LOCK_UN)
+                os.close(descriptor)
 
-    def _forget(self) -> None:
-        self._table = np.zeros(1024, np.int64)
-        self.count = self._written = self._synced = self._checksum = 0
-        self._verified = False
-
-    def _make_room(self, more: int) -> None:
-        if (slots := slots_for(self.count + more)) <= len(self._table):
-            return
-        if self._file is None:  # No file could make up for a move that was interrupted.
-            self._table = self.table_of(slots)
-            return
-        # The old table is freed as the new one fills, so that the two are never in memory together.
-        old, self._table = self._table, np.zeros(slots, np.int64)
-        for start in reversed(range(0, len(old), _CHUNK)):
-            _core.keep_first_reports(self._table, old[start:][old[start:] != 0], self.report_bits)
-            old.resize(start, refcheck=False)
-
-    def _insert(self, entries: np.ndarray, source: Mirror | None = None) -> np.ndarray:
-        """Returns the new entries, and replaces the others in `entries` by their first."""
-        self._make_room(len(entries))
-        new = entries[_core.keep_first_reports(self._table, entries, self.report_bits)]
-        self.count += len(new)
-        for mirror in self.mirrors:
-            if mirror is not source and len(new):
-                mirror.add(new)
-        return new
-
-    def _record(self, entries: np.ndarray, source: Mirror | None = None) -> None:
-        new = self._insert(entries, source)
-        if self._file is None or not len(new):
-            return
-        data, offset = memoryview(new.astype("<i8").tobytes()), _HEADER.size + 8 * self._written
-        checksum = zlib.crc32(data, self._checksum)
+    @contextlib.contextmanager
+    def _naming_damage(self) -> Iterator[None]:
         try:
-            while data:
-                done = os.pwrite(self._file, data, offset)
-                data, offset = data[done:], offset + done
+            yield
+        except _account_core.DamagedFile:
+            raise self._store.damage("*.sorted", "damaged: a checksum does not match") from None
         except OSError as error:
-            raise InputError(
-                f"Cannot write {self._path}: {error.strerror}. No gradient was sent. Free some space or "
-                "mend the disk, and go on with the same key."
-            ) from None
-        self._written, self._checksum = self._written + len(new), checksum
-
-    def _read_new(self) -> None:
-        if self._file is None:
-            return
-        stored = (os.fstat(self._file).st_size - _HEADER.size) // 8
-        if stored < self._written:
-            raise self._damaged()
-        if not self._verified:
-            magic, version, checksum, count = _HEADER.unpack(os.pread(self._file, _HEADER.size, 0))
-            if magic == _MAGIC and version > _FORMAT:
-                raise InputError(f"{self._path} is from a newer tf_labelguard. Upgrade the package.")
-            if (magic, version) != (_MAGIC, _FORMAT) or count > stored:
-                raise self._damaged()
-            self._make_room(stored)
-            self._read_up_to(self._file, count)
-            if self._checksum != checksum:
-                raise self._damaged()
-            self._verified, self._synced = True, count
-        self._read_up_to(self._file, stored)
-
-    def _read_up_to(self, file: int, count: int) -> None:
-        while self._written < count:
-            data = os.pread(file, 8 * min(count - self._written, _CHUNK), _HEADER.size + 8 * self._written)
-            self._insert(np.frombuffer(data, "<i8").astype(np.int64))
-            self._written, self._checksum = self._written + len(data) // 8, zlib.crc32(data, self._checksum)
-
-    def _damaged(self) -> InputError:
-        return InputError(
-            f"{self._path} is missing or damaged, so a changed label could show. Restore its folder from a "
-            "backup, which spends nothing; or raise revision=, which spends epsilon again."
-        )
-
-
-def slots_for(count: int) -> int:
-    return 1 << int(count / MOST_LOAD).bit_length()
+            raise write_error(self._store.folder, error) from None

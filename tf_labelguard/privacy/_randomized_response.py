@@ -1,264 +1,211 @@
-"""Randomised response as a source of private labels. Nothing is reported before it is paid for."""
+"""Label DP's reports: each example's is drawn, charged and stored here, once."""
 
-import functools
-import os
-import warnings
+import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
-import tensorflow as tf
 
-from tf_labelguard._base import _checks, _compat
-from tf_labelguard.ops._cell import Cell, PerReplica
-from tf_labelguard.ops._inputs import as_tensor, per_row, require
-from tf_labelguard.ops._replicas import replica_count
-from tf_labelguard.privacy import _ids, _ledger_format_1
-from tf_labelguard.privacy._account import Cost, over_cap, within
-from tf_labelguard.privacy._accountant import Accountant, charge_name, from_all_replicas, read
-from tf_labelguard.privacy._compiled_ledger import CompiledLedger, is_first_of_its_name
-from tf_labelguard.privacy._keyring import Keyring
-from tf_labelguard.privacy._randomizer import Key, Mechanism, fingerprint
-
-_MOST_REPORT_BITS = 20
-_MOST_LOOKS = 256
-_NO_LEDGER = "An ID keeps one label and one spelling. With ledger_ids=0 nothing checks that."
-_EARLIER_REPORTS = (
-    "Some reports were sent before this account kept first reports. The labels of those examples have not "
-    "changed since, unless the model's own ledger holds them."
+from tf_labelguard._base import _checks
+from tf_labelguard.privacy import _entries
+from tf_labelguard.privacy._account import Account, Charge
+from tf_labelguard.privacy._cost import Cost
+from tf_labelguard.privacy._history import (
+    EXAMPLES,
+    USERS,
+    History,
+    ranks_among_equals,
+    require_unit,
+    with_charge,
 )
-_TEXT_UNDER_XLA = (
-    "XLA cannot compile text IDs. Use lg.protect, which reads them outside XLA; or give integer IDs, or "
-    "jit_compile=False."
-)
+from tf_labelguard.privacy._rows import IdCheck, Rows
+
+UNREPORTED = -1
+MOST_LOOKS = 256
 
 
-class RandomizedResponse:
-    """One guard's draws, keyed by ID or fresh.
+def redraw_rate(epsilon: float, classes: int) -> float:
+    """The chance that a label is replaced by a uniform draw, which may be the same label."""
+    shrink = math.exp(-epsilon)
+    return classes * shrink / (1 + (classes - 1) * shrink)
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """Everything that a draw depends on, apart from the key, the ID, the label and the look.
 
     Attributes:
-        uses_ids: Whether the latest draws were keyed.
-        syncs_each_step: Whether new reports are flushed to the disk itself before a step goes on. `fit`
-            turns that off, since its gradients leave the process only in what it saves.
+        epsilon: For all columns together, and for all of a user's reports.
+        shapes: For each output, its number of label columns and the classes of each.
+        rows_per_user: None if the unit is the example.
     """
 
-    def __init__(self, keyring: Keyring, accountant: Accountant, ledger_ids: int | None) -> None:
-        self.keyring, self.accountant = keyring, accountant
-        self._keeps_first_reports = ledger_ids is None or _checks.count("ledger_ids", ledger_ids, least=0) > 0
-        self._room = ledger_ids or 0
-        self.syncs_each_step = True
-        self.uses_ids = keyring.key_file is not None
-        self._keys, self._compiled = PerReplica(), PerReplica()
-        self._watch = _ids.SharedIdWatch()
-        self._latest: tuple[int, Mechanism] | None = None
+    epsilon: float
+    shapes: tuple[tuple[int, int], ...]
+    task: str
+    revision: int
+    rows_per_user: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.report_bits > _entries.PAYLOAD_BITS:
+            raise ValueError(
+                f"Label DP can report {_entries.PAYLOAD_BITS} binary labels a row, and these outputs need "
+                f"{self.report_bits}. Guard fewer: each gets only its share of epsilon."
+            )
+
+    @classmethod
+    def checked(
+        cls,
+        epsilon: float,
+        tasks: Sequence[tuple[int, int, bool]],
+        task: str,
+        revision: int,
+        rows_per_user: int,
+        by_user: bool,
+    ) -> "Mechanism":
+        """From a user's settings. Each of `tasks` begins with its columns and its classes."""
+        if _checks.count("rows_per_user", rows_per_user) > 1 and not by_user:
+            raise ValueError("rows_per_user needs users=, which names each row's user.")
+        shapes, revision = tuple(each[:2] for each in tasks), _checks.count("revision", revision, least=0)
+        return cls(epsilon, shapes, str(task), revision, int(rows_per_user) if by_user else None)
 
     @property
-    def shared_ids_seen(self) -> bool:
-        return self._watch.warned
+    def classes(self) -> list[int]:
+        """Of each label column."""
+        return [classes for columns, classes in self.shapes for _ in range(columns)]
 
-    def open(self) -> bytes:
-        """The secret. Its account is the accountant's from here on."""
-        secret = self.keyring.secret(self.accountant.known_key())
-        self.accountant.use(self.keyring.account(secret) or self.accountant.account)
-        return secret
+    @property
+    def report_bits(self) -> int:
+        return (math.prod(self.classes) - 1).bit_length()
 
-    def spent(self) -> float:
-        """It creates no key, and a model without its key still tells what its weights hold."""
-        if self.keyring.key_file is not None and os.path.exists(self.keyring.key_file):
-            try:
-                secret = self.keyring.secret(self.accountant.known_key())
-            except ValueError:
-                return self.accountant.settle()
-            self.accountant.use(self.keyring.account(secret) or self.accountant.account)
-        return self.accountant.settle()
+    def identity(self) -> str:
+        shapes = ",".join(f"{columns}x{classes}" for columns, classes in self.shapes)
+        unit = "" if self.rows_per_user is None else f"{self.rows_per_user} a user/"
+        return f"{unit}{self.epsilon.hex()}/{shapes}/{self.revision}/{self.task}"
 
-    def check_new_pass(self, epsilon: float) -> None:
-        """Refuses a pass before its first step, if its key is wrong or its draws cannot be paid for."""
-        cap = self.accountant.cap
-        draws_afresh = not self.uses_ids and self.keyring.seed is None
-        if self.keyring.key_file is not None:
-            self.open()
-        elif cap is not None and draws_afresh and not within(self.accountant.settle() + epsilon, cap):
-            raise ValueError(over_cap(cap))
+    def setting(self, look: int) -> str:
+        return f"label-dp/{look}/{self.identity()}"
 
-    def examples_by_look(self) -> tuple[int, ...]:
-        if self._latest is None:
-            return ()
-        (key_print, mechanism), account = self._latest, self.accountant.account
-        counts: list[int] = []
-        while account.has_ledger(name := charge_name(key_print, mechanism.setting, len(counts))):
-            (ledger := account.ledger(name, mechanism.report_bits)).exchange()
-            counts.append(ledger.count)
-        return tuple(counts)
+    def pack(self, labels: np.ndarray) -> np.ndarray:
+        """Each row's class numbers as one number."""
+        return labels @ self._place_values()
 
-    def exchange(self) -> None:
-        """Records what compiled steps have reported."""
-        for ledger, signs in self._compiled.values():
-            ledger.exchange()
-            if self.syncs_each_step:
-                self.accountant.account.sync()
-            self._watch.see(*(counts := signs.read().numpy()))
-            signs.add(-counts)
+    def unpack(self, codes: np.ndarray) -> np.ndarray:
+        return codes[:, None] // self._place_values() % self.classes
 
-    def fresh(
-        self, mechanism: Mechanism, labels: Sequence[tf.Tensor], valid: tf.Tensor, key: tf.Tensor, path: str
-    ) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """New draws, and whether they may be sent."""
-        self.uses_ids = False
-        if not self.keyring.lasts:
-            self.accountant.follow_lineage()
-        paid = self.accountant.pay_for_fresh_draws(mechanism.epsilon, valid)
-        return mechanism.randomize_afresh(labels, key, path), paid
+    def _place_values(self) -> np.ndarray:
+        return np.cumprod([1, *self.classes[:-1]])
 
-    def keyed(
-        self,
-        mechanism: Mechanism,
-        labels: Sequence[tf.Tensor],
-        valid: tf.Tensor,
-        ids: Any,
-        looks: Any,
-        path: str,
-        *,
-        marks_weights: bool = True,
-    ) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """The first report of each ID at its look, and whether they may be sent."""
-        if _compat.under_xla() and as_tensor("ids", ids).dtype == tf.string:
-            raise ValueError(_TEXT_UNDER_XLA)
-        self.uses_ids = True
-        rows = tf.reshape(labels[0], [-1, mechanism.tasks[0].columns])
-        draw_ids, examples, sound = _ids.id_numbers(ids)
-        draw_ids = per_row(draw_ids, rows, "There must be one ID for each row.")
-        valid &= sound
-        if looks is not None:
-            looks, sound = self._checked_looks(looks, rows)
-            valid &= sound
-        key, key_print = self._keys.get((mechanism, self.keyring.key_file), lambda: self._pay(mechanism))
-        if marks_weights:
-            valid = self.accountant.mark_keyed(key_print * self.keyring.lasts, mechanism.setting, valid)
-        if not self._keeps_first_reports:
-            return mechanism.randomize(labels, key.words.read(), draw_ids, path), valid
+    def randomize(self, account: Account, labels: np.ndarray, ids: np.ndarray, look: int) -> np.ndarray:
+        """Draws for [rows, columns] class numbers. A draw's tag is its label, its column and its look."""
+        epsilon = self.epsilon / (self.rows_per_user or 1) / len(self.classes)
+        purpose, reports = f"draws/{self.identity()}{account.summary.salt}", np.empty_like(labels)
+        for column, classes in enumerate(self.classes):
+            draws = account.key.draws(purpose, ids, labels[:, column] + (column << 32) + (look << 54))
+            # Rounded toward more noise.
+            threshold = min(math.ceil(redraw_rate(epsilon, classes) * (1 + 1e-12) * 2**63), 2**63 - 1)
+            reports[:, column] = np.where(draws[:, 0] <= threshold, draws[:, 1] % classes, labels[:, column])
+        return reports
 
-        codes, pseudonyms = mechanism.pack(labels), key.pseudonyms(examples, path)
-        if looks is None and marks_weights and self.accountant.ledger.shape[0] > 1:
-            earlier = pseudonyms if examples is draw_ids else key.pseudonyms(draw_ids, path)
-            table = self.accountant.ledger.value
-            labels = mechanism.unpack(_ledger_format_1.first_codes(table, earlier, codes))
-        reports = mechanism.pack(mechanism.randomize(labels, key.words.read(), draw_ids, path, looks))
-        report_mask = 2**mechanism.report_bits - 1
-        entries = (pseudonyms[:, 0] & ~report_mask) | reports | 2**62  # No entry is 0.
-        first, valid = self._first_reports(mechanism, key_print, entries, codes, looks, valid)
-        return mechanism.unpack(first & report_mask), valid
 
-    def _checked_looks(self, looks: Any, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        if not self._keeps_first_reports or _cannot_call_host():
-            raise ValueError(
-                "looks= needs the ledger of first reports on the host. Leave out ledger_ids=0, and let "
-                "compile(jit_compile=True) compile the step, not a function of your own."
-            )
-        given = per_row(tf.cast(as_tensor("looks", looks), tf.float64), rows, "Give one look for each row.")
-        numbers = tf.clip_by_value(tf.cast(given, tf.int64), 0, _MOST_LOOKS - 1)
-        sound = tf.reduce_all(tf.cast(numbers, tf.float64) == given)
-        require(sound, f"A look must be a whole number from 0 to {_MOST_LOOKS - 1}: 0 first, then 1.")
-        return numbers, sound
+class Reporter:
+    """Gives each example's first report."""
 
-    def _pay(self, mechanism: Mechanism) -> tuple[Key, int]:
-        if self._keeps_first_reports and mechanism.report_bits > _MOST_REPORT_BITS:
-            raise ValueError(
-                "The ledger cannot hold this many tasks. Pass ledger_ids=0 if labels never change."
-            )
-        if not self.keyring.lasts:
-            self.accountant.follow_lineage()
-        secret = self.open()
-        account, key_print = self.accountant.account, fingerprint(secret)
-        name = charge_name(key_print, mechanism.setting)
+    def __init__(self, mechanism: Mechanism) -> None:
+        self.mechanism, self._check = mechanism, IdCheck()
+        self._has_samples = mechanism.report_bits <= _entries.REPORT_BITS
+
+    def reports(
+        self, account: Account, cap: float, labels: np.ndarray, rows: Rows, looks: np.ndarray | None = None
+    ) -> np.ndarray:
+        """For [rows, columns] class numbers. A user's rows beyond `rows_per_user` are `UNREPORTED`.
+
+        `cap` is the most epsilon that a label may have cost afterwards.
+        """
         with account.locked():
-            reported_before = account.has_paid(name) and not account.has_ledger(name)
-            account.pay(name, Cost(mechanism.epsilon), self.accountant.cap)
-            if self._keeps_first_reports:
-                account.ledger(name, mechanism.report_bits)
-        if not self._keeps_first_reports:
-            account.note(_NO_LEDGER)
-        elif reported_before and account.folder is not None:
-            account.note(_EARLIER_REPORTS)
-            if not read(self.accountant.ledger).any():
-                warnings.warn(
-                    f"This key has sent reports that {account.folder} does not hold, so a label that has "
-                    "changed since could show. If there is an earlier account folder, restore it; if labels "
-                    "changed, raise revision=.",
-                    RuntimeWarning,
-                    stacklevel=2,
+            require_unit(account, rows.users is not None)
+            if looks is None:
+                return self._at_look(account, cap, labels, rows, 0)
+            if not np.isin(looks, np.arange(MOST_LOOKS)).all():
+                raise ValueError(
+                    f"A look must be a whole number from 0 to {MOST_LOOKS - 1}: 0 first, then 1."
                 )
-        self.accountant.note_paid(mechanism.setting if self.keyring.lasts else 0)
-        self._latest = key_print, mechanism
-        return Key(secret, mechanism), key_print
+            reports = np.empty_like(labels)
+            for look in map(int, np.unique(looks)):
+                (places,) = np.nonzero(looks == look)
+                reports[places] = self._at_look(account, cap, labels[places], rows.take(places), look)
+            return reports
 
-    def _first_reports(
-        self,
-        mechanism: Mechanism,
-        key_print: int,
-        entries: tf.Tensor,
-        codes: tf.Tensor,
-        looks: tf.Tensor | None,
-        valid: tf.Tensor,
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each replica records the global batch, since an ID may come to another worker next time."""
-        own_rows = tf.shape(entries)[0]
-        columns = tf.stack([entries, codes, tf.zeros_like(codes) if looks is None else looks], 1)
-        if replica_count() > 1:
-            sizes = from_all_replicas(tf.stack([own_rows, tf.cast(valid, tf.int32)])[None])
-            start, valid = tf.reduce_sum(sizes[: _compat.replica_id(), 0]), tf.reduce_all(sizes[:, 1] == 1)
-            columns = from_all_replicas(columns)
-        if _cannot_call_host():
-            first, valid = self._in_graph(mechanism, key_print, columns[:, 0], columns[:, 1], valid)
-        elif tf.executing_eagerly():
-            first = tf.constant(self._on_host(mechanism, key_print, columns.numpy(), bool(valid)))
+    def _at_look(self, account: Account, cap: float, labels: np.ndarray, rows: Rows, look: int) -> np.ndarray:
+        firsts, owners = rows.first_of_each_id()
+        self._check.see_repeats(rows.samples, rows.samples[firsts[owners]])
+        labels, rows = labels[firsts], rows.take(firsts)
+        past = History.read(account, EXAMPLES, rows.ids, self.mechanism.setting(look))
+        codes = _entries.payloads_of(past.value)
+        if self._has_samples:
+            self._check.see_earlier(rows, codes >> _entries.REPORT_BITS)
+            codes &= 2**_entries.REPORT_BITS - 1
+        (new,) = np.nonzero(past.value == 0)
+        if len(new):
+            codes[new] = self._report_new(past, cap, new, labels[new], rows.take(new), look)
+        reports = self.mechanism.unpack(codes)
+        reports[codes == UNREPORTED] = UNREPORTED
+        return reports[owners]
+
+    def _report_new(
+        self, past: History, cap: float, new: np.ndarray, labels: np.ndarray, rows: Rows, look: int
+    ) -> np.ndarray:
+        """Draws, then pays, then records. A crash between any two of these has sent nothing."""
+        account, mechanism = past.account, self.mechanism
+        cost, is_example = Cost(mechanism.epsilon), np.ones(len(new), bool)
+        if account.summary.earlier is None:
+            codes = mechanism.pack(mechanism.randomize(account, labels, rows.ids, look))
         else:
-            on_host = functools.partial(self._on_host, mechanism, key_print)
-            first = tf.numpy_function(on_host, [columns, valid], tf.int64)
-        if replica_count() > 1:
-            first = first[start : start + own_rows]
-        return tf.ensure_shape(first, entries.shape), valid
+            from tf_labelguard.migrations._reports import earlier_reports
 
-    def _on_host(self, mechanism: Mechanism, key_print: int, columns: np.ndarray, valid: bool) -> np.ndarray:
-        (entries, codes, looks), account = columns.T, self.accountant.account
-        first = entries.copy()
-        if not valid:
-            return first
-        for look in map(int, np.unique(looks)) if looks.any() else [0]:
-            name, rows = charge_name(key_print, mechanism.setting, look), looks == look
-            account.pay(name, Cost(mechanism.epsilon), self.accountant.cap)
-            ledger = account.ledger(name, mechanism.report_bits)
-            first[rows] = ledger.first_reports(entries[rows])
-            if self.syncs_each_step:
-                ledger.sync()
-            self._watch.see_batch(entries[rows], first[rows], codes[rows])
-        return first
+            codes, is_example, cost = earlier_reports(account, mechanism, labels, rows, look)
+        charge = Charge(mechanism.setting(look), cost, mechanism.task, mechanism.revision)
+        payloads = codes | rows.samples << _entries.REPORT_BITS if self._has_samples else codes
+        flags = is_example * _entries.IS_EXAMPLE
 
-    def _in_graph(
-        self, mechanism: Mechanism, key_print: int, entries: tf.Tensor, codes: tf.Tensor, valid: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        name = charge_name(key_print, mechanism.setting)
+        if rows.users is None:
+            number = self._pay(past, new, charge, cap)
+            account.record(past.next_names(new), _entries.values_for(number, flags | _entries.PAYS, payloads))
+            return codes
 
-        def make() -> tuple[CompiledLedger, Cell]:
-            account = self.accountant.account
-            if account.folder is not None and self.syncs_each_step:
-                warnings.warn(
-                    "A step that you compile or schedule yourself cannot write to the key's account. Call "
-                    "guard.check() after each step, before its gradient leaves. Otherwise a crash loses "
-                    "the latest first reports, and a label that changes afterwards could show.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-            ledger = account.ledger(name, mechanism.report_bits)
-            return CompiledLedger(ledger, self._room, self, account), Cell(np.zeros(2, np.int64))
+        users = History.read(account, USERS, rows.users, charge.setting)
+        ranks = ranks_among_equals(rows.users)
+        (kept,) = np.nonzero(users.times + ranks < mechanism.rows_per_user)
+        if len(kept):
+            pays = (users.times + ranks)[kept] == 0  # A user's first report pays for all.
+            number = self._pay(users, kept[pays], charge, cap)
+            of_users = _entries.values_for(number, pays * _entries.PAYS, np.zeros(len(kept)))
+            of_examples = _entries.values_for(number, flags[kept], payloads[kept])
+            names = [users.next_names(kept, ranks[kept]), past.next_names(new[kept])]
+            account.record(np.concatenate(names), np.concatenate([of_users, of_examples]))
+        kept_codes = np.full(len(new), UNREPORTED)
+        kept_codes[kept] = codes[kept]
+        return kept_codes
 
-        ledger, signs = self._compiled.get(name, make)
-        first, valid = ledger.first_reports(entries, valid)
-        found = _ids.signs_of_shared_ids(~is_first_of_its_name(first), entries, first, codes)
-        signs.add(tf.stack([tf.math.count_nonzero(found), tf.size(found, tf.int64)]))
-        return first, valid
+    def _pay(self, payers: History, rows: np.ndarray, charge: Charge, cap: float) -> int:
+        """Returns the charge's number."""
+        account = payers.account
+        spent = payers.spent_after(rows, charge.cost, cap) if any(charge.cost) else account.summary.spent
+        charges = (
+            account.summary.charges if charge in account.summary.charges else with_charge(account, charge)
+        )
+        if (spent, charges) != (account.summary.spent, account.summary.charges):
+            account.update(spent=spent, charges=charges, by_user=payers.kind == USERS)
+        return charges.index(charge)
 
 
-def _cannot_call_host() -> bool:
-    on_remote_workers = isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy)
-    return _compat.under_xla() or on_remote_workers
+def examples_by_look(account: Account, mechanism: Mechanism) -> tuple[int, ...]:
+    with account.locked():
+        counts = account.examples_by_charge()
+        by_setting = {charge.setting: counts[number] for number, charge in enumerate(account.summary.charges)}
+        by_look = [by_setting.get(mechanism.setting(look), 0) for look in range(MOST_LOOKS)]
+        if account.summary.earlier is not None:
+            from tf_labelguard.migrations._reports import earlier_count
+
+            by_look = [count + earlier_count(account, mechanism, look) for look, count in enumerate(by_look)]
+    return tuple(np.trim_zeros(by_look, "b"))

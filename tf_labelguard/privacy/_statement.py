@@ -4,10 +4,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from scipy.special import expit
-
-from tf_labelguard.pooling import bounds
-from tf_labelguard.privacy._account import Cost
+from tf_labelguard.privacy._cost import Cost, worst_bounds
 
 _FORMAT = 1
 
@@ -19,9 +16,9 @@ class PrivacyStatement:
     Attributes:
         mechanism: What stands between the labels and the partner.
         unit: What is protected.
-        epsilon: The total for the most exposed example, or None without a proof.
+        epsilon: The total for the most exposed example or user, or None without a proof.
         delta: The delta of (epsilon, delta)-differential privacy. It is 0 for randomised response.
-        sum_kl: The sumKL of all releases of pooled labels, if there were any.
+        sum_kl: The total sumKL of pooled labels, or of sumKL noise.
         max_auc: No attack does better on labels that the features cannot predict. It is 1 without a proof.
         max_tpr_at_1pct_fpr: The largest share of positives that an attack finds with 1% false positives.
         positive_rate: The share of positive labels, if it is known.
@@ -51,15 +48,10 @@ class PrivacyStatement:
     examples_by_look: tuple[int, ...] = ()
     assumptions: tuple[str, ...] = ()
 
-    def with_cost(self, cost: Cost) -> "PrivacyStatement":
-        """This statement, with the bounds that follow from all that was spent."""
-        if cost.sum_kl:
-            return replace(self, sum_kl=cost.sum_kl, **bounds(cost.sum_kl, cost.epsilon)._asdict())
-        growth = math.exp(min(cost.epsilon, 700))
-        found = min(0.01 * growth, 1 - 0.99 / growth)
-        return replace(
-            self, epsilon=cost.epsilon, max_auc=float(expit(cost.epsilon)), max_tpr_at_1pct_fpr=found
-        )
+    def with_cost(self, *costs: Cost) -> "PrivacyStatement":
+        """This statement, with the bounds that hold for labels of all these costs."""
+        sum_kl = max((cost.sum_kl for cost in costs), default=0.0)
+        return replace(self, sum_kl=sum_kl or None, **worst_bounds(costs)._asdict())
 
     @property
     def positive_if_reported(self) -> float | None:

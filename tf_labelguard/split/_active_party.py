@@ -191,7 +191,7 @@ class ActiveParty:
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         """Continues from what `state` returned."""
         trained = self.head.trainable_variables, self._side.guard_variables
-        _party_state.restore_active(state, self._variables(), self._built_optimizers(), *trained)
+        _party_state.restore_active(state, self._variables(), self._built_optimizers(), self.guard, *trained)
         self.guard.restore_running_state(state)
 
     def _connect(self, cut: Any, own: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ from tf_labelguard.parties.runs._folder import RUN, SENT, Runs, RunStore, readab
 from tf_labelguard.parties.runs._record import has_answers
 from tf_labelguard.parties.runs._terms import Terms
 from tf_labelguard.privacy import PrivacyStatement
-from tf_labelguard.privacy._keyring import Keyring
+from tf_labelguard.privacy._opening import open_account
 
 KEY = "labels.key"
 _SLACK = 1 + 1e-9  # For rounding.
@@ -54,7 +54,7 @@ class History:
                 f"The label key {self.key_file} is missing. Restore it with its account from a backup. A new "
                 "key would randomise every label afresh, and spend epsilon again."
             )
-        Keyring(self.key_file, self._terms.account_dir).secret()
+        open_account(self.key_file, self._terms.account_dir)
 
     def mark_account(self) -> None:
         """Notes how far the account has come."""

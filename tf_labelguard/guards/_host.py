@@ -1,0 +1,136 @@
+"""Runs a NumPy function inside a training step, once for all replicas, in the process that has the key."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_labelguard._base import _compat
+from tf_labelguard.ops._errors import require
+from tf_labelguard.ops._inputs import as_tensor, per_row
+from tf_labelguard.ops._replicas import replica_count, summed
+from tf_labelguard.privacy._key import digest
+from tf_labelguard.privacy._rows import NEEDS_IDS, SAMPLED_INPUTS, sample_weights_and_base
+
+_TEXT_BYTES = 256
+_NAMES = ("ids", "users", "id_numbers", "user_numbers")
+
+
+def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    """Whether this process runs the first replica, and so is the only one that needs the key."""
+    return (
+        not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+        or strategy.extended.should_checkpoint
+    )
+
+
+def on_host(
+    function: Callable[..., Sequence[np.ndarray]],
+    columns: Mapping[Any, tf.Tensor],
+    shared: Sequence[tf.Tensor],
+    types: Sequence[tf.DType],
+) -> list[tf.Tensor]:
+    """Calls `function(columns, *shared)`, with the columns of all replicas joined in their order.
+
+    Its first result has a row for each of those, and each replica gets its own. All get the other results,
+    which are vectors.
+    """
+    if _compat.under_xla():
+        raise ValueError(
+            "A guard with a proof asks its account on the host, which XLA cannot. Let "
+            "compile(jit_compile=True) compile the step, and not a function of your own."
+        )
+    if replica_count() > 1:
+        return _on_first_replica(function, columns, shared, types)
+    return _call(function, columns, shared, types)
+
+
+def _call(
+    function: Callable[..., Sequence[np.ndarray]],
+    columns: Mapping[Any, tf.Tensor],
+    shared: Sequence[tf.Tensor],
+    types: Sequence[tf.DType],
+) -> list[tf.Tensor]:
+    def unpacked(*arrays: np.ndarray) -> Sequence[np.ndarray]:
+        return function(dict(zip(columns, arrays, strict=False)), *arrays[len(columns) :])
+
+    place: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
+        place = tf.device(tf.config.list_logical_devices("CPU")[0].name)  # The coordinator, and no worker.
+    with place:
+        return list(tf.nest.flatten(tf.numpy_function(unpacked, [*columns.values(), *shared], types)))
+
+
+def _on_first_replica(
+    function: Callable[..., Sequence[np.ndarray]],
+    columns: Mapping[Any, tf.Tensor],
+    shared: Sequence[tf.Tensor],
+    types: Sequence[tf.DType],
+) -> list[tf.Tensor]:
+    context, replica = tf.distribute.get_replica_context(), _compat.replica_id()
+    texts = {name for name, column in columns.items() if column.dtype == tf.string}
+    joined = {name: context.all_gather(_as_numbers(column), axis=0) for name, column in columns.items()}
+    counts = context.all_gather(tf.shape(next(iter(columns.values())))[:1], axis=0)
+
+    def with_texts(arrays: dict[Any, np.ndarray], *more: np.ndarray) -> Sequence[np.ndarray]:
+        for name in texts:
+            arrays[name] = np.ascontiguousarray(arrays[name]).view(f"S{_TEXT_BYTES}")[..., 0].astype(object)
+        return function(arrays, *more)
+
+    # Every replica runs every collective, so the others add zeros of the first one's shapes.
+    results = []
+    for index, result in enumerate(_call(with_texts, joined, shared, types) if replica == 0 else types):
+        rank = 2 if index == 0 else 1
+        shape = summed(
+            tf.ensure_shape(tf.shape(result), [rank]) if replica == 0 else tf.zeros([rank], tf.int32)
+        )
+        results.append(summed(tf.reshape(result, shape) if replica == 0 else tf.zeros(shape, result)))
+    start = tf.reduce_sum(counts[:replica])
+    return [results[0][start : start + counts[replica]], *results[1:]]
+
+
+def _as_numbers(column: tf.Tensor) -> tf.Tensor:
+    """In a type that collectives carry."""
+    if column.dtype.is_floating:
+        return column
+    if column.dtype != tf.string:
+        return tf.cast(column, tf.int64)
+    fits = tf.reduce_all(tf.strings.length(column) <= _TEXT_BYTES)
+    require(
+        fits, f"Over several replicas an ID, user or group may have {_TEXT_BYTES} bytes. Hash longer ones."
+    )
+    return tf.io.decode_raw(column, tf.int64, fixed_length=_TEXT_BYTES)
+
+
+def row_name_columns(row_names: Mapping[str, Any], labels: tf.Tensor) -> dict[str, tf.Tensor]:
+    """What `Rows.named` reads, with one value for each row of `labels`."""
+    if row_names.get("ids") is None and row_names.get("id_numbers") is None:
+        raise ValueError(NEEDS_IDS)
+    columns = {}
+    for role in _NAMES:
+        if row_names.get(role) is not None:
+            column = as_tensor(role, row_names[role])
+            if column.dtype != tf.string and not column.dtype.is_integer:
+                raise ValueError(
+                    f"{role} must be integers or text, but are {column.dtype.name}, which rounds long IDs "
+                    "together. In pandas, one missing ID turns the whole column into floats."
+                )
+            columns[role] = per_row(column, labels, f"{role} must have one value for each row.")
+    if (samples := _samples(row_names.get("features") or {})) is not None:
+        columns["samples"] = samples
+    return columns
+
+
+def _samples(features: Mapping[str, Any]) -> tf.Tensor | None:
+    """A few bits from each of the first inputs whose rows have a fixed shape."""
+    dense = {name: x for name, x in sorted(features.items()) if isinstance(x, tf.Tensor | np.ndarray)}
+    tensors = {name: as_tensor("features", x) for name, x in dense.items()}
+    fixed = [(name, x) for name, x in tensors.items() if x.shape[1:].num_elements()][:SAMPLED_INPUTS]
+    if not fixed:
+        return None
+    signature = digest([(name, x.dtype.name, x.shape[1:].num_elements()) for name, x in fixed])
+    weights, base = sample_weights_and_base(signature, len(fixed))
+    hashes = tf.stack([tf.fingerprint(x)[:, 0] for _, x in fixed], axis=1)
+    return base + tf.reduce_sum(tf.cast(hashes, tf.int64) % 16 * weights, axis=1)
