@@ -1,5 +1,6 @@
 """The audits on real data: `audits.py properties|membership|recommender|controls`."""
 
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -7,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import public_data
 from markdown_table import print_header, print_row
-from sklearn.ensemble import HistGradientBoostingClassifier
 
 from tf_labelguard import audits, guards
-from tf_labelguard.audits._records import Records, Vectoriser
-from tf_labelguard.audits.property_table import ObservedModel, audit_table
+from tf_labelguard.audits._property_table import ObservedModel, audit_table
+from tf_labelguard.audits._records import Records
+from tf_labelguard.audits._targets import known_recipe
 from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.reference import Recipe, WideAndDeep
@@ -45,28 +46,39 @@ def properties() -> None:
 
 
 def membership() -> None:
-    """Boosted trees on 3,000 Adult rows. The control trains on 3,000 others."""
+    """Boosted trees on 1,500 Adult rows. The control trains on 1,500 others."""
     records = Records.of(raw_columns(ADULT, list(ADULT.columns)[:-1], np.arange(ADULT.rows)))
-    y, encode = class_labels(ADULT, "income", None, "", ""), Vectoriser(records)
-    members, others, spare, _ = np.split(
-        np.random.default_rng(0).permutation(ADULT.rows), [3000, 9000, 12_000]
+    y, train = class_labels(ADULT, "income", None, "", ""), known_recipe("trees")
+    titles = (
+        "RMIA",
+        "Best without `train=`",
+        "SocInf",
+        "Best with `decimals=1`",
+        "Best with `label_only=True`",
     )
-    targets = [("Control, trained on other rows", spare, 100)]
-    targets += [(f"{trees} trees", members, trees) for trees in (10, 100, 600)]
-    titles = "Strongest attack", "With `decimals=1`", "With `label_only=True`", "SocInf", "SocInf's accuracy"
-    print_header("Target", "Train-test gap", *titles)
-    for name, rows, trees in targets:
-        model = HistGradientBoostingClassifier(max_iter=trees, random_state=0)
-        model.fit(encode(records.take(rows)), y[rows])
-        sets = ((records.take(part).columns, y[part]) for part in (members, others))
-        audit = audits.audit_membership(
-            lambda x, model=model: model.predict_proba(encode(Records.of(x))), *sets
+    print_header("Target", "Seed", *titles)
+    for seed, is_control in itertools.product(range(3), (False, True)):
+        rows = np.random.default_rng(seed).permutation(ADULT.rows)
+        members, others, spare = (
+            (records.take(part).columns, y[part]) for part in np.split(rows[:6000], [1500, 4500])
         )
-        limited = audit.tables["AUC under each export option"][1:]
-        figures = [max(option[attack] for attack in audit.attacks) for option in limited]
-        figures += [audit.attacks["SocInf"].auc, audit.attacks["SocInf"].accuracy]
-        gap = audit.tables["The target"][0]["gap"]
-        print_row(name, f"{gap:.2f}", with_interval(audit), *(f"{figure:.3f}" for figure in figures))
+        audit = audits.audit_membership(
+            train(*(spare if is_control else members)), members, others, train=train, seed=seed
+        )
+        plain = max(
+            (found for name, found in audit.attacks.items() if name != "RMIA"), key=lambda found: found.auc
+        )
+        shown = (audit.attacks["RMIA"], plain, audit.attacks["SocInf"])
+        limited = (
+            max(option[name] for name in audit.attacks)
+            for option in audit.tables["AUC under each export option"][1:]
+        )
+        print_row(
+            "Control" if is_control else "Trees",
+            seed,
+            *(f"{found.auc:.3f}, {found.tpr_at_1pct_fpr:.1%}" for found in shown),
+            *(f"{auc:.3f}" for auc in limited),
+        )
 
 
 def recommender() -> None:

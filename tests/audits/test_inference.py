@@ -1,17 +1,19 @@
 """Each audit finds a planted leak, and reads chance on a control with none."""
 
+import gzip
 import json
 
 import keras
 import numpy as np
 import pytest
+from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import roc_auc_score
 from stored_results import lost_keys
 
 from tf_labelguard import audits, serving
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.audits._finding import findings
+from tf_labelguard.audits._result import findings
 from tf_labelguard.cli import main
 
 RNG = np.random.default_rng(0)
@@ -64,12 +66,14 @@ def test_membership_rises_with_overfitting_and_keeps_to_its_budget():
     def audit(rows, leaf, **options):
         forest, asked = RandomForestClassifier(30, min_samples_leaf=leaf, random_state=0).fit(*rows), []
         predict = lambda x: asked.append(len(x)) or forest.predict_proba(x)  # noqa: E731
-        result = audits.audit_membership(predict, MEMBERS, OTHERS, query_budget=3000, **options)
+        train = lambda x, y: clone(forest).fit(x, y)  # noqa: E731
+        result = audits.audit_membership(predict, MEMBERS, OTHERS, train=train, query_budget=3000, **options)
         assert sum(asked) == result.tables["The target"][0]["queries"] <= 3000
         return result
 
     overfitted, control = audit(MEMBERS, 1), audit((X[2000:], Y[2000:]), 50, synthesis="format")
     assert at_chance(control) and "within chance" in control.advice
+    assert overfitted.strongest == "RMIA" and "RMIA" in control.attacks
     assert overfitted.auc > 0.75 and overfitted.attacks["SocInf"].interval[0] > 0.5
     assert not lost_keys(overfitted.document(), "audit_membership")
     (target,) = overfitted.tables["The target"]
@@ -77,6 +81,21 @@ def test_membership_rises_with_overfitting_and_keeps_to_its_budget():
     served, _, labels_only = overfitted.tables["AUC under each export option"]
     assert labels_only["loss threshold"] == pytest.approx(0.5 + target["gap"] / 2)
     assert labels_only["loss threshold"] < served["loss threshold"]
+
+
+@pytest.mark.long
+def test_on_adult_the_targets_recipe_finds_more_members(data_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr("tf_labelguard.audits._socinf._STEPS", 1)
+    monkeypatch.chdir(tmp_path)
+    with gzip.open(data_dir / "adult.data.gz", "rt") as file:
+        rows = file.readlines()
+    for name, part in (("in.csv", rows[:1500]), ("out.csv", rows[1500:4500])):
+        (tmp_path / name).write_text("".join([",".join("abcdefghijklmny") + "\n", *part]))
+    command = ["audit", "membership", "in.csv", "out.csv", "--label=y", "--positive=>50K", "--json=r.json"]
+    assert main([*command, "--train=missing.py:train"]) == 2
+    assert main([*command, "--train=trees", "--query-budget=6000"]) == 0
+    result = json.loads((tmp_path / "r.json").read_text())
+    assert result["attack"] == "RMIA" and result["auc"] >= 0.69 and result["tpr_at_1pct_fpr"] >= 0.08
 
 
 @pytest.mark.parametrize(

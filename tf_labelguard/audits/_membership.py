@@ -8,16 +8,15 @@ from sklearn.neural_network import MLPClassifier
 
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
-from tf_labelguard._base._fitting import quietly
+from tf_labelguard.attacks._learners import quietly
 from tf_labelguard.audits import _socinf
-from tf_labelguard.audits._finding import Rows, aucs, findings
-from tf_labelguard.audits._learners import attack_model
 from tf_labelguard.audits._records import Records, Vectoriser, require_alike, require_disjoint
-from tf_labelguard.audits._result import Audit
-from tf_labelguard.audits._targets import query
+from tf_labelguard.audits._result import Audit, Rows, attack_model, aucs, findings
+from tf_labelguard.audits._targets import Train, known_recipe, query
 
 _LEAST_MEMBERS, _LEAST_BUDGET = 100, 1000
 _MOST_SCORED, _MOST_KNOWN, _MOST_SYNTHETIC = 5000, 4000, 10_000
+_REFERENCES = 16
 _REMEDY = "regularise or stop earlier to close the train-test gap, and export with decimals= or label_only=."
 # The export's options, as applied to answers that have been paid for already.
 _MITIGATIONS = {
@@ -61,6 +60,27 @@ class _Shadows:
         ]
 
 
+def _reference_answers(
+    train: Train, records: Records, y: np.ndarray, scored: np.ndarray, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """The answers to the `scored` rows of models like the target. Half of them have trained on each row."""
+    halves = (half for _ in range(_REFERENCES // 2) for half in np.array_split(rng.permutation(len(y)), 2))
+    models = (train(records.take(half).for_target(), y[half]) for half in halves)
+    return [query(model, records.take(scored)) for model in models]
+
+
+def _rmia(answers: np.ndarray, references: list[np.ndarray], y: np.ndarray) -> np.ndarray:
+    """How much likelier the target finds each record's label than the references do on average.
+
+    The method is that of "Low-Cost High-Power Membership Inference Attacks" (Zarifzadeh, Liu and Shokri). Its
+    last step ranks this ratio among those of other records, which changes no point of the ROC curve.
+    """
+    if any(each.shape != answers.shape for each in references):
+        raise InputError("The models of `train` score other classes than the target. Give its own recipe.")
+    own, usual = (each[np.arange(len(y)), y] + 1e-9 for each in (answers, np.mean(references, 0)))
+    return np.asarray(np.log(own / usual))
+
+
 def _labelled(name: str, pair: Any) -> tuple[Records, np.ndarray]:
     if not isinstance(pair, tuple) or len(pair) != 2:
         raise InputError(f"{name} must be a pair (records, labels).")
@@ -76,6 +96,7 @@ def audit_membership(
     members: tuple[Any, Any],
     non_members: tuple[Any, Any],
     *,
+    train: Train | str | None = None,
     query_budget: int = 20_000,
     synthesis: str = "marginals",
     seed: int = 0,
@@ -85,10 +106,12 @@ def audit_membership(
     Half of the non-members become the attacker's own data, and are never scored.
 
     Args:
-        target: A function from records to class probabilities or logits, the path of a SavedModel, or a
-            `serving.Client`.
+        target: A function from records to class probabilities or logits, a classifier with `predict_proba`,
+            the path of a SavedModel, or a `serving.Client`. If it is None, `train` makes it from the members.
         members: `(records, class numbers)` from the training set. Records are an array or a dict of columns.
         non_members: The same, from a random hold-out.
+        train: The target's recipe: a function from `(records, class numbers)` to a model like it, or "trees",
+            "network" or "linear". It is called 16 times, for RMIA, which is by far the strongest attack.
         query_budget: The most records that the target is asked about.
         synthesis: What SocInf knows to make records from: "marginals" or only the "format".
     """
@@ -109,6 +132,9 @@ def audit_membership(
     x = vectorise(both.take(scored))
     require_alike(np.column_stack([x, y[scored]]), truth, rng)
 
+    train = known_recipe(train) if isinstance(train, str) else train
+    if target is None and train is not None:
+        target = train(inside.for_target(), y_in)
     synthetic = _socinf.synthesise(
         both.take(known), min(query_budget - 2 * count, _MOST_SYNTHETIC), synthesis, rng
     )
@@ -117,6 +143,10 @@ def audit_membership(
         raise InputError(
             f"The target scores {answers.shape[1]} classes, and the labels have more. Check them."
         )
+    # The references train on halves of these rows, which makes them as large as the target if rows allow.
+    candidates = np.concatenate([np.arange(len(inside)), np.concatenate([others, spare])[: len(inside)]])
+    places = np.concatenate([scored[:count], len(inside) + np.arange(count)])
+    references = _reference_answers(train, both.take(candidates), y[candidates], places, rng) if train else []
     shadows, y = _Shadows(vectorise(both.take(known)), y[known], answers.shape[1], seed), y[scored]
     ease = np.mean(shadows.predict(x), 0)[np.arange(len(y)), y]  # How well models without the record do.
 
@@ -134,12 +164,18 @@ def audit_membership(
                 _features(seen, y)
             ),
         }
+        if references:
+            scores["RMIA"] = _rmia(seen, [*map(limit, references)], y)
         found[name] = findings(scores, truth)
-    train, test = (float(np.mean(answers.argmax(1)[rows] == y[rows])) for rows in (truth, ~truth))
-    target_row = {"queries": len(answers) + len(probes), "train accuracy": train, "test accuracy": test}
+    on_members, on_others = (float(np.mean(answers.argmax(1)[rows] == y[rows])) for rows in (truth, ~truth))
+    target_row = {
+        "queries": len(answers) + len(probes),
+        "train accuracy": on_members,
+        "test accuracy": on_others,
+    }
     tables: dict[str, Rows] = {
         "AUC under each export option": [{"option": name, **aucs(each)} for name, each in found.items()],
-        "The target": [{**target_row, "gap": train - test, "mimic agreement": agreements[0]}],
+        "The target": [{**target_row, "gap": on_members - on_others, "mimic agreement": agreements[0]}],
     }
     return Audit("membership", found["as served"], _REMEDY, tables)
 

@@ -7,9 +7,7 @@ import numpy as np
 
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.audits._finding import LEAST_SCORED, Rows, findings
-from tf_labelguard.audits._learners import attack_model
-from tf_labelguard.audits._result import Audit
+from tf_labelguard.audits._result import LEAST_SCORED, Audit, Rows, attack_model, findings
 
 _TRAINING_BATCHES, _SCORED_BATCHES, _DATA_SET_BATCHES = 150, 100, 20  # Of each kind, or share.
 _MOST_FEATURES = 1024

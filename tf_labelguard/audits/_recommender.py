@@ -7,10 +7,8 @@ import numpy as np
 
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.audits._finding import LEAST_SCORED, Finding, aucs, findings
-from tf_labelguard.audits._learners import attack_model
 from tf_labelguard.audits._recommenders import RECOMMENDERS, item_vectors
-from tf_labelguard.audits._result import Audit
+from tf_labelguard.audits._result import LEAST_SCORED, Audit, Finding, attack_model, aucs, findings
 
 _MOST_USERS, _MOST_ITEMS, _LEAST_HISTORY = 3000, 10_000, 5
 _POOL = 10  # Popularity randomisation draws from this many times the list's length.

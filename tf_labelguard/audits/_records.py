@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import OneHotEncoder, QuantileTransformer
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard._base._fitting import quietly
+from tf_labelguard.attacks._auc import auc_with_error, chance_deviation
+from tf_labelguard.attacks._learners import fit_trees
 
 _SIGMAS = 4.9  # A false alarm under one in a million.
 
@@ -93,11 +92,9 @@ def require_disjoint(both: Records, members: int) -> None:
 
 def require_alike(x: np.ndarray, is_member: np.ndarray, rng: np.random.Generator) -> None:
     train, test = np.array_split(rng.permutation(len(x)), 2)
-    with quietly():
-        model = HistGradientBoostingClassifier(max_iter=30, random_state=0).fit(x[train], is_member[train])
-        auc = roc_auc_score(is_member[test], model.decision_function(x[test]))
-    m, n = is_member[test].sum(), (~is_member[test]).sum()
-    if auc > 0.5 + _SIGMAS * math.sqrt((m + n + 1) / (12 * m * n)):
+    model = fit_trees(x[train], is_member[train], seed=0, rounds=30)
+    auc, _ = auc_with_error(model.decision_function(x[test]), is_member[test])
+    if auc > 0.5 + _SIGMAS * chance_deviation(is_member[test].sum(), (~is_member[test]).sum()):
         raise InputError(
             f"Members and non-members differ without the model (AUC {auc:.2f}), which would read as a leak. "
             "Draw both from one random split."

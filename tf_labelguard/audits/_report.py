@@ -1,13 +1,17 @@
 """An audit as tables of text, and as an HTML page."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.figure import Figure
 
 from tf_labelguard._base._html import page
 from tf_labelguard._base._svg import svg
-from tf_labelguard.audits._finding import Finding, Rows
+
+if TYPE_CHECKING:
+    from tf_labelguard.audits._result import Finding, Rows
 
 
 def _text(value: Any) -> str:

@@ -3,9 +3,9 @@
 import numpy as np
 from sklearn.cluster import KMeans
 
-from tf_labelguard._base._fitting import quietly
-from tf_labelguard.audits._learners import attack_model
+from tf_labelguard.attacks._learners import quietly
 from tf_labelguard.audits._records import Records, is_text
+from tf_labelguard.audits._result import attack_model
 
 _STEPS, _BATCH = 600, 128
 

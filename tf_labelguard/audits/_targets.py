@@ -1,4 +1,4 @@
-"""The model under audit, as a function with a query budget."""
+"""The model under audit, and models like it, as functions from records to class probabilities."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -8,9 +8,29 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._publish import versions
-from tf_labelguard.audits._records import Records
+from tf_labelguard.attacks._learners import fit_linear, fit_network, fit_trees
+from tf_labelguard.audits._records import Records, Vectoriser
+
+Train = Callable[[Any, np.ndarray], Any]  # From records and their classes to anything that can be a target.
+_RECIPES = {
+    "trees": lambda x, y: fit_trees(x, y, seed=0, rounds=100),
+    "network": lambda x, y: fit_network(x, y, seed=0),
+    "linear": fit_linear,
+}
+
+
+def known_recipe(name: str) -> Train:
+    fit = _RECIPES[_checks.choice("train", name, list(_RECIPES))]
+
+    def train(x: Any, y: np.ndarray) -> Callable[[Any], np.ndarray]:
+        vectorise = Vectoriser(records := Records.of(x))
+        model = fit(vectorise(records), y)
+        return lambda asked: model.predict_proba(vectorise(Records.of(asked)))
+
+    return train
 
 
 def _by_signature(
@@ -30,7 +50,7 @@ def _by_signature(
         except (ValueError, TypeError):
             raise InputError(
                 f"The model's input {name} is {spec.dtype.name} of shape {spec.shape}, and the records do "
-                "not fit it. Check --drop and --categorical."
+                "not fit it. Check which columns they have, and which of those are text."
             ) from None
         if len(outputs := predict(inputs)) != 1:
             raise InputError(
@@ -42,15 +62,17 @@ def _by_signature(
 
 
 def _function(target: Any) -> Callable[[Any], Any]:
-    if callable(target):
-        return target
+    if callable(function := getattr(target, "predict_proba", target)):
+        return function
     from tf_labelguard.serving import Client
     from tf_labelguard.serving._loaded import Loaded
 
     if isinstance(target, Client):
         return _by_signature(target.inputs(), target.predict)
     if not isinstance(target, str | os.PathLike):
-        raise InputError("The target must be a function, the path of a SavedModel, or a serving.Client.")
+        raise InputError(
+            "The target must be a function, a classifier, a SavedModel's path or a serving.Client."
+        )
     path = Path(target)
     if path.is_dir() and (found := versions(path)):
         path = found[max(found)]

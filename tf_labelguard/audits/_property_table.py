@@ -1,7 +1,4 @@
-"""The property audit on a table: a split model under each guard, and behind an extractor.
-
-This module loads TensorFlow, and is not public.
-"""
+"""The property audit on a table: a split model under each guard, and behind an extractor."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,9 +10,8 @@ import tensorflow as tf
 
 from tf_labelguard import guards, tiprdc
 from tf_labelguard.attacks._auc import auc
-from tf_labelguard.audits._finding import aucs
 from tf_labelguard.audits._property import audit_embedding_rows, audit_property, halves
-from tf_labelguard.audits._result import Audit
+from tf_labelguard.audits._result import Audit, aucs
 from tf_labelguard.evaluate import Split, TableModel, Task
 from tf_labelguard.evaluate._blueprint import Blueprint, table_blueprint
 from tf_labelguard.evaluate._training import EXAMPLE_ID, logits, trial_guard
