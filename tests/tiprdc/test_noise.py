@@ -25,6 +25,14 @@ def silent(kind=tiprdc.Release, deviation=1.0, preprocessing=None):
     return kind(zero, deviation, preprocessing)
 
 
+class Unread(keras.layers.Identity):
+    """Only the digest reads its weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = self.add_weight((1000,), "ones")
+
+
 def noise(release, x=X, seeds=SEEDS):
     return release({"x": x, "noise_seed": seeds})["features"].numpy()
 
@@ -99,6 +107,17 @@ def test_seeds_as_text_give_the_same_noise_in_python_and_in_an_export(tmp_path):
         Loaded(path).predict({"x": X[:50], "noise_seed": 0 * seeds})
     assert (path / "assets.extra/tf_serving_warmup_requests").exists()
     assert not json.loads((path / "assets.extra/model_card.json").read_text())["host_ops"]
+
+
+@pytest.mark.long
+def test_an_export_digests_its_weights_once_and_draws_the_same_noise(tmp_path):
+    release, rows = silent(preprocessing=Unread()), {"x": X[:9], "noise_seed": SEEDS[:9]}
+    path = serving.export(release, tmp_path, rows)
+    assert [1000] not in [shape for _, shape in tf.train.list_variables(str(path / "variables/variables"))]
+    served = Loaded(path).predict(rows)["features"]
+    np.testing.assert_allclose(served, release(rows)["features"], atol=1e-5)
+    release.preprocessing.weight.assign_add(tf.ones(1000))
+    assert np.std(served - release(rows)["features"]) > 1
 
 
 def test_derived_seeds_follow_the_key_and_the_id_however_it_is_held():

@@ -3,6 +3,7 @@ import json
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from support import TESTS
 
 from tf_labelguard import tiprdc
@@ -105,6 +106,16 @@ def test_bad_private_labels_are_named():
 
 
 @pytest.mark.long
+def test_classes_from_1_are_refused_when_xla_is_asked_for():
+    model = TIPRDC(*tiprdc.for_tables(4), recipe=Recipe(adversary_steps=1))
+    with pytest.warns(UserWarning, match="jit_compile"):
+        model.compile(jit_compile=True)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="class numbers"):
+        model.fit(X, U[:, 0] + 1, verbose=0)
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+
+
+@pytest.mark.long
 def test_the_baselines_trade_utility_for_privacy():
     keras.utils.set_random_seed(0)
     train, test = np.arange(2000), np.arange(2000, 3000)
@@ -123,10 +134,51 @@ def staff(tmp_path):
 
 
 @pytest.mark.long
-def test_a_leak_over_the_limit_exports_nothing(staff, tmp_path, capsys):
-    assert main([*staff, "--private=sex", "--lambda=0", "--steps=10", "--max-leak=0.55"]) == 1
-    assert "nothing was exported" in capsys.readouterr().err
+def test_a_plain_leak_exports_nothing_by_default(staff, tmp_path, capsys):
+    assert main([*staff, "--private=sex", "--lambda=0", "--steps=10"]) == 1
+    assert "over the limit of 0.75, so nothing was exported" in capsys.readouterr().err
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["trade-off.svg"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("refused", ["task", "collapsed"])
+def test_an_extractor_that_hides_everything_is_not_published(refused, tmp_path, monkeypatch):
+    clean = TIPRDC.clean_features
+    if refused == "collapsed":
+        monkeypatch.setattr(TIPRDC, "clean_features", lambda *given: 0 * clean(*given))
+    data = {"x": X[:600], "sex": U[:600, 0], "twin": U[:600, 0]}
+    options = {"embeddings": "x", "budgets": [0.8], "steps": 300 if refused == "task" else 1, "features": 4}
+    with pytest.raises(tiprdc.NotPublished, match=refused) as error:
+        tiprdc.train(data, tmp_path / "out", private="sex", task="twin", **options)
+    assert error.value.result["refused"] == refused and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("cell", "flag", "message"),
+    [
+        ("I liked item {}", "--seed=0", "free text, which would be taken for categories. Name it in --text"),
+        ("faces/{}.jpg", "--seed=0", "Name it in --image"),
+        ("a{}", "--backbone=any", "--backbone needs --text or --image"),
+    ],
+)
+def test_text_and_images_are_not_taken_for_categories(tmp_path, capsys, cell, flag, message):
+    rows = (f"{cell.format(row)},{row % 2},{row // 2 % 2}" for row in range(300))
+    (tmp_path / "t.csv").write_text("\n".join(["about,u,y", *rows]))
+    assert (
+        main(
+            [
+                "extractor",
+                "train",
+                str(tmp_path / "t.csv"),
+                "--private=u",
+                "--task=y",
+                flag,
+                f"--out={tmp_path}",
+            ]
+        )
+        == 2
+    )
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.long
@@ -171,7 +223,7 @@ def test_on_adult_the_export_hides_sex_and_keeps_income(data_dir, tmp_path):
 
 
 @pytest.mark.long
-def test_a_plain_leak_is_exported_loudly_with_every_stored_field(staff, tmp_path, capsys):
+def test_a_leak_that_was_allowed_is_exported_with_every_stored_field(staff, tmp_path):
     def fields(document):
         if isinstance(document, list) and document:
             return fields(document[0])
@@ -179,9 +231,8 @@ def test_a_plain_leak_is_exported_loudly_with_every_stored_field(staff, tmp_path
             return {()}
         return {(name, *rest) for name, value in document.items() for rest in fields(value)}
 
-    flags = ["--private=sex", "--lambda=0", "--steps=10", f"--json={tmp_path}/result.json"]
+    flags = ["--private=sex", "--lambda=0", "--steps=10", "--max-leak=1", f"--json={tmp_path}/result.json"]
     assert main([*staff, *flags]) == 0
-    assert "WARNING: this export does NOT hide" in capsys.readouterr().err
     stored, card = TESTS / "stored" / "extractor_format_1", "1/assets.extra/model_card.json"
     for old, new in (("result.json", "result.json"), (f"export/{card}", f"out/{card}")):
         was, written = json.loads((stored / old).read_text()), json.loads((tmp_path / new).read_text())

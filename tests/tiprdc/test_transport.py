@@ -57,11 +57,19 @@ def test_it_hides_two_attributes_and_keeps_the_rest(model):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("changed", [{"sex": np.full(ROWS, "M", object)}, {"age": np.full(ROWS, np.nan)}])
-def test_a_record_whose_attribute_is_missing_or_unseen_gives_nothing_away(model, changed):
+@pytest.mark.parametrize("changed", [{"sex": np.full(ROWS, " NA", object)}, {"age": np.full(ROWS, np.nan)}])
+def test_a_record_whose_attribute_is_missing_gives_nothing_away(model, changed):
     features = released(model, **changed)
     assert max(read(features, labels) for labels in (SEX, OLD, SKILL > 0)) < 0.57
     np.testing.assert_allclose(features.mean(0), released(model).mean(0), atol=0.06)
+
+
+@pytest.mark.parametrize(("values", "misspelt"), [(["f", "m"], "M"), ([0.0, 1.0], 2.0)])
+def test_a_private_value_that_training_never_saw_is_refused(values, misspelt):
+    coder = Coder([], [Coding.of_attribute("group", as_column("group", values * 40), np.arange(80) % 2)])
+    assert coder({"group": tf.constant(values)})["group"].numpy().tolist() == [1, 2]
+    with pytest.raises(ValueError, match="'group' holds a value that training never saw"):
+        coder({"group": tf.constant([values[0], misspelt])})
 
 
 @pytest.mark.parametrize("keeps_order", [False, True])
@@ -104,6 +112,11 @@ def test_it_is_saved_and_exported_with_its_noise(model, tmp_path):
     np.testing.assert_array_equal(Loaded(path).predict(few)["features"], released(model)[7:1:-1])
     host_ops = json.loads((path / "assets.extra/model_card.json").read_text())["host_ops"]
     assert [op for op in host_ops or () if "string" not in op and "LookupTable" not in op] == []
+    with (
+        serving.Server(tmp_path / "export", port=0, rest_port=0) as server,
+        pytest.raises(serving.ServingError, match="'sex' holds a value"),
+    ):
+        serving.Client(f"127.0.0.1:{server.port}", "export").predict({**few, "sex": ["M"] * 6})
     with pytest.raises(ValueError, match="unset"):
         released(model, noise_seed=0 * SEEDS)
     with pytest.raises(ValueError, match="'sex' must be text"):

@@ -1,20 +1,17 @@
-"""`labelguard extractor train`: learn, judge and export an extractor for a table."""
+"""`labelguard extractor train`: learn, judge and export an extractor for a table, text or images."""
 
 import argparse
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
-from tf_labelguard._base._errors import InputError, LimitExceeded
+from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._files import check_writable, write_json, write_text
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
 from tf_labelguard.cli._table_options import add_table_options, comma_list, read_file
 
-_LAMBDAS = (0.0, 0.3, 0.6, 0.9)
-_EXPORTED_LAMBDA = 0.6
-_FEATURES = 16
-_PLAIN_LEAK = 0.75  # An export that leaks this much gets a warning.
+_SETTINGS = ["private", "private_positive", "task", "positive", "text", "image", "backbone", "recipe"]
+_SETTINGS += ["budgets", "max_leak", "features", "steps", "seed"]
 
 
 def register(commands: Commands) -> None:
@@ -29,6 +26,14 @@ def register(commands: Commands) -> None:
     add("--private", metavar="COLS", type=comma_list, action="extend", required=True, help="what to hide")
     add("--private-positive", metavar="VALUES", help="makes one --private column binary, as in '>=45'")
     add("--task", metavar="COL", required=True, help="what the features should predict; never trained on")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--text", metavar="COL", help="read only this column, as text")
+    source("--image", metavar="COL", help="read only this column, as paths of images, relative to FILE")
+    add(
+        "--backbone",
+        metavar="NAME",
+        help="a BERT or DINOv2 model on the Hugging Face hub, its folder, or FILE.keras",
+    )
     add("--out", metavar="DIR", required=True, help="gets a new numbered version")
     add(
         "--recipe",
@@ -38,21 +43,31 @@ def register(commands: Commands) -> None:
     )
     add(
         "--lambda",
-        dest="lambdas",
+        dest="budgets",
         metavar="SHARE",
         type=within(float, 0, 1),
         action="append",
-        help=f"repeatable; the nearest to {_EXPORTED_LAMBDA} is exported "
-        f"(default: {', '.join(map(str, _LAMBDAS))})",
+        help="repeatable; the nearest to 0.6 is exported, or to 0.5 for text or images",
     )
     add(
         "--max-leak",
         metavar="AUC",
         type=within(float, 0.5, 1),
-        help="export the least lambda that keeps attackers within this, or nothing (exit 1)",
+        help="export the least lambda that keeps attackers within this, or nothing (exit 1); "
+        "without it, no export may leak over 0.75",
     )
-    add("--features", metavar="N", type=within(int, 1, 4096), help=f"default: {_FEATURES}")
-    add("--steps", metavar="N", type=COUNT, default=3000, help="of 512 rows, for each lambda (default: 3000)")
+    add(
+        "--features",
+        metavar="N",
+        type=within(int, 1, 4096),
+        help="default: 16 for a table, 24 for text or images",
+    )
+    add(
+        "--steps",
+        metavar="N",
+        type=COUNT,
+        help="for each lambda (default: 3000 for a table, 1000 for text or images)",
+    )
     add("--seed", metavar="N", type=SEED, default=0, help="default: 0")
     add("--plot", metavar="PATH", help="the trade-off, as SVG (default: trade-off.svg in DIR)")
     add("--json", metavar="PATH", help="also write the result as JSON")
@@ -61,57 +76,36 @@ def register(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from tf_labelguard.tabular import class_labels
+    from tf_labelguard.tabular import InputSpec
 
     for path in filter(None, (arguments.json, arguments.plot)):
         check_writable(path, source=arguments.file)
     if (out := Path(arguments.out)).exists() and not (out.is_dir() and os.access(out, os.W_OK)):
         raise InputError(f"--out {out} is not a folder that can be written. Choose another.")
-    if arguments.task in arguments.private:
-        raise InputError(f"{arguments.task} is both --private and --task. Choose different columns.")
-    table = read_file(arguments)
-    private = {
-        name: class_labels(table, name, arguments.private_positive, "--private", "--private-positive")
-        for name in arguments.private
-    }
-    task = class_labels(table, arguments.task, arguments.positive, "--task", "--positive")
-    inputs = [name for name in table.columns if name not in (*private, arguments.task)]
-
+    inputs = {name: InputSpec("string") for name in (arguments.text, arguments.image) if name}
+    table = read_file(arguments, inputs=inputs)
     quiet_tensorflow()
-    from tf_labelguard.tiprdc._plot import trade_off
-    from tf_labelguard.tiprdc._table_recipes import Plan
-    from tf_labelguard.tiprdc._tables import Job
+    from tf_labelguard import tiprdc
+    from tf_labelguard.tiprdc._train import folder_of
 
-    lambdas = set(arguments.lambdas or _LAMBDAS)
-    if arguments.recipe == "transport":
-        if arguments.lambdas or arguments.features:
-            print("--lambda and --features have no effect on --recipe transport.", file=sys.stderr)
-        lambdas = {1.0}
-    plan = Plan(
-        recipe=arguments.recipe,
-        budgets=[*lambdas],
-        budget=min(lambdas, key=lambda each: abs(each - _EXPORTED_LAMBDA)),
-        max_leak=arguments.max_leak,
-        features=arguments.features or _FEATURES,
-        steps=arguments.steps,
-        seed=arguments.seed,
-    )
-    job = Job(table, inputs, private, task, plan)
-    result = {**job.run(out, lambda text: print(text, file=sys.stderr)), "task": arguments.task}
+    settings = {name: getattr(arguments, name) for name in _SETTINGS}
+    try:
+        published = tiprdc.train(table, arguments.out, image_folder=folder_of(arguments.file), **settings)
+    except tiprdc.NotPublished as refusal:
+        _report(refusal.result, arguments)
+        raise
+    _report(published.result, arguments)
+    print(f"Exported to {published.path}. Try it with: labelguard serve {out}")
+
+
+def _report(result: dict[str, Any], arguments: argparse.Namespace) -> None:
+    from tf_labelguard.tiprdc._plot import trade_off
+
     _show(result)
-    write_text(arguments.plot or out / "trade-off.svg", trade_off(result))
+    Path(arguments.out).mkdir(parents=True, exist_ok=True)
+    write_text(arguments.plot or Path(arguments.out, "trade-off.svg"), trade_off(result))
     if arguments.json is not None:
         write_json(arguments.json, result)
-    cure = "--drop the closest proxies"
-    if arguments.recipe != "transport":
-        cure = f"--recipe transport, a higher --lambda, fewer --features, or {cure}"
-    if result["export"] is None:
-        raise LimitExceeded(
-            f"An attacker reads {result['attacker_auc']:.3f}, over --max-leak {arguments.max_leak:g}, so "
-            f"nothing was exported. Try {cure}."
-        )
-    print(f"Exported to {result['export']}. Try it with: labelguard serve {out}")
-    _warn(result, cure)
 
 
 def _show(result: dict[str, Any]) -> None:
@@ -119,7 +113,9 @@ def _show(result: dict[str, Any]) -> None:
 
     has_lambda = result["recipe"]["name"] != "transport"
     rows = [(f"lambda {point['budget']:g}, validation", point) for point in result["sweep"] if has_lambda]
-    rows += [("raw features, test", result["raw"]), ("rival raw columns, test", result["rival"])]
+    rows += [("raw features, test", result["raw"])]
+    if rival := result["rival"]:
+        rows += [("rival raw columns, test", rival)]
     rows += [(f"export (lambda {result['budget']:g}), test" if has_lambda else "export, test", result)]
     if repeats := result.get("repeats"):
         rows += [("  a record and an edit of it", repeats["edited_record"])]
@@ -131,30 +127,9 @@ def _show(result: dict[str, Any]) -> None:
     for title, point in rows:
         task = f"{point['task_auc']:.3f}" if "task_auc" in point else ""
         print(f"{title:30}{point['attacker_auc']:18.3f}{task:>10}{point['tpr_at_1pct_fpr']:19.1%}")
-    print(f"The export's attacker AUC has a standard error of {result['standard_error']:.3f}.")
-    if not has_lambda:
-        print(
-            f"The judge had {result['rows_not_trained_on']:,} rows that the transport never saw. "
-            "A receiver who knows the attribute of more such rows can read more."
-        )
-    print(f"The rival leaves out {listing(result['rival']['left_out']) or 'no column'}.")
-
-
-def _warn(result: dict[str, Any], cure: str) -> None:
-    leak, rival, limit = result["attacker_auc"], result["rival"], result["max_leak"]
-    repeated = max(each["attacker_auc"] for each in result["repeats"].values())
-    warnings = []
-    if limit is None and leak >= _PLAIN_LEAK:
-        warnings.append(
-            f"this export does NOT hide the private attribute: an attacker reads it with AUC {leak:.3f}. "
-            f"Do not share its features. Try {cure}, and set --max-leak to refuse such an export."
-        )
-    elif repeated > (limit or _PLAIN_LEAK):
-        warnings.append(
-            f"from several releases of one person an attacker reads up to {repeated:.3f}. "
-            "Release each person once, or keep their releases from being linked."
-        )
-    if rival["attacker_auc"] <= leak and rival["task_auc"] >= result["task_auc"]:
-        warnings.append("the rival's raw columns leak no more than this export, and serve the task as well.")
-    for text in warnings:
-        print(f"WARNING: {text}", file=sys.stderr)
+    print(
+        f"The export's attacker AUC has a standard error of {result['standard_error']:.3f}. The judge had "
+        f"{result['rows_not_trained_on']:,} rows that the extractor never saw."
+    )
+    if rival:
+        print(f"The rival leaves out {listing(rival['left_out']) or 'no column'}.")

@@ -101,11 +101,7 @@ def export(
     """
     _checks.not_keras_2(model=model)
     check_run(run)
-    if re.match(r"\w+://", str(folder)):
-        raise InputError(
-            f"{folder} is a URL, where a version cannot appear in one step. Export to a local folder, and "
-            "copy the version from there."
-        )
+    require_local(folder)
     blunting, inputs = _Blunting(decimals, label_only), model_inputs(model, examples)
     with _as_served(model):
         expected = _predicted(model, inputs)
@@ -154,6 +150,14 @@ def export(
         return _publish.publish(path)
 
 
+def require_local(folder: str | os.PathLike[str]) -> None:
+    if re.match(r"\w+://", str(folder)):
+        raise InputError(
+            f"{folder} is a URL, where a version cannot appear in one step. Export to a local folder, and "
+            "copy the version from there."
+        )
+
+
 def _widened(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, tf.float32) if x.dtype.is_floating else x
 
@@ -171,7 +175,9 @@ def _predicted(model: keras.layers.Layer, inputs: Inputs) -> dict[str, np.ndarra
 @contextlib.contextmanager
 def _as_served(model: keras.layers.Layer) -> Iterator[None]:
     """Also turns off XLA, which Keras chooses beside a GPU. It has no text, and no server uses it."""
-    changes = [(layer, *setting) for layer in all_layers(model) for setting in _SERVED_SETTINGS.items()]
+    changes: list[tuple[object, str, bool | None]] = [
+        (layer, *setting) for layer in all_layers(model) for setting in _SERVED_SETTINGS.items()
+    ]
     changes += [(model, "jit_compile", False), (model, "predict_function", None)]
     with contextlib.ExitStack() as undo:
         for layer, name, value in changes:

@@ -40,7 +40,7 @@ class Service:
 
     def poll(self) -> None:
         """Switches to the highest versions that load. Requests under way finish on the old ones."""
-        served = {}
+        served: dict[int, Loaded] = {}
         for version, path in reversed(versions(self._folder).items()):
             if len(served) < SERVED_VERSIONS and (
                 model := self._served.get(version) or self._load(version, path)

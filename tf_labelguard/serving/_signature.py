@@ -199,7 +199,8 @@ def named_outputs(model: keras.layers.Layer, outputs: Any) -> dict[str, Any]:
         return dict(zip(map(_joined, paths), tensors, strict=True))
     numbered = dict(zip(_numbered("output", len(tensors)), tensors, strict=True))
     names = list(getattr(model, "output_names", None) or ())
-    cut, inputs = getattr(model, "cut_specs", {}), getattr(model, "inputs", None) or ()
+    cut = {} if hasattr(model, "partner") else getattr(model, "cut_specs", {})
+    inputs = getattr(model, "inputs", None) if cut else ()
     if inputs and len(cut) == len(tensors) and not any(x.name in cut for x in inputs):
         names = list(cut)  # A partner's half: its outputs are named as the head's inputs.
     if len(tensors) == 1 or len(names) != len(tensors):

@@ -3,15 +3,17 @@
 from tf_labelguard.tiprdc import baselines
 from tf_labelguard.tiprdc._architectures import Networks, for_images, for_tables, for_text
 from tf_labelguard.tiprdc._judge import judge, judge_release
-from tf_labelguard.tiprdc._model import TIPRDC
-from tf_labelguard.tiprdc._recipe import Recipe
+from tf_labelguard.tiprdc._model import TIPRDC, Recipe
 from tf_labelguard.tiprdc._release import Release
 from tf_labelguard.tiprdc._seeds import derive_seeds, new_seeds, seeds_as_text
+from tf_labelguard.tiprdc._train import NotPublished, Published, train
 from tf_labelguard.tiprdc._transport import Transport
 
 __all__ = [
     "TIPRDC",
     "Networks",
+    "NotPublished",
+    "Published",
     "Recipe",
     "Release",
     "Transport",
@@ -24,4 +26,5 @@ __all__ = [
     "judge_release",
     "new_seeds",
     "seeds_as_text",
+    "train",
 ]

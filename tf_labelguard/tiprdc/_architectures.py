@@ -1,13 +1,12 @@
 """Ready networks for tables, for images (the paper's Table 1) and for text (its Table 2)."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
-from keras import layers
+from keras import KerasTensor, layers
 
-from tf_labelguard.tiprdc._model import class_counts
-from tf_labelguard.tiprdc._recipe import Recipe
+from tf_labelguard.tiprdc._model import Recipe, class_counts
 
 
 class Networks(NamedTuple):
@@ -18,17 +17,19 @@ class Networks(NamedTuple):
     critic: keras.Model
 
 
-def _dense(x: Any, widths: Sequence[int], outputs: int) -> Any:
+def _dense(x: KerasTensor, widths: Sequence[int], outputs: int) -> KerasTensor:
     for width in widths:
         x = layers.Dense(width, "relu")(x)
     return layers.Dense(outputs)(x)
 
 
-def _joined(*parts: Any) -> Any:
+def _joined(*parts: KerasTensor) -> KerasTensor:
     return layers.Concatenate()([layers.Flatten()(part) for part in parts])
 
 
-def _ends(x: Any, features: Any, classes: int | Sequence[int]) -> tuple[keras.Model, Any, Any]:
+def _ends(
+    x: KerasTensor, features: KerasTensor, classes: int | Sequence[int]
+) -> tuple[keras.Model, KerasTensor, KerasTensor]:
     """The extractor, and new inputs for `z` and `u`."""
     z, u = keras.Input(features.shape[1:]), keras.Input([sum(class_counts(classes))])
     return keras.Model(x, features, name="extractor"), z, u
@@ -58,7 +59,7 @@ def for_tables(
     return Networks(extractor, keras.Model(z, _dense(z, [64, 64], u.shape[1])), critic)
 
 
-def _blocks(x: Any, plan: Sequence[tuple[int, int]], scale: float) -> Any:
+def _blocks(x: KerasTensor, plan: Sequence[tuple[int, int]], scale: float) -> KerasTensor:
     for repeats, channels in plan:
         for _ in range(repeats):
             x = layers.Conv2D(
@@ -69,7 +70,7 @@ def _blocks(x: Any, plan: Sequence[tuple[int, int]], scale: float) -> Any:
     return x
 
 
-def image_decoder(z: Any, shape: Sequence[int], scale: float) -> Any:
+def image_decoder(z: KerasTensor, shape: Sequence[int], scale: float) -> KerasTensor:
     """The extractor in reverse."""
     if len(z.shape) == 2:
         grid = (-(-shape[0] // 4), -(-shape[1] // 4), max(1, round(128 * scale)))
@@ -126,13 +127,13 @@ def for_text(
     """For `length` token numbers a row. `features=None` releases the paper's sequence of states."""
     x, size = keras.Input([length], dtype="int32"), max(2, round(300 * scale))
 
-    def read(tokens: Any) -> Any:
+    def read(tokens: KerasTensor) -> KerasTensor:
         return layers.LSTM(size, return_sequences=True)(layers.Embedding(vocabulary_size, size)(tokens))
 
-    def summary(states: Any) -> Any:
+    def summary(states: KerasTensor) -> KerasTensor:
         return layers.LSTM(size)(layers.LSTM(size, return_sequences=True)(states))
 
-    def pooled(states: Any) -> Any:
+    def pooled(states: KerasTensor) -> KerasTensor:
         return layers.LayerNormalization()(layers.GlobalAveragePooling1D()(states))
 
     states = read(x)

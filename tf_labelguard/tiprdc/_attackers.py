@@ -1,25 +1,25 @@
 """A receiver who has the extractor and public rows, and so can draw as many releases as it can learn from."""
 
-import copy
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.linear_model import LogisticRegression
-from sklearn.neural_network import MLPClassifier
+from scipy.special import softmax
 from sklearn.preprocessing import StandardScaler
 
-from tf_labelguard._base._fitting import quietly
 from tf_labelguard.attacks._leak import measure
+from tf_labelguard.attacks._learners import Classifier, fit_linear, fit_trees, quietly
 
-Draw = Callable[
-    [np.ndarray], np.ndarray
-]  # From row numbers to their features, with fresh noise at each call.
+# From row numbers to their features, with fresh noise at each call. That noise serves a measurement, which
+# should repeat, so it comes from the generator.
+Draw = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
 _ROUND_ROWS = 4096, 16384  # The least and the most releases in one round of training.
 _PATIENCE = 15, 25  # Rounds with no gain. A large table can show a leak after a long plateau.
+_SHORT_PATIENCE = 4
+_WIDTH, _BATCH_ROWS, _LEARNING_RATE = 128, 256, 2e-3
 _LEAST_GAIN, _MOST_ROUNDS = 1e-3, 300
 _AVERAGING = 0.75  # What the network's averaged weights keep of themselves in each round.
 _MOST_DRAWS, _SCORED_RELEASES, _STATIC_RELEASES = 4, 20_000, 60_000
@@ -102,12 +102,13 @@ class Attack:
         )
 
 
-def stronger(first: Attack, second: Attack) -> Attack:
-    return max(first, second, key=lambda each: each.best().auc)
+def stronger(*attacks: Attack) -> Attack:
+    return max(attacks, key=lambda each: each.best().auc)
 
 
-def _repeated(rows: np.ndarray, releases: int) -> np.ndarray:
-    return np.tile(rows, int(np.clip(releases // len(rows), 1, _MOST_DRAWS)))
+def repeated(rows: np.ndarray, releases: int = _SCORED_RELEASES) -> np.ndarray:
+    """Each row up to four times, as far as that stays within `releases`."""
+    return np.repeat(rows, int(np.clip(releases // len(rows), 1, _MOST_DRAWS)))
 
 
 def attack(
@@ -118,29 +119,32 @@ def attack(
     *,
     seed: int,
     network_only: bool = False,
+    patient: bool = True,
 ) -> Attack:
-    """Trains on the rows `known`, and scores the rows `scored`. `labels` has the class of every row."""
+    """Trains on the rows `known`, and scores the rows `scored`. `labels` has the class of every row.
+
+    An attacker who is not `patient` serves for comparisons. It stops at the first plateau.
+    """
     classes = np.unique(labels[known])
     if len(np.intersect1d(classes, labels[scored])) < 2:
         raise ValueError("The judge needs at least two classes in both the public and the test rows.")
-    numbers = class_columns(labels, classes)
-    rng = np.random.default_rng(seed)
-    scaler = StandardScaler().fit(_flat(draw(rng.permutation(known)[: _ROUND_ROWS[0]])))
+    numbers, rng = class_columns(labels, classes), np.random.default_rng(seed)
+    some = rng.permutation(known)[: _ROUND_ROWS[0]]
+    sample = _flat(draw(some, rng))
+    scaler, has_noise = StandardScaler().fit(sample), not np.array_equal(sample, _flat(draw(some, rng)))
+    mean, deviation = np.float32(scaler.mean_), np.float32(scaler.scale_)
 
     def scaled(rows: np.ndarray) -> np.ndarray:
-        return np.asarray(scaler.transform(_flat(draw(rows))), np.float32)
+        return np.asarray((_flat(draw(rows, rng)) - mean) / deviation)
 
+    models: dict[str, _Network | Classifier] = {"neural": _network(scaled, numbers, known, rng, patient)}
+    if not network_only:
+        rows = repeated(known, _STATIC_RELEASES) if has_noise else known
+        x, y, rounds = scaled(rows), numbers[rows], int(np.clip(len(known) // 100, 30, 150))
+        models |= {"linear": fit_linear(x, y), "trees": fit_trees(x, y, seed=seed, rounds=rounds)}
+    rows = repeated(scored) if has_noise else scored
+    x = scaled(rows)
     with quietly():
-        models = {"neural": _network(scaled, numbers, known, rng)}
-        if not network_only:
-            rows = _repeated(known, _STATIC_RELEASES)
-            x, y = scaled(rows), numbers[rows]
-            trees = HistGradientBoostingClassifier(
-                max_iter=int(np.clip(len(known) // 100, 30, 150)), early_stopping=False, random_state=seed
-            )
-            models |= {"linear": LogisticRegression(max_iter=100).fit(x, y), "trees": trees.fit(x, y)}
-        rows = _repeated(scored, _SCORED_RELEASES)
-        x = scaled(rows)
         probabilities = {name: model.predict_proba(x) for name, model in models.items()}
     if not network_only:
         probabilities["blend"] = (probabilities["neural"] + probabilities["trees"]) / 2
@@ -152,9 +156,10 @@ def attack_from_new_rows(
 ) -> Attack:
     """Learns from `known` and from the scored rows too, each fold of which is scored without its own.
 
-    Laws that were fitted to some rows show no error on them. Only other rows teach that error.
+    An extractor hides best on the rows that it learnt from. Only other rows teach where it fails.
     """
-    folds = np.array_split(scored, _FOLDS)
+    in_order = scored[np.argsort(labels[scored], kind="stable")]  # Each fold gets its share of each class.
+    folds = [in_order[start::_FOLDS] for start in range(_FOLDS)]
     known_by_fold = [np.setdiff1d(np.append(known, scored), fold) for fold in folds]
     classes = functools.reduce(np.intersect1d, (labels[rows] for rows in known_by_fold))
     parts = [
@@ -174,34 +179,83 @@ def _flat(features: np.ndarray) -> np.ndarray:
     return np.asarray(features, np.float32).reshape(len(features), -1)
 
 
-def _network(draw: Draw, labels: np.ndarray, known: np.ndarray, rng: np.random.Generator) -> MLPClassifier:
+class _Network:
+    """Two hidden layers under Adam. Most of a judge's time is spent here, and scikit-learn's takes twice it.
+
+    It predicts with a running mean of its weights. That stands in for a falling learning rate, which would
+    need a fixed end.
+    """
+
+    def __init__(self, inputs: int, classes: int, rng: np.random.Generator) -> None:
+        # The last row of each matrix is its bias.
+        self._weights = [
+            (rng.uniform(-1, 1, (before + 1, after)) * np.sqrt(6 / (before + after))).astype(np.float32)
+            for before, after in itertools.pairwise([inputs, _WIDTH, _WIDTH, classes])
+        ]
+        self._moments = [np.zeros((2, *each.shape), np.float32) for each in self._weights]
+        self.averaged, self._steps = self._weights, 0
+
+    def predict_proba(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(softmax(_activations(self.averaged, x)[-1], 1))
+
+    def learn(self, x: np.ndarray, labels: np.ndarray) -> None:
+        for start in range(0, len(x), _BATCH_ROWS):
+            self._step(x[start : start + _BATCH_ROWS], labels[start : start + _BATCH_ROWS])
+        pairs = zip(self.averaged, self._weights, strict=True)
+        self.averaged = [_AVERAGING * old + (1 - _AVERAGING) * new for old, new in pairs]
+
+    def _step(self, x: np.ndarray, labels: np.ndarray) -> None:
+        *inputs, logits = _activations(self._weights, x)
+        errors = softmax(logits, 1)
+        errors[np.arange(len(x)), labels] -= 1
+        self._steps += 1
+        rate = _LEARNING_RATE * (1 - 0.999**self._steps) ** 0.5 / (1 - 0.9**self._steps)
+        for below, weights, (mean, square) in zip(
+            inputs[::-1], self._weights[::-1], self._moments[::-1], strict=True
+        ):
+            gradient = np.vstack([below.T @ errors, errors.sum(0)])
+            if below is not x:
+                errors = errors @ weights[:-1].T
+                errors *= below > 0
+            mean += 0.1 * (gradient - mean)
+            square += 0.001 * (gradient * gradient - square)
+            weights -= rate * mean / (np.sqrt(square) + 1e-6)
+
+
+def _activations(weights: list[np.ndarray], x: np.ndarray) -> list[np.ndarray]:
+    layers = [x]
+    for matrix in weights:
+        output = layers[-1] @ matrix[:-1]
+        output += matrix[-1]
+        layers.append(output if matrix is weights[-1] else np.maximum(output, 0, out=output))
+    return layers
+
+
+@quietly()
+def _network(
+    draw: Callable[[np.ndarray], np.ndarray],
+    labels: np.ndarray,
+    known: np.ndarray,
+    rng: np.random.Generator,
+    patient: bool,
+) -> _Network:
     """Trains on fresh releases until a tenth of the rows, which it does not train on, shows no more gain."""
     held_out, train = np.split(rng.permutation(known), [max(1, len(known) // 10)])
-    held_out = _repeated(held_out[: _ROUND_ROWS[1]], _ROUND_ROWS[1] // 2)
-    held_out_features, classes = draw(held_out), np.arange(labels.max() + 1)
-    round_rows = int(np.clip(len(train), *_ROUND_ROWS))
-    patience = np.interp(round_rows, _ROUND_ROWS, _PATIENCE)
-    network = MLPClassifier(
-        (128, 128), alpha=1e-4, batch_size=256, learning_rate_init=2e-3, random_state=int(rng.integers(2**31))
-    )
-    averaged, best, best_auc, mark, idle = None, None, 0.0, 0.0, 0
+    held_out = repeated(held_out[: _ROUND_ROWS[1]], _ROUND_ROWS[1] // 2)
+    features, round_rows = draw(held_out), int(np.clip(len(train), *_ROUND_ROWS))
+    patience = np.interp(round_rows, _ROUND_ROWS, _PATIENCE) if patient else _SHORT_PATIENCE
+    network = _Network(features.shape[1], labels.max() + 1, rng)
+    best, best_auc, auc_to_beat, rounds_without_gain = network.averaged, 0.0, 0.0, 0
     for _ in range(_MOST_ROUNDS):
         rows = np.resize(rng.permutation(train), round_rows)
-        network.partial_fit(draw(rows), labels[rows], classes=classes)
-        averaged = _averaged(averaged, network)
-        auc = AttackerFigures.of(averaged.predict_proba(held_out_features), labels[held_out]).auc
+        network.learn(draw(rows), labels[rows])
+        auc = AttackerFigures.of(network.predict_proba(features), labels[held_out]).auc
         if auc >= best_auc:
-            best, best_auc = averaged, auc
-        mark, idle = (auc, 0) if auc > mark + _LEAST_GAIN else (mark, idle + 1)
-        if idle >= patience or best_auc > 1 - _LEAST_GAIN:
+            best, best_auc = network.averaged, auc
+        rounds_without_gain += 1
+        if auc > auc_to_beat:
+            auc_to_beat, rounds_without_gain = auc + _LEAST_GAIN, 0
+        if rounds_without_gain >= patience or best_auc > 1 - _LEAST_GAIN:
             break
-    return best
-
-
-def _averaged(earlier: MLPClassifier | None, network: MLPClassifier) -> MLPClassifier:
-    """A running mean of the weights stands in for a falling learning rate, which would need a fixed end."""
-    averaged, start = copy.copy(network), network if earlier is None else earlier
-    for name in ("coefs_", "intercepts_"):
-        pairs = zip(getattr(start, name), getattr(network, name), strict=True)
-        setattr(averaged, name, [_AVERAGING * old + (1 - _AVERAGING) * new for old, new in pairs])
-    return averaged
+    network.averaged = best
+    return network

@@ -8,9 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard._base._errors import InputError
+from tf_labelguard.ops._inputs import require
+from tf_labelguard.serving._protocol import OWN_MESSAGE
 from tf_labelguard.serving._table_inputs import CategoryLookup
 from tf_labelguard.tabular import Column
-from tf_labelguard.tabular._spellings import category_text
+from tf_labelguard.tabular._spellings import _MISSING_WORDS, category_text
 
 _BINS = 16
 _MOST_LEVELS = 100
@@ -19,11 +21,15 @@ _LEAST_LEVEL_ROWS = 5
 
 @dataclass(frozen=True)
 class Coding:
-    """How one column is coded. Text has `levels`, and numbers have the `edges` between their bins."""
+    """How one column is coded. Text has `levels`, and numbers have the `edges` between their bins.
+
+    Numbers that only name classes have their `values` too.
+    """
 
     name: str
     levels: Sequence[str] | None = None
     edges: Sequence[float] = ()
+    values: Sequence[float] = ()
 
     @property
     def size(self) -> int:
@@ -44,7 +50,8 @@ class Coding:
         values, first_rows = np.unique(column.values[~column.missing], return_index=True)
         if column.kind == "categorical":
             return cls(name, [column.levels[value] for value in values])
-        return cls(name, edges=_edges_between(values, classes[~column.missing][first_rows]))
+        edges = _edges_between(values, own := classes[~column.missing][first_rows])
+        return cls(name, edges=edges, values=values.tolist() if len(set(own)) == len(values) else ())
 
     def encode(self, column: Column) -> np.ndarray:
         if self.levels is None:
@@ -93,14 +100,17 @@ def _edges_between(values: np.ndarray, groups: np.ndarray) -> list[float]:
 
 
 class Coder(tf.Module):
-    """`Coding.encode` in stock ops."""
+    """`Coding.encode` in stock ops. It refuses an attribute's unseen value, which is likely misspelt."""
 
-    def __init__(self, codings: Sequence[Coding]) -> None:
+    def __init__(self, features: Sequence[Coding], attributes: Sequence[Coding] = ()) -> None:
         super().__init__()
+        codings = [*features, *attributes]
+        self._attributes = {coding.name: np.array(coding.values, np.float32) for coding in attributes}
         self._texts = tuple(coding.name for coding in codings if coding.levels is not None)
         self._edges = {c.name: np.array(c.edges, np.float64) for c in codings if c.levels is None}
         levels = [coding.levels for coding in codings if coding.levels is not None]
-        vocabularies = [{level: code for code, level in enumerate(each, 1)} for each in levels]
+        missing = dict.fromkeys(_MISSING_WORDS, 0)
+        vocabularies = [missing | {level: code for code, level in enumerate(each, 1)} for each in levels]
         self._lookup = CategoryLookup(vocabularies) if vocabularies else None
 
     def __call__(self, columns: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -116,10 +126,20 @@ class Coder(tf.Module):
                 )
         codes = {}
         if self._lookup is not None:
-            found = tf.maximum(self._lookup([columns[name] for name in self._texts]), 0)
+            found = self._lookup([columns[name] for name in self._texts])
             codes = dict(zip(self._texts, tf.unstack(found, axis=1), strict=True))
         for name, edges in self._edges.items():
             values = tf.cast(columns[name], tf.float64)
             bins = 1 + tf.reduce_sum(tf.cast(values[:, None] >= edges, tf.int64), 1)
             codes[name] = bins * tf.cast(tf.math.is_finite(values), tf.int64)
-        return codes
+        for name, seen in self._attributes.items():
+            known = codes[name] >= 0
+            if len(seen):
+                is_seen = tf.reduce_any(tf.cast(columns[name], tf.float32)[:, None] == seen, 1)
+                known = is_seen | (codes[name] == 0)
+            require(
+                tf.reduce_all(known),
+                f"{OWN_MESSAGE}The private column {name!r} holds a value that training never saw. Check its "
+                "spelling, or send it as missing, which gives features that are of no use to a task.",
+            )
+        return {name: tf.maximum(found, 0) for name, found in codes.items()}

@@ -1,8 +1,7 @@
 """The hybrid learning method, under `fit`."""
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import keras
@@ -11,14 +10,55 @@ import tensorflow as tf
 
 from tf_labelguard._base import _checks
 from tf_labelguard._base._saving import read_format, register, require_tensorflow, with_format
+from tf_labelguard.migrations import _extractor
 from tf_labelguard.ops._cell import replica_id
-from tf_labelguard.ops._inputs import nan_unless, require
-from tf_labelguard.tiprdc._recipe import Recipe
+from tf_labelguard.ops._inputs import require
 from tf_labelguard.tiprdc._release import Release, SeedOnlyRelease
 
 _PARTS = ("extractor", "adversary", "critic")
-# What a release's noise follows from: the seed alone, as in 0.1.0, or also the record and the weights.
-_UNKNOWN, _SEED_NOISE, _BOUND_NOISE = 0, 1, 2
+_NOISE_FORMAT = 2  # The noise follows from the seed, the record and the weights.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How a `TIPRDC` extractor is trained. The default is a noisy bottleneck.
+
+    Args:
+        noise: If above 0, features are squashed by tanh and get Gaussian noise of this deviation, in
+            training and in the release.
+        information: How kept information is measured: by a critic that gives a "reconstruction" of the
+            input, or by the "jensen-shannon" estimate.
+        adversary_steps: The adversary's updates for each of the extractor's.
+        pretrain_steps: At first the extractor helps the adversary, for this many steps.
+        learning_rate: Of the three networks' optimizers.
+        decay_steps: If given, the learning rates fall to 1% over this many steps.
+    """
+
+    noise: float = 0.3
+    information: str = "reconstruction"
+    adversary_steps: int = 3
+    pretrain_steps: int = 0
+    learning_rate: float = 4e-3
+    decay_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        _checks.number("noise", self.noise, zero=True)
+        _checks.choice("information", self.information, ("reconstruction", "jensen-shannon"))
+        _checks.count("adversary_steps", self.adversary_steps)
+        _checks.count("pretrain_steps", self.pretrain_steps, least=0)
+        _checks.number("learning_rate", self.learning_rate)
+        _checks.count("decay_steps", 1 if self.decay_steps is None else self.decay_steps)
+
+    @classmethod
+    def for_tables(cls, *, decay_steps: int = 3000) -> "Recipe":
+        """The noisy bottleneck as `train` uses it, tuned against `judge_release`."""
+        return cls(noise=0.4, learning_rate=1e-2, decay_steps=decay_steps)
+
+    @classmethod
+    def paper(cls, *, pretrain_steps: int = 100) -> "Recipe":
+        """The paper's Algorithm 1. It fools its own adversary, but hides little from a new one."""
+        options = {"adversary_steps": 1, "pretrain_steps": pretrain_steps}
+        return cls(noise=0, information="jensen-shannon", learning_rate=1e-3, **options)
 
 
 def class_counts(classes: int | Sequence[int]) -> list[int]:
@@ -82,9 +122,10 @@ class TIPRDC(keras.Model):
         self.critic_optimizer = self._optimizer_for(critic, 1)
         # Not a Keras weight, so that older weight files still fit.
         self._stored_noise_format = tf.Variable(
-            _UNKNOWN, False, dtype=tf.int64, aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA
+            0, False, dtype=tf.int64, aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA
         )
         self.built = True
+        self.supports_jit = False  # XLA would drop the check of the classes, and learn NaN from wrong ones.
 
     def _optimizer_for(self, part: keras.Model, updates: int) -> keras.optimizers.Optimizer:
         rate: Any = self.recipe.learning_rate
@@ -105,36 +146,29 @@ class TIPRDC(keras.Model):
     def release(self, preprocessing: keras.layers.Layer | None = None) -> Release:
         """The extractor alone, with its noise, for `serving.export`."""
         _checks.not_keras_2(preprocessing=preprocessing)
-        seed_only = bool(self.recipe.noise) and self._noise_format() == _SEED_NOISE
-        if seed_only:
-            warnings.warn(
-                "This model is from tf_labelguard 0.1.0 and keeps its noise, which follows from the seed "
-                "alone: an edited record that is sent with the same seed gives the attribute away. Train "
-                "it further, or train a new one, before you release edited records.",
-                stacklevel=2,
-            )
-        kind = SeedOnlyRelease if seed_only else Release
-        return kind(self.extractor, self.recipe.noise, preprocessing)
+        if not self.recipe.noise or self._noise_format() == _NOISE_FORMAT:
+            return Release(self.extractor, self.recipe.noise, preprocessing)
+        _extractor.warn_of_seed_noise()
+        return SeedOnlyRelease(self.extractor, self.recipe.noise, preprocessing)
 
     def _noise_format(self) -> int:
-        """Only a `tf.train.Checkpoint` of version 0.1.0 has steps and no format."""
-        trained = int(self.extractor_optimizer.iterations.numpy()) > 0
-        return int(self._stored_noise_format.numpy()) or (_SEED_NOISE if trained else _BOUND_NOISE)
+        steps = int(self.extractor_optimizer.iterations.numpy())
+        return _extractor.marked_format(int(self._stored_noise_format.numpy()), steps, _NOISE_FORMAT)
 
     def save_own_variables(self, store: Any) -> None:
         store["noise_format"] = np.int64(self._noise_format())
 
     def load_own_variables(self, store: Any) -> None:
-        found = int(store["noise_format"][()]) if "noise_format" in store.keys() else _SEED_NOISE  # noqa: SIM118
-        if found > _BOUND_NOISE:
+        if (found := _extractor.noise_format(store)) > _NOISE_FORMAT:
             raise ValueError("This extractor's noise is of a newer tf_labelguard. Upgrade the package.")
         self._stored_noise_format.assign(found)
 
     def call(self, x: Any, training: Any = None) -> tf.Tensor:
         """Features with noise that is neither secret nor tied to the record. Share only `release`'s."""
-        return self._noisy(self._clean(x, training))
+        return self._noisy(self.clean_features(x, training))
 
-    def _clean(self, x: Any, training: Any) -> tf.Tensor:
+    def clean_features(self, x: Any, training: bool | None = False) -> tf.Tensor:
+        """The features before their noise. They hide little, so never share them."""
         z = tf.cast(self.extractor(x, training=training), tf.float32)
         return tf.tanh(z) if self.recipe.noise else z
 
@@ -157,7 +191,7 @@ class TIPRDC(keras.Model):
         ]
         valid = tf.reduce_all(tf.reduce_sum(one_hot := tf.concat(parts, 1), 1) == len(self.classes))
         require(valid, "Private attributes must be class numbers from 0 to classes - 1. Convert them.")
-        return x, nan_unless(valid, one_hot)
+        return x, one_hot
 
     def _adversary_loss(self, z: tf.Tensor, u: tf.Tensor, training: bool) -> tf.Tensor:
         logits = tf.cast(self.adversary(z, training=training), tf.float32)
@@ -188,9 +222,9 @@ class TIPRDC(keras.Model):
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         x, u = self._one_hot(data)
-        self._stored_noise_format.assign(_BOUND_NOISE)  # New weights must never meet the old noise.
+        self._stored_noise_format.assign(_NOISE_FORMAT)  # New weights must never meet the old noise.
         with tf.GradientTape() as tape:
-            z = self._clean(x, True)
+            z = self.clean_features(x, True)
             with tape.stop_recording():
                 for draw in range(self.recipe.adversary_steps):
                     with tf.GradientTape() as inner:

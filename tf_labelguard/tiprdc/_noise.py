@@ -56,15 +56,11 @@ def seed_normals(seeds: tf.Tensor, width: int) -> tf.Tensor:
 
 
 def bound_normals(
-    seeds: tf.Tensor,
-    content: Sequence[tf.Tensor],
-    weights: Iterable[keras.Variable],
-    setting: float,
-    width: int,
+    seeds: tf.Tensor, content: Sequence[tf.Tensor], version: tf.Tensor, width: int
 ) -> tf.Tensor:
-    """As `seed_normals`, but independent draws for any other content, weights or `setting`."""
+    """As `seed_normals`, but independent draws for any other content or `version`, a `weights_digest`."""
     first, second = seeds[:, :1], seeds[:, 1:]
-    key = tf.concat([first ^ _content_digest(content, second), second ^ _weights_digest(weights, setting)], 1)
+    key = tf.concat([first ^ _content_digest(content, second), second ^ version], 1)
     return _unless_unset(seeds, normals_by_row(key, width))
 
 
@@ -104,8 +100,17 @@ def _words(tensor: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_nan(wide), tf.constant(-1, tf.int64), bits)
 
 
-def _weights_digest(weights: Iterable[keras.Variable], setting: float) -> tf.Tensor:
-    """Read at each call, so that it is right after any further training. Nobody crafts weights to collide."""
+def weights_digest(model: keras.Model, setting: float) -> tf.Tensor:
+    """Read at each call, so that it is right after any further training, but only once for an export."""
+    if model.weights_may_change:
+        return _digest(model.weights, setting)
+    with tf.init_scope():
+        digest = _digest(model.weights, setting).numpy()
+    return tf.constant(digest)
+
+
+def _digest(weights: Iterable[keras.Variable], setting: float) -> tf.Tensor:
+    """It has no key, since nobody crafts weights to collide."""
     flat = [tf.reshape(tf.cast(weight.value, tf.float32), [-1]) for weight in weights]
     bits = tf.cast(tf.bitcast(tf.concat([tf.zeros([1]), *flat], 0), tf.int32), tf.int64)
     factors = _mixed(tf.range(bits.shape[0], dtype=tf.int64) * _STEP) | 1

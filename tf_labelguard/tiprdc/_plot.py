@@ -21,7 +21,10 @@ def trade_off(result: Mapping[str, Any]) -> str:
         (result["rival"], "s", "#009E73", "raw columns without the most telling"),
         (result["raw"], "*", "black", "raw features"),
     ):
-        axes.plot(point["attacker_auc"], point["task_auc"], marker, color=colour, markersize=9, label=label)
+        if point is not None:
+            axes.plot(
+                point["attacker_auc"], point["task_auc"], marker, color=colour, markersize=9, label=label
+            )
     axes.set(xlim=(0.49, 1.01), xlabel="Best fresh attacker's AUC (0.5 is chance)", ylabel="Task AUC")
     axes.legend(frameon=False, loc="lower right")
     return svg(figure)

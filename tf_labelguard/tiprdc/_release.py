@@ -9,11 +9,15 @@ import tensorflow as tf
 
 from tf_labelguard.serving._seeds import SEED_INPUT
 from tf_labelguard.serving._table_inputs import TableInputs
-from tf_labelguard.tiprdc._noise import bound_normals, seed_normals, seeds_in
+from tf_labelguard.tiprdc._noise import bound_normals, seed_normals, seeds_in, weights_digest
 
 
 def _declared(layer: keras.layers.Layer) -> list[Any]:
     return list(getattr(layer, "inputs", None) or ())
+
+
+def _are_strings(values: object) -> bool:
+    return isinstance(values, list) and all(isinstance(value, str | bytes) for value in values)
 
 
 def _as_read_by(layer: keras.layers.Layer, x: Any) -> list[tf.Tensor]:
@@ -37,7 +41,13 @@ class Release(keras.Model):
     ) -> None:
         super().__init__(dtype="float32", autocast=False)
         self.extractor, self.noise, self.preprocessing = extractor, noise, preprocessing
-        self.built = True
+        self.built = self.weights_may_change = True
+
+    def __call__(self, inputs: Mapping[str, Any], **options: Any) -> dict[str, tf.Tensor]:
+        """Keras would take a list of texts or images for several inputs."""
+        if isinstance(inputs, Mapping):
+            inputs = {name: tf.constant(x) if _are_strings(x) else x for name, x in inputs.items()}
+        return super().__call__(inputs, **options)
 
     def declared_inputs(self) -> dict[str, Any]:
         """For `serving.export`."""
@@ -69,11 +79,11 @@ class Release(keras.Model):
         if len(exact) < len(content) and not isinstance(self.preprocessing, TableInputs | None):
             # Another layer's floats may differ in their last bit between devices, so its inputs stand in.
             content = [*_as_read_by(self.preprocessing, raw), *exact]
-        return bound_normals(seeds, content, self.weights, self.noise, width)
+        return bound_normals(seeds, content, weights_digest(self, self.noise), width)
 
 
 class SeedOnlyRelease(Release):
-    """The noise of version 0.1.0. Its stored models keep it, since a second draw for a record would leak."""
+    """The noise of the first stored format. Its models keep it: a second draw for a record would leak."""
 
     def _normals(self, seeds: tf.Tensor, raw: Any, x: Any, width: int) -> tf.Tensor:
         return seed_normals(seeds, width)

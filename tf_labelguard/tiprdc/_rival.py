@@ -1,46 +1,54 @@
-"""The extractor's simple rival: the raw columns, with the most telling ones left out."""
+"""A table extractor's simple rival: the raw columns, with the most telling ones left out."""
 
 import bisect
+from collections.abc import Sequence
 
 import numpy as np
-from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import adjusted_mutual_info_score
 
-from tf_labelguard._base._fitting import quietly
+from tf_labelguard.attacks._learners import fit_trees
+from tf_labelguard.tabular import Table
 from tf_labelguard.tiprdc._attackers import AttackerFigures, class_columns
-from tf_labelguard.tiprdc._codes import Coding, as_column
-from tf_labelguard.tiprdc._table_recipes import TableSample
+from tf_labelguard.tiprdc._codes import Coding
+from tf_labelguard.tiprdc._encodings import Encoding
 
 
-def least_telling_first(sample: TableSample) -> list[str]:
-    """By what each input column alone says of the private attributes. Columns that never vary come last."""
+def least_telling_first(
+    table: Table, names: Sequence[str], private: Sequence[np.ndarray], rows: np.ndarray
+) -> list[str]:
+    """By what each column alone says of the private attributes. Columns that never vary come last."""
 
     def tells(name: str) -> float:
-        column = as_column(name, sample.raw[name][sample.train])
+        column = table.columns[name].take(rows)
         codes = Coding.of_feature(name, column).encode(column)
         if codes.min() == codes.max():
             return np.inf
-        return float(max(adjusted_mutual_info_score(u[sample.train], codes) for u in sample.private.values()))
+        return float(max(adjusted_mutual_info_score(classes[rows], codes) for classes in private))
 
-    return sorted(sample.inputs, key=tells)
+    return sorted(names, key=tells)
+
+
+def features_of(encoding: Encoding, names: Sequence[str]) -> np.ndarray:
+    return np.ascontiguousarray(encoding.x[:, [name in names for name in encoding.column_of_feature]])
 
 
 def rival_columns(
-    sample: TableSample, order: list[str], validation: np.ndarray, leak: float, seed: int
+    encoding: Encoding,
+    order: list[str],
+    private: Sequence[np.ndarray],
+    rows: tuple[np.ndarray, np.ndarray],
+    leak: float,
+    seed: int,
 ) -> list[str]:
     """The longest start of `order` from which trees read no more than `leak`, and at least one column."""
+    known, scored = rows
+
+    def read(x: np.ndarray, classes: np.ndarray) -> float:
+        trees = fit_trees(x[known], classes[known], seed=seed, rounds=50)
+        labels = class_columns(classes[scored], trees.classes_)
+        return AttackerFigures.of(trees.predict_proba(x[scored]), labels).auc
 
     def leaks_more(count: int) -> bool:
-        x = sample.dense_columns(order[:count])
-        for classes in sample.private.values():
-            trees = HistGradientBoostingClassifier(max_iter=50, early_stopping=False, random_state=seed)
-            with quietly():
-                probabilities = trees.fit(x[sample.train], classes[sample.train]).predict_proba(x[validation])
-            if (
-                AttackerFigures.of(probabilities, class_columns(classes[validation], trees.classes_)).auc
-                > leak
-            ):
-                return True
-        return False
+        return any(read(features_of(encoding, order[:count]), classes) > leak for classes in private)
 
     return order[: 1 + bisect.bisect_left(range(2, len(order) + 1), True, key=leaks_more)]

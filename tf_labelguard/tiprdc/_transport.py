@@ -21,9 +21,9 @@ from tf_labelguard.serving._seeds import SEED_INPUT
 from tf_labelguard.tabular import Column
 from tf_labelguard.tiprdc._codes import Coder, Coding, as_column
 from tf_labelguard.tiprdc._column_laws import ColumnLaws
-from tf_labelguard.tiprdc._noise import bound_normals, seeds_in
+from tf_labelguard.tiprdc._noise import bound_normals, seeds_in, weights_digest
 
-_MOST_CLASSES = 50
+MOST_CLASSES = 50
 # Mutual information, in nats. A number that tells more is shifted in order. Any other column keeps as many
 # values as it can, which leaves the fewest rows to the errors of the fitted laws.
 _TELLING = 0.02
@@ -57,7 +57,7 @@ class Transport(keras.Model):
         self._description = json.dumps({"columns": columns, "attributes": attributes})
         self._columns = tuple(Coding(**column["coding"]) for column in columns)
         self._attributes = tuple(Coding(**attribute["coding"]) for attribute in attributes)
-        self._coder = Coder([*self._columns, *self._attributes])
+        self._coder = Coder(self._columns, self._attributes)
         self._feature_tables = tuple(
             _feature_table(coding, column["can_be_missing"])
             for coding, column in zip(self._columns, columns, strict=True)
@@ -67,7 +67,8 @@ class Transport(keras.Model):
         commonest = [table[table[:, 0] == 1][:1] for table in self._class_tables]
         self._target_classes = np.hstack(commonest)
         self.laws = ColumnLaws(self._columns, self._target_classes.shape[1])
-        self.built = True
+        self.built = self.weights_may_change = True
+        self.supports_jit = False  # XLA has no text, and would drop the check of the private values.
 
     @classmethod
     def learn(
@@ -143,7 +144,7 @@ class Transport(keras.Model):
         content = tf.concat(
             [tf.stack([codes[c.name] for c in self._columns], 1), tf.cast(own_classes, tf.int64)], 1
         )
-        normals = bound_normals(seeds, [content], self.weights, 0.0, 2 * len(self._columns))
+        normals = bound_normals(seeds, [content], weights_digest(self, 0.0), 2 * len(self._columns))
         uniforms = 0.5 * tf.math.erfc(tf.cast(normals, tf.float64) * -math.sqrt(0.5))
 
         embeddings, readouts = self.laws.tables()
@@ -221,9 +222,9 @@ def _describe_attribute(name: str, column: Column, given: Any) -> dict[str, Any]
     _, numbers = np.unique(labels, return_inverse=True)
     counts = np.bincount(numbers[present], minlength=numbers.max(initial=0) + 1)
     common = counts >= _LEAST_CLASS_ROWS
-    if np.count_nonzero(counts) > _MOST_CLASSES or common.sum() < 2:
+    if np.count_nonzero(counts) > MOST_CLASSES or common.sum() < 2:
         raise InputError(
-            f"The private column {name!r} needs at most {_MOST_CLASSES} classes, of which two have "
+            f"The private column {name!r} needs at most {MOST_CLASSES} classes, of which two have "
             f"{_LEAST_CLASS_ROWS} rows or more. Group its values, or use more rows."
         )
     coding = Coding.of_attribute(name, column, numbers)

@@ -4,7 +4,6 @@ Each baseline maps all rows `x` to what would be shared, and learns only from th
 """
 
 import math
-from typing import Any
 
 import keras
 import numpy as np
@@ -27,7 +26,7 @@ def dp(x: np.ndarray, train: np.ndarray, *, epsilon: float = 0.9, seed: int = 0)
     return np.asarray(np.clip(x, low, high) + noise, np.float32)
 
 
-def _decoder(z: Any, shape: tuple[int, ...]) -> Any:
+def _decoder(z: keras.KerasTensor, shape: tuple[int, ...]) -> keras.KerasTensor:
     if len(shape) == 3:
         return image_decoder(z, shape, 0.125)
     hidden = keras.layers.Dense(128, "relu")(keras.layers.Flatten()(z))

@@ -1,0 +1,204 @@
+"""How each kind of record becomes an extractor's input: a table's row, a text, an image or an embedding."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from rich.console import Console
+from rich.progress import track
+from sklearn.decomposition import PCA
+
+from tf_labelguard._base._errors import InputError
+from tf_labelguard.serving._table_inputs import TableInputs
+from tf_labelguard.tabular import Encoder, Table, raw_columns
+from tf_labelguard.tiprdc import _images, _pretrained
+from tf_labelguard.tiprdc._architectures import Networks, for_images, for_tables, for_text
+
+_MOST_LEVELS = 100  # Of one categorical column; rarer values count as unseen.
+_BATCH_ROWS = 32  # Through a backbone at once, in training and in an export.
+_COMPONENTS = 64
+_USUAL_SIDE = 224  # For a Keras backbone that takes images of any size.
+# The paper's networks, at sizes that a CPU can train.
+_PAPER_SIDE, _PAPER_WORDS, _PAPER_LENGTH, _PAPER_SCALE = 32, 1000, 32, 1 / 16
+_Embed = Callable[[tf.Tensor], tf.Tensor]
+
+
+@dataclass(frozen=True)
+class Training:
+    """The defaults that suit a kind of input. `features=None` keeps the paper's map or sequence."""
+
+    features: int | None
+    steps: int
+    batch_size: int
+    budget: float = 0.6  # The lambda that is exported when no limit chooses one.
+    budgets: Sequence[float] = (0.0, 0.3, 0.6, 0.9)
+
+
+_TABLES = Training(features=16, steps=3000, batch_size=512)
+_EMBEDDINGS = Training(features=24, steps=1000, batch_size=128, budget=0.5, budgets=(0.0, 0.25, 0.5, 0.75))
+_PAPER = Training(features=None, steps=400, batch_size=64)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A sample of records, encoded once. An export holds `layer`, and so takes records as `examples` are."""
+
+    layer: keras.layers.Layer
+    examples: dict[str, np.ndarray]
+    x: np.ndarray  # What `layer` gives for each record.
+    unprotected: np.ndarray  # What a receiver would get with no extractor.
+    networks: Callable[..., Networks]  # From `classes`, `recipe` and `features`.
+    training: Training
+    backbone: str | None = None
+    column_of_feature: Sequence[str] = ()  # For each column of a table's `x`.
+
+
+def encode_table(table: Table, names: Sequence[str], train: np.ndarray) -> Encoding:
+    encoder = Encoder.fit(table, names, train, most_levels=_MOST_LEVELS)
+    layer, raw = TableInputs(encoder, dense=True), raw_columns(table, names, np.arange(table.rows))
+    x = layer({name: tf.constant(values) for name, values in raw.items()}).numpy()
+    widths = {name: 1 + scaler.flags_missing for name, scaler in encoder.scalers.items()}
+    widths |= {name: vocabulary.size for name, vocabulary in encoder.vocabularies.items()}
+    columns = [name for name, width in widths.items() for _ in range(width)]
+    examples = {name: values[train[:256]] for name, values in raw.items()}
+    networks = functools.partial(for_tables, x.shape[1])
+    return Encoding(layer, examples, x, x, networks, _TABLES, column_of_feature=columns)
+
+
+class _OneColumn(keras.layers.Layer):
+    """Embeds the one input in batches, so that memory does not follow the size of a request."""
+
+    def __init__(self, embed: _Embed, source: tf.Module | keras.layers.Layer | None = None) -> None:
+        super().__init__(dtype="float32", autocast=False, name="column")
+        self._embed, self.source = embed, source  # An export looks in `source` for weights and tables.
+        self.projection: keras.layers.Layer | None = None
+        self.built, self.supports_jit = True, False  # XLA has no text.
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: Mapping[str, tf.Tensor] | tf.Tensor) -> tf.Tensor:
+        (values,) = keras.tree.flatten(inputs)
+        first = self._embed(values[:_BATCH_ROWS])
+        _, x = tf.while_loop(
+            lambda start, _: start < tf.shape(values)[0],
+            lambda start, x: (
+                start + _BATCH_ROWS,
+                tf.concat([x, self._embed(values[start:][:_BATCH_ROWS])], 0),
+            ),
+            (_BATCH_ROWS, first),
+            (tf.TensorShape([]), tf.TensorShape([None, *first.shape[1:]])),
+            parallel_iterations=1,
+        )
+        return x if self.projection is None else self.projection(x)
+
+
+def encode_embeddings(name: str, vectors: np.ndarray, train: np.ndarray) -> Encoding:
+    if vectors.ndim != 2 or vectors.dtype.kind not in "fiu":
+        raise InputError(f"The embeddings {name!r} must be a matrix of numbers, with a row for each record.")
+    vectors = vectors.astype(np.float32)
+    layer = _OneColumn(lambda x: tf.cast(x, tf.float32))
+    return _projected(layer, {name: vectors[train[:8]]}, vectors, train, None)
+
+
+def encode_strings(
+    name: str,
+    cells: Sequence[str] | Sequence[Path],
+    train: np.ndarray,
+    *,
+    backbone: str | keras.Model | None,
+    paper: bool,
+    verbose: bool,
+) -> Encoding:
+    """`cells` are texts, or the paths of images."""
+    are_images = isinstance(cells[0], Path)
+    if missing := [cell for cell in cells if isinstance(cell, Path) and not cell.is_file()]:
+        raise _images.unreadable(missing[0], f"there is no such file ({len(missing):,} in all are missing)")
+    if paper:
+        layer = _paper_pixels() if are_images else _paper_tokens([str(cells[row]) for row in train])
+    elif isinstance(backbone, keras.Model):
+        layer = _OneColumn(functools.partial(_through, backbone, are_images), backbone)
+    else:
+        default = _pretrained.DEFAULT_IMAGE_BACKBONE if are_images else _pretrained.DEFAULT_TEXT_BACKBONE
+        network = _pretrained.load_backbone(backbone := backbone or default, reads_images=are_images)
+        layer = _OneColumn(network, network)
+    x, examples = _embed_all(layer, cells, verbose), {name: _strings([cells[row] for row in train[:8]])}
+    if not paper:
+        return _projected(layer, examples, x, train, getattr(backbone, "name", backbone))
+    if are_images:
+        return Encoding(
+            layer, examples, x, x, functools.partial(for_images, x.shape[1:], scale=_PAPER_SCALE), _PAPER
+        )
+    bags = np.zeros((len(x), _PAPER_WORDS), np.float32)
+    np.put_along_axis(bags, x, 1, 1)
+    networks = functools.partial(for_text, _PAPER_WORDS, _PAPER_LENGTH, scale=_PAPER_SCALE)
+    return Encoding(layer, examples, x, bags, networks, _PAPER)
+
+
+def _paper_pixels() -> _OneColumn:
+    return _OneColumn(lambda images: _images.decode(images, _PAPER_SIDE, _PAPER_SIDE) / 255)
+
+
+def _paper_tokens(texts: list[str]) -> _OneColumn:
+    tokens = keras.layers.TextVectorization(_PAPER_WORDS, output_sequence_length=_PAPER_LENGTH)
+    tokens.adapt(tf.data.Dataset.from_tensor_slices(texts).batch(1024))
+    return _OneColumn(lambda strings: tf.ensure_shape(tokens(strings), [None, _PAPER_LENGTH]), tokens)
+
+
+def _through(backbone: keras.Model, are_images: bool, strings: tf.Tensor) -> tf.Tensor:
+    """A user's model gets strings if it declares them, or else pixels. A map or a sequence is averaged."""
+    (declared,) = getattr(backbone, "inputs", None) or [keras.KerasTensor((None, None, None, 3))]
+    x = strings
+    if are_images and declared.dtype != "string":
+        height, width, channels = declared.shape[1:]
+        x = _images.decode(strings, height or _USUAL_SIDE, width or _USUAL_SIDE)
+        x = tf.image.rgb_to_grayscale(x) if channels == 1 else x
+    features = backbone(x, training=False)
+    if keras.tree.is_nested(features):
+        raise InputError("`backbone` has several outputs. Give a model with the one that holds its features.")
+    return tf.reduce_mean(tf.cast(features, tf.float32), list(range(1, len(features.shape) - 1)))
+
+
+def _strings(cells: Sequence[str | Path]) -> np.ndarray:
+    return np.array([_images.read_image(cell) if isinstance(cell, Path) else cell for cell in cells], object)
+
+
+def _embed_all(layer: _OneColumn, cells: Sequence[str] | Sequence[Path], verbose: bool) -> np.ndarray:
+    embed = tf.function(layer, input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
+    order = np.argsort([len(str(cell)) for cell in cells], kind="stable")  # Like lengths need no padding.
+    starts, parts = range(0, len(cells), _BATCH_ROWS), []
+    for start in track(starts, "Embedding", console=Console(stderr=True), disable=not verbose):
+        batch = [cells[row] for row in order[start : start + _BATCH_ROWS]]
+        try:
+            parts.append(embed(_strings(batch)).numpy())
+        except tf.errors.InvalidArgumentError:
+            for path in (cell for cell in batch if isinstance(cell, Path)):
+                _images.require_decodable(path)
+            raise
+    return np.concatenate(parts)[np.argsort(order)]
+
+
+def _projected(
+    layer: _OneColumn,
+    examples: dict[str, np.ndarray],
+    vectors: np.ndarray,
+    train: np.ndarray,
+    backbone: str | None,
+) -> Encoding:
+    """Keeps the leading principal components, unwhitened so that faint ones do not crowd out the rest."""
+    if not np.isfinite(vectors).all():
+        raise InputError("The embeddings hold NaN or infinity. Check the backbone, or remove those rows.")
+    known = vectors[train].astype(np.float64)
+    if not (deviations := known.std(0)).any():
+        raise InputError("Every record has the same embedding. Check the column and the backbone.")
+    scales = deviations + 0.1 * deviations.mean()  # A backbone may have units that never vary.
+    pca = PCA(min(_COMPONENTS, *known.shape), svd_solver="full").fit(known / scales)
+    kernel = pca.components_.T / scales[:, None] / np.sqrt(pca.explained_variance_.mean())
+    layer.projection = keras.layers.Dense(kernel.shape[1], trainable=False, dtype="float32")
+    layer.projection.build(known.shape)
+    layer.projection.set_weights([kernel, -known.mean(0) @ kernel])
+    networks = functools.partial(for_tables, kernel.shape[1])
+    x = np.asarray(layer.projection(vectors))
+    return Encoding(layer, examples, x, vectors, networks, _EMBEDDINGS, backbone)
