@@ -129,15 +129,15 @@ def test_the_first_days_kinds_of_column_stand(tmp_path):
     assert len(published(tmp_path / "passive")) == 2
 
 
-def test_a_new_day_refuses_an_account_from_before_the_last_step(tmp_path):
-    account, backup = tmp_path / "out/state/labels.key.account", tmp_path / "backup"
-    with Active(tmp_path / "out", guard="label-dp:1") as active:
+def test_a_new_day_refuses_an_account_that_was_put_back(tmp_path):
+    state, backup = tmp_path / "out/state", tmp_path / "backup"
+    with Active(tmp_path / "out", guard="label-dp:1", checkpoint_every=2) as active:
         (partner := Partner(active)).step(0)
-        shutil.copytree(account, backup)
-        partner.step(1)
-    shutil.rmtree(account)
-    shutil.copytree(backup, account)
-    with pytest.raises(InputError, match="account"):
+        shutil.copytree(state, backup, ignore=shutil.ignore_patterns("0*-*", "mark.json"))
+        partner.step(1), partner.step(2)
+    shutil.rmtree(state / "labels.key.account")
+    shutil.copytree(backup, state, dirs_exist_ok=True)  # The key, its own mark and its account.
+    with pytest.raises(InputError, match=r"account .* is older"):
         Active(tmp_path / "out", rows(first=64), guard="label-dp:1").__enter__()
 
 
@@ -235,7 +235,6 @@ def test_thirty_days_of_kills_odd_data_and_full_disks(tmp_path):
                 return lg.parties.connect(Scorer(), theirs, out=tmp_path / "passive", **both)
 
             runs = together(lambda: supervised("active", active), lambda: supervised("passive", passive))
-            print(day, fate, runs, countdown, flush=True)
             assert runs[0] == runs[1]
             assert (runs[0] is None) == (fate in ("NaN", "diverges")), (day, fate)
             if runs[0]:

@@ -24,6 +24,7 @@ from tf_labelguard._base._files import create_secret
 from tf_labelguard._base._ids import id_numbers
 from tf_labelguard.evaluate._halves import Encoding
 from tf_labelguard.guards import parse
+from tf_labelguard.migrations._account import was_served
 from tf_labelguard.parties.matching._matching import Matched
 from tf_labelguard.parties.matching._seats import Seat
 from tf_labelguard.parties.rows._reading import Files
@@ -33,6 +34,7 @@ from tf_labelguard.parties.runs._folder import ANSWERED, CHECKPOINT, ENCODER, RE
 from tf_labelguard.parties.runs._history import KEY
 from tf_labelguard.parties.runs._learner import Learner
 from tf_labelguard.parties.runs._passive import PassiveSide
+from tf_labelguard.parties.runs._record import has_answers
 from tf_labelguard.parties.wire._protocol import Message
 from tf_labelguard.privacy._cost import Cost
 from tf_labelguard.privacy._key import read_key
@@ -47,9 +49,10 @@ _CLOSED = {"failed": "It is of protocol 1."}
 
 
 def upgrade_active(runs: ActiveRuns, source: Any, id_column: str) -> None:
-    for store in runs.stored.all():
-        if readable(store, RUN).get("protocol") in (1, 2):
-            _rewrite_settings(store, runs)
+    if earlier := [store for store in runs.stored.all() if readable(store, RUN).get("protocol") in (1, 2)]:
+        revision = _upgrade_key(earlier, runs)
+        for store in earlier:
+            _rewrite_settings(store, runs, revision)
     for folder in sorted(runs.stored.folder.iterdir()):
         if re.fullmatch(r"[0-9a-f]{16}", folder.name):
             _import_format_1(folder, runs)
@@ -101,19 +104,34 @@ def _settings(old: Mapping[str, Any], runs: ActiveRuns, *, has_proof: bool) -> d
     return dataclasses.asdict(settings)
 
 
-def _rewrite_settings(store: RunStore, runs: ActiveRuns) -> None:
+def _upgrade_key(earlier: Sequence[RunStore], runs: ActiveRuns) -> int:
+    """Returns the latest revision, which only the account recorded."""
+    key_file, account_dir = runs.history.key_file, runs.terms.account_dir
+    keyed = [store for store in earlier if (old := store.document(RUN))["key"] and not old["is_released"]]
+    for needed in (key_file, Path(account_dir or f"{key_file.resolve()}.account")):
+        if any(map(has_answers, keyed)) and not needed.exists():
+            raise InputError(f"{needed} is missing, which the runs in `out` used. Restore it from a backup.")
+    if not key_file.exists():
+        return 0
+    was_served(key_file, account_dir)
+    return open_account(key_file, account_dir).latest_revision()
+
+
+def _rewrite_settings(store: RunStore, runs: ActiveRuns, revision: int) -> None:
     old = store.document(RUN)
     if old["protocol"] == 1 and (old["is_released"] or not store.has(RESULT)):
         store.save_document(_OLD, {"epsilon": old["epsilon_apart"], "is_first": old["is_released"]})
         if not store.has(RESULT):
             store.save_document(RESULT, _CLOSED)
-    store.save_document(RUN, _settings(old, runs, has_proof=old["has_proof"]))
+    store.save_document(RUN, _settings(old, runs, has_proof=old["has_proof"]) | {"revision": revision})
 
 
 def _import_format_1(folder: Path, runs: ActiveRuns) -> None:
     if (folder / CHECKPOINT).exists() or any(folder.glob("*.step")):
         old, (step, state) = _document_of(folder, RUN), _checkpoint_of(folder)
         epsilon = _epsilon_of(folder, state)
+        if not epsilon and (folder / KEY).exists():  # It stopped before its second checkpoint.
+            epsilon = getattr(runs.terms.guard, "strength", 1.0) if runs.terms.has_proof else 1.0
         if epsilon and not (folder / KEY).exists():
             raise _damage(folder / KEY)
         if runs.stored.latest(folder.name) is None:
@@ -161,10 +179,13 @@ def _settle_key(store: RunStore, runs: ActiveRuns) -> None:
     """A run's own key has become that of `out`, or else what it spent is charged to that one."""
     if not store.has(KEY):
         return
-    if read_key(store.folder / KEY).secret != read_key(runs.history.key_file).secret:
-        epsilon = store.document(_OLD)["epsilon"] or runs.terms.guard.strength
-        account = open_account(runs.history.key_file)
-        account.carry(f"the key of the run {store.document(RUN)['run']}", Cost(epsilon))
+    account = open_account(runs.history.key_file, runs.terms.account_dir)
+    if read_key(store.folder / KEY).secret == account.key.secret:
+        was_served(runs.history.key_file, runs.terms.account_dir)
+    else:
+        account.carry(
+            f"the key of the run {store.document(RUN)['run']}", Cost(store.document(_OLD)["epsilon"])
+        )
     (store.folder / KEY).unlink()
 
 

@@ -187,6 +187,8 @@ def numbers_of(column: pa.Array, what: str) -> np.ndarray:
             column = column.cast(pa.int64())
     if pa.types.is_floating(column.type) or pa.types.is_nested(column.type):
         raise InputError(f"{what} must hold one integer or text a row, with no rounding.")
+    if pa.types.is_integer(column.type) and not column.null_count:
+        return id_numbers(column.to_numpy())
     texts = column if pa.types.is_binary(column.type) else column.cast(pa.string()).cast(pa.binary())
     if texts.null_count or pc.any(pc.match_substring_regex(texts, r"^\s*$")).as_py():
         raise InputError(f"{what} has missing values. Give each row one.")
@@ -195,7 +197,7 @@ def numbers_of(column: pa.Array, what: str) -> np.ndarray:
             f"{what} holds IDs that were rounded, as floats or by a spreadsheet. Save them as integers or "
             "text."
         )
-    return id_numbers(texts.to_pylist())
+    return id_numbers(texts.to_numpy(zero_copy_only=False))
 
 
 def _binary(labels: Any) -> np.ndarray:

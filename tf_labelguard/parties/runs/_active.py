@@ -286,6 +286,7 @@ class ActiveRun:
         if not self.is_over:
             answerer, learner = self._open(), self._restored_learner()
             logits, labels = answerer.tested()
+            self._runs.history.mark_account()
             if not (np.isfinite(logits).all() and is_finite(learner.half.model.weights)):
                 self.fail(_DIVERGED)
                 return
@@ -373,7 +374,8 @@ class ActiveRun:
         return self._answerer
 
     def _after_step(self, validation_losses: Sequence[float]) -> None:
-        self._runs.history.mark_account()
+        if self.next_step % self.settings.checkpoint_every == 0:
+            self._runs.history.mark_account()
         epochs, patience = len(validation_losses), self._runs.terms.patience
         if (
             patience

@@ -11,12 +11,15 @@ from tf_labelguard.parties.runs._folder import RUN, SENT, Runs, RunStore, readab
 from tf_labelguard.parties.runs._record import has_answers
 from tf_labelguard.parties.runs._terms import Terms
 from tf_labelguard.privacy import PrivacyStatement
+from tf_labelguard.privacy._account import Account, Mark
 from tf_labelguard.privacy._opening import open_account
 
 KEY = "labels.key"
 _SLACK = 1 + 1e-9  # For rounding.
-_MARK = "account.json"
-_MARK_CURE = "Restore it from the same backup as the key's account."
+_MARK = "mark.json"
+_MARK_CURE = (
+    "Restore it from a backup. Or delete it, if the key's account has not been put back to an older copy."
+)
 _MATCH_ASSUMPTIONS = {
     "intersect": "That an ID is among our rows, which the partner learns, tells nothing of its label.",
     "partner": "The partner does not learn from our timing how large the conversion log is.",
@@ -33,7 +36,8 @@ class History:
 
     def __init__(self, runs: Runs, terms: Terms) -> None:
         self._runs, self._terms = runs, terms
-        self._store, self._mark = runs.shared_store(_MARK_CURE), None
+        self._store = runs.shared_store(_MARK_CURE)
+        self._account: Account | None = None
         self.key_file: Path = terms.own_key_file or runs.folder / KEY
 
     def revision(self) -> int:
@@ -44,7 +48,7 @@ class History:
         return next((each["revision"] for each in settings if each.get("has_proof")), 0)
 
     def require_account(self) -> None:
-        """Refuses a key or account that is missing, or older than the last step that was answered here."""
+        """Refuses a key or account that is missing, or older than the runs here."""
         if not self._terms.has_proof:
             return
         if not self.key_file.exists() and any(
@@ -54,10 +58,14 @@ class History:
                 f"The label key {self.key_file} is missing. Restore it with its account from a backup. A new "
                 "key would randomise every label afresh, and spend epsilon again."
             )
-        open_account(self.key_file, self._terms.account_dir)
+        mark = Mark(**self._store.document(_MARK)) if self._store.has(_MARK) else Mark()
+        self._account = open_account(self.key_file, self._terms.account_dir, mark)
+        self.mark_account()
 
     def mark_account(self) -> None:
         """Notes how far the account has come."""
+        if self._account is not None:
+            self._store.save_document(_MARK, self._account.mark()._asdict())
 
     def require_passes_left(self, examples: IdSet) -> None:
         if (sum_kl := self._terms.sum_kl) and sum_kl.of_run + self._sum_kl_of(

@@ -96,9 +96,7 @@ class Terms:
     def make_guard(self, key_file: Path, revision: int) -> Guard:
         assert isinstance(self.guard, guards.GuardSpec)
         given = {name: value for name in _GUARD_SETTINGS if (value := getattr(self, name)) is not None}
-        return guards.make(
-            self.guard, {**given, "first_label_stands": True, "key_file": key_file, "revision": revision}
-        )
+        return guards.make(self.guard, {**given, "key_file": key_file, "revision": revision})
 
     def identity(self, revision: int) -> tuple[Any, ...]:
         """Runs that differ in this are different runs. Settings at their defaults add nothing to it."""
