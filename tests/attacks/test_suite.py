@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from attacks.stand_ins import World, attack, max_norm, pure_noise, unguarded
 
-from tf_labelguard.attacks import ATTACKS, AttackSuite, Batch, _ledger, _pool, leak_report
+from tf_labelguard.attacks import ATTACKS, AttackSuite, Batch, _history, leak_report
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -106,8 +106,7 @@ def test_the_window_holds_enough_canaries():
 @pytest.mark.long
 @pytest.mark.parametrize("rate", [0, 0.2])
 def test_memory_is_flat_with_a_window(rate, monkeypatch):
-    for module in (_pool, _ledger):
-        monkeypatch.setattr(module, "MOST_SCORES", 10_000)
+    monkeypatch.setattr(_history, "MOST_SCORES", 10_000)
     names = [name for name in ATTACKS if name != "probe" or not rate]
     rng, suite = np.random.default_rng(0), AttackSuite(names, window=4096)
 
@@ -137,7 +136,7 @@ def test_the_probe_forgets():
 
 
 def test_the_cap_samples_examples_and_keeps_all_their_sightings(monkeypatch):
-    monkeypatch.setattr(_ledger, "MOST_SCORES", 500)
+    monkeypatch.setattr(_history, "MOST_SCORES", 500)
     rows, suite = World().draw(5000), AttackSuite(["accumulated"], window=10**6)
     for _ in range(2):
         for part in np.arange(5000).reshape(5, 1000):

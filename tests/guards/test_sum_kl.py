@@ -1,6 +1,7 @@
 """The default sumKL guard: its total over passes, and a noise level that shows no label."""
 
 import itertools
+import os
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from split import bce, click_data, fit, split_model
-from support import folded_auc, leaky_batch
+from support import folded_auc, leaky_batch, run_python
 
 import tf_labelguard as lg
 
@@ -228,3 +229,36 @@ for _ in range(2):
 def test_bad_passes_are_named(bad):
     with pytest.raises(ValueError, match="passes"):
         lg.SumKLNoise(**bad)
+
+
+@pytest.mark.long
+def test_each_replica_gives_a_pass_its_share_from_the_first_step_and_shows_no_label():
+    code = """
+import keras, numpy as np, tensorflow as tf, tf_labelguard as lg
+from support import folded_auc
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2)
+strategy, rng, shares = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), np.random.default_rng(0), []
+with strategy.scope():
+    guard = lg.SumKLNoise(seed=0)
+    model = keras.Sequential([keras.Input([4]), keras.layers.Dense(4), guard, keras.layers.Dense(1)])
+    model.compile("sgd", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
+guard.add_observer(lambda crossing: tf.numpy_function(shares.append, [crossing.report[1]], []))
+model.fit(rng.normal(size=(128, 4)), rng.random(128) < 0.5, batch_size=64, epochs=4, verbose=0)
+print(max(shares), guard.privacy_statement().sum_kl)
+
+def send(labels):  # Only the first replica's first row has a gradient.
+    is_target = (tf.range(128) == 0) & (tf.distribute.get_replica_context().replica_id_in_sync_group == 0)
+    g = tf.cast(is_target, tf.float32)[:, None] * (0.01 - labels[:, None]) * tf.ones(4)
+    with tf.GradientTape() as tape:
+        tape.watch(g)
+        out = guard(g, labels=labels)
+    return tf.math.log(tf.norm(tape.gradient(out, g, g)[1:]))
+for guard in (lg.SumKLNoise(seed=0), lg.SumKLNoise(seed=0, noise_floor=64)):
+    run = tf.function(lambda labels: strategy.run(send, (labels,)).values)
+    labels = np.float32(rng.random((600, 128)) < 0.5)
+    changes = np.diff([run(tf.constant(y)) for y in labels], axis=0).T
+    print(max(folded_auc(y, change) for change in changes for y in (labels[1:, 0], labels[:-1, 0])))"""
+    share, total, level, control = map(float, run_python(code, PYTHONPATH=os.pathsep.join(sys.path)).split())
+    assert (share, total) == pytest.approx((0.04, 0.16))
+    assert level < 0.62 < 0.8 < control

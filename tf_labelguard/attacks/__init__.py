@@ -5,8 +5,7 @@ from tf_labelguard.attacks._catalogue import ATTACKS, GRADIENT_ATTACKS
 from tf_labelguard.attacks._crafted import CRAFTED_ATTACKS, crafted_leak
 from tf_labelguard.attacks._leak import Leak
 from tf_labelguard.attacks._own_features import FeatureLeak, feature_leaks
-from tf_labelguard.attacks._report import leak_report
-from tf_labelguard.attacks._suite import AttackSuite
+from tf_labelguard.attacks._suite import AttackSuite, leak_report
 
 __all__ = [
     "ATTACKS",

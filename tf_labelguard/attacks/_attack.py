@@ -1,13 +1,17 @@
-"""What an attack is given, and what it gives back."""
+"""What an attack is given and what it gives back, and a user's function as one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tf_labelguard.attacks._batch import Batch
 from tf_labelguard.attacks._linalg import Matrix, tame
+
+ScoreFunction = Callable[[np.ndarray, np.ndarray | None], ArrayLike]
 
 
 class Observation:
@@ -74,3 +78,21 @@ class Attacker:
     def held_back(self) -> list[Scored]:
         """Provisional scores for the batches still held back."""
         return []
+
+
+class Custom(Attacker):
+    def __init__(self, rng: np.random.Generator, name: str, function: ScoreFunction) -> None:
+        super().__init__(rng)
+        self._name, self._function = name, function
+
+    def observe(self, seen: Observation) -> list[Scored]:
+        rows = len(seen.labels)
+        scores = np.asarray(self._function(seen.batch.gradients, seen.batch.embeddings))
+        if scores.shape not in ((rows,), (rows, 1)):
+            raise ValueError(
+                f"The attack {self._name!r} returned shape {scores.shape} for {rows} rows. "
+                "Return one score per row."
+            )
+        if not np.can_cast(scores.dtype, np.float64, "same_kind") or not np.isfinite(scores).all():
+            raise ValueError(f"The attack {self._name!r} must return finite real numbers.")
+        return [seen.scored(tame(scores.astype(np.float64).reshape(rows)))]

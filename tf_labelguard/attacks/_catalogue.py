@@ -2,11 +2,18 @@
 
 from tf_labelguard.attacks._attack import Attacker
 from tf_labelguard.attacks._few_labels import Completion, Neighbour
-from tf_labelguard.attacks._geometric import Accumulated, Cluster, Direction, Embedding, Norm, Spectral
+from tf_labelguard.attacks._geometric import (
+    Accumulated,
+    Cluster,
+    Direction,
+    Embedding,
+    Norm,
+    Residual,
+    Spectral,
+)
 from tf_labelguard.attacks._informed import AccumulatedInformed, Informed
 from tf_labelguard.attacks._jacobian import AccumulatedJacobian, Jacobian
 from tf_labelguard.attacks._probe import Probe
-from tf_labelguard.attacks._residual import Residual
 
 CATALOGUE: dict[str, type[Attacker]] = {
     "norm": Norm,

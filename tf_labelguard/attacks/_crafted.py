@@ -10,9 +10,9 @@ from scipy import stats
 from tf_labelguard._base import _checks
 from tf_labelguard.attacks._attack import Scored
 from tf_labelguard.attacks._batch import Batch
+from tf_labelguard.attacks._history import RecentScores, Window
 from tf_labelguard.attacks._leak import Leak, measure
 from tf_labelguard.attacks._linalg import Compass, Matrix, dots, one_blas_thread, tame, unit
-from tf_labelguard.attacks._pool import ScorePool, Window
 
 _TARGET_SHARES = {"constant_vectors": 0.03, "large_vector": 0.02, "noise_level": 0.0}
 CRAFTED_ATTACKS = tuple(_TARGET_SHARES)
@@ -159,7 +159,7 @@ class OutlierAttack:
     """
 
     def __init__(self, window: Window | None = None) -> None:
-        self._pools = [ScorePool(window, calibrated=calibrated) for calibrated in (False, True)]
+        self._pools = [RecentScores(window, calibrated=calibrated) for calibrated in (False, True)]
         self._batches = 0
         self._learner: _ScoreBlend | None = None
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_labelguard.attacks._attack import Attacker, Observation, Scored
+from tf_labelguard.attacks._history import Standardiser
 from tf_labelguard.attacks._learners import Classifier, fit_linear, fit_trees, quietly
 from tf_labelguard.attacks._linalg import Compass, Matrix, divide, dots, whitener
-from tf_labelguard.attacks._pool import Standardiser
 
 _TRAINING_ROWS = 6144
 _TRAINING_BATCHES = 6

@@ -1,19 +1,18 @@
-"""Runs attacks over a stream of batches."""
+"""Runs attacks over a stream of batches, or over arrays that are already in memory."""
 
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from numbers import Integral
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tf_labelguard.attacks._attack import Attacker, Observation, Scored
+from tf_labelguard._base import _checks
+from tf_labelguard.attacks._attack import Attacker, Custom, Observation, Scored, ScoreFunction
 from tf_labelguard.attacks._batch import Batch, is_finite
 from tf_labelguard.attacks._catalogue import ATTACKS, CATALOGUE
-from tf_labelguard.attacks._custom import Custom, ScoreFunction
+from tf_labelguard.attacks._history import ExampleSums, RecentScores, Window
 from tf_labelguard.attacks._leak import Leak
-from tf_labelguard.attacks._ledger import Ledger
 from tf_labelguard.attacks._linalg import one_blas_thread
-from tf_labelguard.attacks._pool import ScorePool, Window
 
 
 class AttackSuite:
@@ -63,9 +62,9 @@ class AttackSuite:
                 raise ValueError(
                     f"The custom attack {name!r} is not a function. Give fn(gradients, embeddings)."
                 )
-        check_count("window", window)
-        check_count("per_class", per_class)
-        check_count("widest", widest)
+        for setting, count in {"window": window, "per_class": per_class, "widest": widest}.items():
+            if count is not None:
+                _checks.count(setting, count)
         self._seed, self._widest = seed, widest
         names = [*self._checked(ATTACKS if attacks is None else attacks), *self._custom]
         self._kinds = {name: CATALOGUE.get(name, Custom) for name in names}
@@ -75,8 +74,8 @@ class AttackSuite:
         self._attackers = {name: self._start(name) for name in in_order}
         self._widths: dict[str, dict[str, int]] = {name: {} for name in in_order}
         recent = None if window is None else Window(window, per_class)
-        self._pools: dict[str, Ledger | ScorePool] = {
-            name: (Ledger if kind.per_example else ScorePool)(recent, calibrated=kind.calibrated)
+        self._histories: dict[str, ExampleSums | RecentScores] = {
+            name: (ExampleSums if kind.per_example else RecentScores)(recent, calibrated=kind.calibrated)
             for name, kind in self._kinds.items()
         }
         self.batches = 0
@@ -114,17 +113,17 @@ class AttackSuite:
         """
         held_back = {name: attacker.held_back() for name, attacker in self._attackers.items()}
         leaks = {}
-        for name, pool in self._pools.items():
+        for name, history in self._histories.items():
             provisional = _wanted_by(name, held_back[self._attacker_of[name]])
-            if leak := pool.leak(provisional, canaries=canaries, since=since):
+            if leak := history.leak(provisional, canaries=canaries, since=since):
                 leaks[name] = leak
         return leaks
 
     def _keep(self, attacker: str, scores: list[Scored]) -> None:
-        for name, pool in self._pools.items():
+        for name, history in self._histories.items():
             if self._attacker_of[name] == attacker:
                 for scored in _wanted_by(name, scores):
-                    pool.add(scored)
+                    history.add(scored)
 
     def _checked(self, names: Iterable[str]) -> list[str]:
         if isinstance(names, str):
@@ -154,6 +153,83 @@ def _wanted_by(name: str, scores: list[Scored]) -> list[Scored]:
     return [scored for scored in scores if name in scored.wanted_by]
 
 
-def check_count(name: str, value: int | None) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or value < 1):
-        raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
+class LeakReport(dict[str, float]):
+    """Attack name to AUC. `details` has each attack's `Leak`; `skipped` counts non-finite batches."""
+
+    def __init__(self, details: Mapping[str, Leak], skipped: int) -> None:
+        super().__init__((name, leak.auc) for name, leak in details.items())
+        self.details = dict(details)
+        self.skipped = skipped
+
+
+def leak_report(
+    gradients: ArrayLike,
+    labels: ArrayLike,
+    *,
+    clean: ArrayLike | None = None,
+    embeddings: ArrayLike | None = None,
+    ids: ArrayLike | None = None,
+    canaries: ArrayLike | None = None,
+    if_negative: ArrayLike | None = None,
+    if_positive: ArrayLike | None = None,
+    batch_size: int | None = None,
+    attacks: Sequence[str] | None = None,
+    custom: Mapping[str, ScoreFunction] | None = None,
+    seed: int = 0,
+) -> LeakReport:
+    """Runs every attack that the given arrays allow, and returns a dict from each name to its AUC.
+
+    The result's `details` maps each name to its `Leak`.
+
+    Args:
+        gradients: What the partner received, with the rows in the order sent.
+        labels: 0 or 1 for each row.
+        clean, embeddings, ids, if_negative, if_positive: As for `Batch`. Each allows further attacks.
+        canaries: True where the label is an independent random draw. Only those rows are then scored.
+        batch_size: The rows of one step. By default all rows are one batch.
+        attacks, custom, seed: As for `AttackSuite`.
+
+    Example:
+        rng = np.random.default_rng(0)
+        labels = rng.random(1000) < 0.1
+        gradients = (0.1 - labels)[:, None] * rng.normal(1, 0.3, (1000, 8))
+        report = lg.attacks.leak_report(gradients, labels, attacks=["norm", "spectral"])
+        assert report["norm"] > 0.99
+        print(report.details["norm"].standard_error)
+    """
+    suite = AttackSuite(attacks, custom=custom, seed=seed)
+    whole = Batch(
+        gradients,
+        labels,
+        clean=clean,
+        embeddings=embeddings,
+        ids=ids,
+        canaries=canaries,
+        if_negative=if_negative,
+        if_positive=if_positive,
+    )
+    _check_answerable(whole, attacks or ())
+    arrays = {name: array for name, array in vars(whole).items() if array is not None}
+    rows = len(whole.labels)
+    size = rows if batch_size is None else _checks.count("batch_size", batch_size)
+    for start in range(0, rows, size):
+        part = whole if size >= rows else Batch(**{k: v[start : start + size] for k, v in arrays.items()})
+        suite.observe(part)
+    details = suite.results(canaries=canaries is not None)
+    if suite.skipped and not details:
+        raise ValueError(
+            f"Nothing could be scored: {suite.skipped} of {suite.batches} batches hold NaN or infinity. "
+            "Leave out the steps that overflowed, or give the batch size so that only they are skipped."
+        )
+    return LeakReport(details, suite.skipped)
+
+
+def _check_answerable(batch: Batch, attacks: Sequence[str]) -> None:
+    if len(np.unique(batch.labels)) < 2:
+        raise ValueError("labels does not hold both classes. Give rows with positives and negatives.")
+    if batch.canaries is not None and len(np.unique(batch.labels[batch.canaries])) < 2:
+        raise ValueError("The canaries do not hold both classes. Flag more rows, or leave canaries out.")
+    for name in attacks:
+        needs = CATALOGUE[name].needs if name in CATALOGUE else ()
+        if missing := [need for need in needs if getattr(batch, need) is None]:
+            raise ValueError(f"The {name} attack needs {' and '.join(missing)}. Give that, or leave it out.")

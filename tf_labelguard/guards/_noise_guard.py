@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_labelguard._base import _compat
 from tf_labelguard.guards import _handoff, _routes
 from tf_labelguard.guards._follow import follow
 from tf_labelguard.guards._guard import Guard
@@ -22,6 +23,10 @@ from tf_labelguard.ops._inputs import as_rows, as_tensor, binary_labels, nan_unl
 from tf_labelguard.ops._replicas import replica_count
 
 _WIDEST = 2**20
+_TRACED_FOR_INFERENCE = (
+    "This graph was traced for inference, so it has no label guard and must not be trained. "
+    "Call the Keras model with training=True. To resume training, load a .keras file, not an export."
+)
 _ASKED_AGAIN = (
     "One forward pass through the guard was asked for two different gradients, and the partner could "
     "combine the answers. Add the losses first, and take one gradient."
@@ -160,8 +165,9 @@ class NoiseGuard(Guard):
             if not self.enabled and not self._runtime.observers:
                 return inputs
             raise ValueError(f"{type(self).__name__} guards one dense float tensor. Pad or cast the cut.")
-        if not self._will_train(training):
-            return self._for_inference(inputs) if self.enabled else inputs
+        # `training` alone would fail open in a loop or a subclassed model that does not pass it.
+        if not (tf.is_tensor(training) or training or _compat.tape_is_recording()):
+            return _for_inference(inputs) if self.enabled else inputs
         self._runtime.bare_tensors["cut"] = tf.TensorSpec(inputs.shape, inputs.dtype)
         if self.enabled or self._runtime.observers:
             follow(self)
@@ -256,6 +262,14 @@ class NoiseGuard(Guard):
             known = None if both is None else lambda: both
             self._notify(Crossing(embeddings, clean, sent, labels, report, path, use, known))
         return sent
+
+
+def _for_inference(inputs: tf.Tensor) -> tf.Tensor:
+    """A stock identity op that exports, and whose gradient is an error."""
+    if tf.executing_eagerly():
+        return inputs
+    outputs = tf.raw_ops.PreventGradient(input=inputs, message=_TRACED_FOR_INFERENCE)
+    return _compat.with_mask(outputs, _compat.mask_of(inputs))
 
 
 def _check_width(width: int) -> None:

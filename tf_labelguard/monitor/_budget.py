@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from tf_labelguard._base import _checks
 from tf_labelguard.attacks import Leak
 from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS
+from tf_labelguard.attacks._history import Window
 from tf_labelguard.attacks._leak import FIGURES
-from tf_labelguard.attacks._pool import Window
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.monitor._cut import Reading
 from tf_labelguard.privacy._statement import PrivacyStatement

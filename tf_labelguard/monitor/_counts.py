@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_labelguard.attacks._pooling import CLEAR_SIGMAS
+from tf_labelguard.attacks._across_batches import CLEAR_SIGMAS
 from tf_labelguard.guards._step_parts import Crossing
 from tf_labelguard.ops import _path
 from tf_labelguard.ops._auc import norm_pairs

@@ -10,7 +10,7 @@ import numpy as np
 from tf_labelguard.attacks import AttackSuite, Batch, Leak
 from tf_labelguard.attacks._auc import chance_level
 from tf_labelguard.attacks._crafted import OutlierAttack
-from tf_labelguard.attacks._pool import Window
+from tf_labelguard.attacks._history import Window
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._step_parts import Crossing
 from tf_labelguard.monitor._counts import Counts

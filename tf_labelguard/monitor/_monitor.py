@@ -12,7 +12,7 @@ import numpy as np
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard.attacks import GRADIENT_ATTACKS, AttackSuite
 from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS, INFORMED_ATTACKS
-from tf_labelguard.attacks._pool import Window
+from tf_labelguard.attacks._history import Window
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._step_parts import Crossing
 from tf_labelguard.monitor._budget import Breach, Budget, LeakBudgetExceeded, checked_limits
@@ -100,8 +100,11 @@ class Monitor:
         guards = self._guards_in(layer)
         if not guards:
             raise ValueError("LeakageMonitor found no cut. Put a guard there, or LeakageTap() to only watch.")
-        for guard in guards:
-            guard.check_callback(self)
+        if self.steered_by_labels and any(guard.has_proof for guard in guards):
+            raise ValueError(
+                'With on_breach="stop", true labels decide when training ends, which a proof does not allow. '
+                'Use "warn". max_epsilon stops such a guard before it spends too much.'
+            )
         for guard in guards:
             if self._budget and not (guard.has_proof and guard.enabled) and not self._steps:
                 self._schedule.watch_closely(0, np.zeros(2, np.int64))
