@@ -244,7 +244,7 @@ with strategy.scope():
     model = keras.Sequential([keras.Input([4]), keras.layers.Dense(4), guard, keras.layers.Dense(1)])
     model.compile("sgd", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
 guard.add_observer(lambda crossing: tf.numpy_function(shares.append, [crossing.report[1]], []))
-model.fit(rng.normal(size=(128, 4)), rng.random(128) < 0.5, batch_size=64, epochs=4, verbose=0)
+model.fit(rng.normal(size=(128, 4)), np.float32(rng.random(128) < 0.5), batch_size=64, epochs=4, verbose=0)
 print(max(shares), guard.privacy_statement().sum_kl)
 
 def send(labels):  # Only the first replica's first row has a gradient.
