@@ -69,7 +69,8 @@ def crafted_run(attack: str, floor: float | None) -> attacks.Leak | None:
     """A new head, and random embeddings. Under the level attack they lie where the head is flat."""
     keras.utils.set_random_seed(0)
     rng, is_level = np.random.default_rng(0), attack == "noise_level"
-    layers = [keras.Input([32]), keras.layers.ReLU(), keras.layers.Dense(32, "relu"), keras.layers.Dense(1)]
+    last = keras.layers.Dense(1, bias_initializer=keras.initializers.Constant(-1.4))
+    layers = [keras.Input([32]), keras.layers.ReLU(), keras.layers.Dense(32, "relu"), last]
     party = lg.ActiveParty(keras.Sequential(layers), guard=lg.SumKLNoise(noise_floor=floor))
 
     def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -174,8 +174,8 @@ def test_the_noise_level_shows_no_label(mode, others):
     guard = sender(lg.SumKLNoise(seed=0, **options), jit=mode == "xla")
 
     def send(embeddings, labels):
-        is_target = np.abs(embeddings).max(axis=1) > 100
-        jacobian = np.where(is_target[:, None], embeddings / 100, others)
+        is_target = (embeddings != 1).any(axis=1)
+        jacobian = np.where(is_target[:, None], 10 * embeddings, others)
         return guard((np.where(is_target, 0, 0.5) - labels)[:, None] * jacobian, labels)
 
     batches = [(np.ones((128, 16)), rng.random(128) < 0.5) for _ in range(500)]

@@ -46,8 +46,7 @@ def crafted_leak(
             `ActiveParty.train_step` is such a function. It trains the head, so give it a copy.
         batches: Each is `(embeddings, labels, *rest)`, as an honest partner's step would be. The first
             is sent as it is. About 2,000 targets give an error near 0.015.
-        rate: The share of positives among the targets. By default the batch's, and at least 0.05. Under
-            "noise_level" it is 0.5.
+        rate: The share of positives among the targets. By default the batch's, and at least 0.05.
         seed: Fixes the vectors, the targets and their labels.
 
     Example:
@@ -62,8 +61,6 @@ def crafted_leak(
     if rate is not None:
         _checks.number("rate", rate, below=1)
     rng, reader = np.random.default_rng(seed), LevelAttack() if attack == "noise_level" else OutlierAttack()
-    if attack == "noise_level":
-        rate = rate or 0.5
     vectors: np.ndarray | None = None  # The common one and the targets', each with entries of about 1.
     for honest, given_labels, *rest in batches:
         embeddings, labels = np.array(honest), np.array(given_labels)
@@ -99,7 +96,7 @@ def _choose_vectors(
 ) -> np.ndarray:
     """A large vector follows the gradients' top direction, where the head reacts most."""
     vectors = rng.normal(size=(2, gradients.shape[1]))
-    if attack != "constant_vectors" and np.isfinite(gradients).all() and gradients.any():
+    if attack == "large_vector" and np.isfinite(gradients).all() and gradients.any():
         vectors[1] = rng.choice([-1, 1]) * Matrix(tame(gradients)).top * np.sqrt(gradients.shape[1])
     if attack == "noise_level":
         vectors[0] = honest
@@ -111,7 +108,7 @@ def _craft(attack: str, embeddings: np.ndarray, targets: np.ndarray, vectors: np
     common, special = vectors.reshape(2, *embeddings.shape[1:])
     if attack != "large_vector":
         embeddings[~targets] = common
-    if attack != "constant_vectors":
+    if attack == "large_vector":
         size = _LARGE * (np.sqrt(np.mean(np.square(embeddings, dtype=np.float64))) or 1.0)
         largest = np.finfo(np.float16).max if embeddings.dtype == np.float16 else np.inf
         special = np.clip(size * special, -largest, largest)
