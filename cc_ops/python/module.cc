@@ -7,7 +7,6 @@
 
 #include "cc_ops/core/auc.h"
 #include "cc_ops/core/class_memory.h"
-#include "cc_ops/core/first_reports.h"
 #include "cc_ops/core/max_norm.h"
 #include "cc_ops/core/solver.h"
 #include "cc_ops/core/sum_kl.h"
@@ -109,16 +108,6 @@ PYBIND11_MODULE(_core, m) {
         return classes;
       },
       "gradients"_a, "labels"_a, py::kw_only(), "isa"_a = "");
-
-  m.def(
-      "keep_first_reports",
-      [](Array<int64_t> table, Array<int64_t> entries, int report_bits) {
-        Array<bool> is_first(entries.size());
-        KeepFirstReports(table.mutable_data(), table.size(), report_bits, entries.mutable_data(),
-                         is_first.mutable_data(), entries.size());
-        return is_first;
-      },
-      "table"_a.noconvert(), "entries"_a.noconvert(), "report_bits"_a);
 
   m.def(
       "count_pairs",

@@ -3,7 +3,6 @@
 
 #include "cc_ops/core/auc.h"
 #include "cc_ops/core/class_memory.h"
-#include "cc_ops/core/keyed_draws.h"
 #include "cc_ops/core/max_norm.h"
 #include "cc_ops/core/preset_noise.h"
 #include "cc_ops/core/sum_kl.h"
@@ -80,19 +79,6 @@ void NormPairs(Call& call) {
   const PairCounts counts =
       CountPairs(SquaredNorms(gradients, ReadExecution(call)).data(), labels, gradients.rows);
   call.OutputVector(0, {counts.wins, counts.pairs});
-}
-
-void Draws(Call& call) {
-  KeyWords key;
-  if (const auto* words = call.Optional<uint32_t>(0, key.size(), "key words")) {
-    std::copy_n(words, key.size(), key.begin());
-  } else {
-    key = FreshKey().words;
-  }
-  const int64_t count = call.Size(1);
-  const auto* tags = call.Required<int64_t>(2, count, "tags");
-  KeyedDraws(key, call.Required<int64_t>(1, count, "ids"), tags, count, ChooseIsa(""),
-             call.NewVector<int64_t>(0, kInt64, 2 * count));
 }
 
 void Counts(Call& call) {
@@ -174,8 +160,6 @@ const char* const missing = [] {
       {"counts: double", "marks: float"}, false, CountShapes, Call::Kernel<Counts>);
   Register("LabelguardNormPairs", floats, {"gradients: T", "labels: float", "threads: int32"},
            {"counts: double"}, false, VectorShape<0, 2>, Call::Kernel<NormPairs>);
-  Register("LabelguardKeyedDraws", {}, {"key: uint32", "ids: int64", "tags: int64"},
-           {"draws: int64"}, true, VectorShape<0, -1>, Call::Kernel<Draws>);
   return static_cast<const char*>(nullptr);
 }();
 

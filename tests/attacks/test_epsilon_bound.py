@@ -9,12 +9,12 @@ import tf_labelguard as lg
 ROWS, EPSILON = 6144, 1.0
 
 
-def highest_bound(*, fresh_ids=False, unguarded_share=0.0):
+def highest_bound(key, *, fresh_ids=False, unguarded_share=0.0):
     rng = np.random.default_rng(0)
     embeddings, labels = rng.normal(size=(ROWS, 4)).astype("f"), (rng.random(ROWS) < 0.4).astype("f")
     keras.utils.set_random_seed(0)
     head = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)])
-    party = lg.ActiveParty(head, guard=f"label-dp:{EPSILON}", seed=0)
+    party = lg.ActiveParty(head, guard=f"label-dp:{EPSILON}", key_file=key)
     suite = lg.attacks.AttackSuite(["norm", "spectral", "cluster", "jacobian", "accumulated"])
     for epoch in range(4):
         for ids in rng.permutation(ROWS).reshape(-1, 2048):
@@ -27,12 +27,12 @@ def highest_bound(*, fresh_ids=False, unguarded_share=0.0):
 
 
 @pytest.mark.long
-def test_it_stays_under_the_stated_epsilon():
-    bound = highest_bound()
+def test_it_stays_under_the_stated_epsilon(key):
+    bound = highest_bound(key)
     assert 0.6 < bound < EPSILON
 
 
 @pytest.mark.parametrize("fault", [{"fresh_ids": True}, {"unguarded_share": 0.1}], ids=["redrawn", "marked"])
-def test_it_exceeds_the_stated_epsilon_of_a_broken_guard(fault):
-    bound = highest_bound(**fault)
+def test_it_exceeds_the_stated_epsilon_of_a_broken_guard(fault, key):
+    bound = highest_bound(key, **fault)
     assert bound > 1.5 * EPSILON

@@ -58,16 +58,18 @@ def test_one_class_and_equal_rows_give_a_finite_gradient():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["sum-kl", "label-dp"])
-def test_the_penalty_lowers_what_the_cut_tells(kind):
+@pytest.mark.parametrize("kind", ["sum-kl", "label-dp:3"])
+def test_the_penalty_lowers_what_the_cut_tells(kind, key):
     def told(weight):
         keras.utils.set_random_seed(0)
-        x, options = keras.Input([8]), {"seed": 0, "distance_correlation": weight}
-        cut, head = keras.layers.Dense(2)(x), keras.layers.Dense(1)
-        guarded = lg.LabelDP(head, epsilon=3, **options) if kind == "label-dp" else lg.SumKLNoise(**options)
-        model = keras.Model(x, guarded(cut) if kind == "label-dp" else head(guarded(cut)))
+        x, options = keras.Input([8], name="x"), {"distance_correlation": weight}
+        cut = keras.layers.Dense(2, name="cut")(x)
+        options |= {"seed": 0} if kind == "sum-kl" else {"ids": "id", "key_file": key}
+        model = lg.protect(
+            keras.Model({"x": x}, keras.layers.Dense(1)(cut)), cut="cut", guard=kind, **options
+        )
         model.compile(keras.optimizers.Adam(0.03), bce())
-        fit(model, X, Y, epochs=10, batch_size=256)
+        fit(model, {"x": X, "id": np.arange(len(X))}, Y, epochs=10, batch_size=256)
         return by_definition(keras.Model(x, cut)(X), Y)
 
     assert told(1.0) < told(0.0) / 3

@@ -21,6 +21,7 @@ import tensorflow as tf
 from scipy.stats import rankdata
 
 from tf_labelguard import keras2
+from tf_labelguard.privacy._throwaway import create_throwaway_key
 
 # Importing DeepCTR starts a thread that asks PyPI for its newest version.
 with mock.patch.object(threading.Thread, "start") as start:
@@ -127,9 +128,8 @@ def run(setup, seed, folder):
         dnn.call = lambda inputs, training=None: call(guard(inputs), training=training)
     elif setup == "randomised":
         key = folder / "labels.key"
-        key.write_bytes((Path(__file__).parents[1] / "stored" / "label_dp_format_1.key").read_bytes())
-        key.chmod(0o600)
-        randomize = keras2.randomize_labels(epsilon=1, ids="id", key_file=key, revision=seed)
+        create_throwaway_key(key, seed)
+        randomize = keras2.randomize_labels(epsilon=1, ids="id", key_file=key)
         labels = randomize({"id": tf.range(len(y), dtype=tf.int64)}, tf.constant(y))[1].numpy()
         loss = keras2.DebiasedCrossentropy(epsilon=1)
     else:

@@ -1,7 +1,6 @@
 """The Keras 2 guards add the Keras 3 guards' noise, and fail closed as they do."""
 
 import contextlib
-import warnings
 
 import keras
 import numpy as np
@@ -331,10 +330,8 @@ def test_models_that_cannot_take_a_guard_are_refused():
         keras2.insert_guard(with_loss, "sum-kl", cut="cut")
 
 
-def test_randomised_labels_train_a_calibrated_model(tmp_path):
+def test_randomised_labels_train_a_calibrated_model(key):
     assert keras2.randomize_labels is lg.randomize_labels
-    (key := tmp_path / "labels.key").write_bytes((TESTS / "stored" / "label_dp_format_1.key").read_bytes())
-    key.chmod(0o600)
     rows = 2**15
     data = (
         {"id": np.arange(rows), "one": np.ones((rows, 1), "float32")},
@@ -405,22 +402,18 @@ def test_a_partners_input_that_misses_the_cut_is_refused():
 def test_a_wrapped_loss_with_no_guard_before_it_is_refused():
     with pytest.raises(ValueError, match="No guard is at work"):
         fit(guarded_model(tf_keras.layers.Layer()))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "No guard is at work")
-        fit(guarded_model(keras2.MaxNormAlignment()), validation_data=(X, Y))
+    fit(guarded_model(keras2.MaxNormAlignment()), validation_data=(X, Y))
 
 
-def test_the_debiased_loss_warns_of_training_on_true_labels_and_of_a_monitor():
+def test_the_debiased_loss_refuses_true_labels_and_a_monitor():
     loss = keras2.DebiasedCrossentropy(epsilon=1, from_logits=True)
     model = guarded_model(tf_keras.layers.Layer(), loss=loss)
-    with pytest.warns(RuntimeWarning, match="too few positives"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too few positives"):
         fit(model)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*too few positives")
-        fit(
-            model,
-            y=np.where(np.random.default_rng(2).random(Y.shape) < 0.269, 1 - Y, Y),
-            validation_data=(X, Y),
-        )
+    fit(
+        model,
+        y=np.where(np.random.default_rng(2).random(Y.shape) < 0.269, 1 - Y, Y),
+        validation_data=(X, Y),
+    )
     with pytest.raises(ValueError, match="takes randomised labels"):
         keras2.with_labels(loss)

@@ -120,8 +120,8 @@ def test_a_sequential_model_refuses_the_other_guards_itself():
             half(library, guard)
 
 
-def test_keras_3s_debiased_loss_still_trains_a_keras_2_model_with_a_warning():
-    with pytest.warns(RuntimeWarning, match=r"Use lg\.keras2\.DebiasedCrossentropy"):
+def test_keras_3s_debiased_loss_is_refused_in_a_keras_2_model():
+    with pytest.raises(ValueError, match=r"Use lg\.keras2\.DebiasedCrossentropy"):
         train(half(tf_keras, width=1), lg.DebiasedCrossentropy(epsilon=1, from_logits=True))
 
 

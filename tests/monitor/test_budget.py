@@ -8,7 +8,6 @@ from split import click_data, fit, split_model
 from support import leaky_batch
 
 import tf_labelguard as lg
-from tf_labelguard.privacy._throwaway import throwaway_key
 
 pytestmark = pytest.mark.filterwarnings("ignore:Label leak over budget")
 
@@ -80,19 +79,18 @@ def test_a_bad_budget_is_named(budget):
     ],
 )
 @pytest.mark.filterwarnings("error:The partner's embeddings look crafted")
-def test_a_guard_with_a_proof_is_judged_by_it_and_not_by_what_features_predict(budget, broken):
+def test_a_guard_with_a_proof_is_judged_by_it_and_not_by_what_features_predict(budget, broken, key):
     rng, breaches = np.random.default_rng(0), []
     monitor = lg.LeakageMonitor(
         every=1, budget=budget, budget_attacks=["embedding"], on_breach=breaches.append
     )
     head = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
-    with throwaway_key(0) as key_file:
-        party = lg.ActiveParty(head, guard="label-dp:1", key_file=key_file, monitor=monitor)
-        for step in range(4):
-            y = rng.random(1024) < 0.3
-            embedding = (rng.normal(size=(1024, 2)) + 4 * y[:, None]).astype("f")
-            embedding[0] *= 1000 if step == 0 else 1
-            party.train_step(embedding, y, ids=1024 * step + np.arange(1024))
+    party = lg.ActiveParty(head, guard="label-dp:1", key_file=key, monitor=monitor)
+    for step in range(4):
+        y = rng.random(1024) < 0.3
+        embedding = (rng.normal(size=(1024, 2)) + 4 * y[:, None]).astype("f")
+        embedding[0] *= 1000 if step == 0 else 1
+        party.train_step(embedding, y, ids=1024 * step + np.arange(1024))
     report = monitor.report
     assert report.leaks["embedding"].exceeds(0.74) and report.crafted_batches == 1
     assert [(each.attack, each.figure) for each in breaches] == ([("proof", broken)] if broken else [])

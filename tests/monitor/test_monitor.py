@@ -189,8 +189,8 @@ def test_bad_settings_are_named(bad):
         lg.LeakageMonitor(**bad)
 
 
-def test_a_custom_loop_cannot_stop_label_dp_by_true_labels():
-    guard = lg.LabelDP(keras.layers.Dense(1), epsilon=1, seed=0)
+def test_a_custom_loop_cannot_stop_label_dp_by_true_labels(key):
+    guard = lg.LabelDP(epsilon=1, key_file=key)
     with pytest.raises(ValueError, match="true labels decide"):
         lg.LeakageMonitor(budget=0.7, on_breach="stop").attach(guard)
     assert not guard._runtime.observers

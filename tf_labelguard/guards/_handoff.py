@@ -7,10 +7,11 @@ so replicas cannot see each other's, and a traced function cannot keep an old ba
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_labelguard._base._compat import tape_is_recording
@@ -24,10 +25,6 @@ _AMBIGUOUS = (
     "{name} cannot tell which labels belong to its forward pass. Wrap only the loss of the one label to "
     "protect in with_labels, and compute it before the next forward pass; or call the layer with labels=."
 )
-_UNPAIRED = (
-    "{name} has several outputs, and needs the labels of each. Wrap every output's loss in with_labels and "
-    "give it that output unchanged; or call the layer with labels=, in the structure of the outputs."
-)
 
 
 @dataclass
@@ -36,9 +33,6 @@ class LossInputs:
 
     labels: Any
     probabilities: Callable[[], tf.Tensor | None] = lambda: None
-    predictions: Any = None
-    from_logits: bool | None = None
-    binary: bool | None = None  # Whether each column is its own task.
     is_plain: bool = False  # Whether a row's gradient is its probability less its label, times a Jacobian.
     is_alone: bool = True  # Whether no other loss adds to the gradient.
     contested: bool = False  # Another loss came with other labels, and no forward pass of its own.
@@ -46,17 +40,16 @@ class LossInputs:
     backward_at: int = -1
 
 
-def current_graph() -> Any:
+def current_graph() -> tf.Graph | None:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
 class Ticket:
-    def __init__(self, owner: Any, labels: Any, wants_labels: bool, outputs: Sequence[Any] = ()) -> None:
+    """One forward pass through a guard, until its backward pass."""
+
+    def __init__(self, owner: keras.layers.Layer, labels: Any, wants_labels: bool) -> None:
         self.owner, self.graph, self.wants_labels = owner, current_graph(), wants_labels
         self.loss = None if labels is None else LossInputs(labels)
-        # With several outputs, each gets the labels of the loss that is given that very tensor.
-        self.outputs = outputs if len(outputs) > 1 else ()
-        self.losses: dict[int, LossInputs] = {}
         self.penalty: Callable[[Any], tf.Tensor] | None = None  # Of the labels; it joins their loss.
         self.drawn: tuple[tf.Tensor, tf.Tensor] | None = None  # A key and a memory, if drawn early.
         self.gate: tf.Tensor | None = None  # The output of a noise guard at work, in a traced step.
@@ -68,26 +61,8 @@ class Ticket:
     def close(self) -> None:
         _desk.tickets.discard(self)
 
-    @property
-    def _name(self) -> str:
-        return f"{type(self.owner).__name__} '{self.owner.name}'"
-
-    def redeem_each(self, structure: Any) -> list[LossInputs]:
-        """The loss of each output. `structure` is how the outputs are nested."""
-        if not self.outputs:
-            return [self.redeem()]
-        if self.loss is None:
-            losses = [self.losses[index] for index in sorted(self.losses)]
-        elif isinstance(structure, dict) and isinstance(labels := self.loss.labels, dict):
-            losses = [LossInputs(labels[name]) for name in sorted(structure) if name in labels]
-        else:
-            losses = [LossInputs(labels) for labels in tf.nest.flatten(self.loss.labels)]
-        if len(losses) != len(self.outputs):
-            raise ValueError(_UNPAIRED.format(name=self._name))
-        return losses
-
     def redeem(self) -> LossInputs:
-        name = self._name
+        name = f"{type(self.owner).__name__} '{self.owner.name}'"
         if self.loss is None:
             raise ValueError(_NO_LABELS.format(name=name))
         if self.loss.contested or (self.loss.shared and self.loss.backward_at != _desk.clock):
@@ -120,12 +95,7 @@ def waiting_tickets() -> list[Ticket]:
 
 def offer(loss: LossInputs, value: tf.Tensor) -> tf.Tensor:
     """Fills the waiting tickets, and returns the loss to differentiate."""
-    for ticket in _desk.open_tickets():
-        for index, output in enumerate(ticket.outputs):
-            if output is loss.predictions:
-                ticket.losses[index] = loss
-                return value
-    tickets = [ticket for ticket in _desk.open_tickets() if ticket.wants_labels and not ticket.outputs]
+    tickets = [ticket for ticket in _desk.open_tickets() if ticket.wants_labels]
     waiting = [ticket for ticket in tickets if ticket.loss is None]
     if not waiting:
         last = _desk.last()

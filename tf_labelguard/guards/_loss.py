@@ -57,7 +57,7 @@ class LossWrapper:
 
         is_entropy = getattr(self.loss, "fn", self.loss) in self._functions(_ON_PROBABILITIES)
         is_plain = is_entropy and not self._setting("label_smoothing")
-        return _handoff.LossInputs(y_true, probabilities, y_pred, self.from_logits, self.binary, is_plain)
+        return _handoff.LossInputs(y_true, probabilities, is_plain)
 
     def _setting(self, name: str) -> Any:
         return self.loss.get_config().get(name) if isinstance(self.loss, self._losses.Loss) else None

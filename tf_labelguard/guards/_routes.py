@@ -10,7 +10,6 @@ import keras
 import tensorflow as tf
 
 from tf_labelguard._base import _compat
-from tf_labelguard._base._optimizers import inner_optimizers
 from tf_labelguard.guards._handoff import current_graph, waiting_tickets
 
 _PASS_NO_GRADIENT = ("StopGradient", "ZerosLike", "OnesLike")
@@ -21,26 +20,11 @@ _CURE = "Send that through the guard too, or use lg.protect (on Keras 2, lg.kera
 _gates: "weakref.WeakKeyDictionary[tf.Graph, set[str]]" = weakref.WeakKeyDictionary()
 
 
-def check_optimizer(optimizer: Any, variables: Sequence[keras.Variable] = ()) -> None:
-    if any(getattr(each, "global_clipnorm", None) for each in inner_optimizers(optimizer, variables)):
-        raise ValueError(
-            "global_clipnorm scales every update by a norm that true labels enter, which breaks LabelDP's "
-            "guarantee. Use clipnorm or clipvalue; or lg.protect, which clips each side apart."
-        )
-
-
 def compiled_losses() -> int:
+    """How many losses the Keras model has whose step is running, or 0 outside one."""
     step = _compat.running(_compat.model_classes(), ("train_step",))
     losses = getattr(step["self"], "loss", None) if step else None
     return sum(loss is not None for loss in tf.nest.flatten(losses))
-
-
-def check_losses(outputs: int) -> None:
-    if compiled_losses() > outputs:
-        raise ValueError(
-            "The model has more losses than LabelDP's head has outputs, so some labels go around the guard. "
-            "Put every task into one head, under one budget; or use lg.protect with public=."
-        )
 
 
 def refuse_jacobian(guard: keras.layers.Layer) -> None:
@@ -98,8 +82,8 @@ def watched_below(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return [each for each in _reach(inputs, _sources) if id(each) in variables or _compat.tape_watches(each)]
 
 
-def _reached_by_labels(labelled: Sequence[Any], since: tf.Tensor) -> tuple[list[tf.Tensor], set[int]]:
-    """The tensors that get a gradient from a loss on true labels, and the ids of those that labels enter."""
+def _reached_by_labels(labels: Any, since: tf.Tensor) -> list[tf.Tensor]:
+    """The tensors that get a gradient from a loss on these labels, around every guard."""
     order = {op: index for index, op in enumerate(since.graph.get_operations())}
     first = order[since.op]  # Earlier steps may share the graph.
 
@@ -110,57 +94,9 @@ def _reached_by_labels(labelled: Sequence[Any], since: tf.Tensor) -> tuple[list[
         """A regulariser: one number that no label enters, on its way into the total loss."""
         return tensor.dtype.is_floating and tensor.shape.rank == 0 and id(tensor) not in tainted_ids
 
-    tainted = _reach(_in_graph(labelled), later)
+    tainted = _reach(_in_graph([labels]), later)
     tainted_ids = {*map(id, tainted)}
-    return _reach(tainted, lambda x: [each for each in _sources(x) if not is_penalty(each)]), tainted_ids
-
-
-def check_label_dp_routes(
-    cut: tf.Tensor, below: Sequence[tf.Tensor], labelled: Sequence[Any], gate: tf.Tensor
-) -> None:
-    """Refuses a step in which a loss on true labels has another route to what lies below the guard.
-
-    Args:
-        below: From `watched_below`.
-        labelled: The true labels, and the served head's outputs.
-        gate: An output of the guard.
-    """
-    if len(_in_graph([cut, gate])) < 2:
-        warnings.warn(
-            "LabelDP cannot look for routes around it unless the forward pass and the gradient are in one "
-            "tf.function. Make sure that the cut feeds nothing but the guard, or use lg.protect.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return
-    reached, tainted = _reached_by_labels(labelled, cut)
-    if {*map(id, reached)} & {id(cut), *map(id, below)}:
-        raise ValueError(
-            "True labels have a route around LabelDP: the cut, or a layer below the guard, also feeds the "
-            "head or a loss directly. Use lg.protect; or move that part into the head, or wrap it in "
-            "keras.ops.stop_gradient."
-        )
-    variables = _variable_handles(gate.graph)
-    beside = [x for x in reached if id(x) not in tainted and x.shape.rank and x.dtype.is_floating]
-    added = [x for x in beside if any(id(out) in tainted for op in x.consumers() for out in op.outputs)]
-    if any(_is_a_branch(x, variables) for x in added):
-        warnings.warn(
-            "A branch beside LabelDP, such as a wide part, learns from true labels. If the partner holds "
-            "it, its gradient gives every label away. Use lg.protect, and name that branch in cut=.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-
-
-def _is_a_branch(tensor: tf.Tensor, variables: set[int]) -> bool:
-    """Whether it is computed from both a weight and the batch, and does not pass the guard."""
-    gates = _gates.get(tensor.graph, ())
-    upstream = _reach([tensor], lambda x: x.op.inputs)
-    if any(x.op.name in gates or x.op.type in _PASS_NO_GRADIENT for x in upstream):
-        return False
-    captured = {id(held) for _, held in tensor.graph.captures}
-    is_data = any(x.op.type == "Placeholder" and id(x) not in captured for x in upstream)
-    return is_data and any(id(x) in variables for x in upstream)
+    return _reach(tainted, lambda x: [each for each in _sources(x) if not is_penalty(each)])
 
 
 def refuse_routes(
@@ -177,14 +113,14 @@ def refuse_routes(
         )
     if not _in_graph([gate]):
         return
-    if readers := weights_beside(gate):
+    if readers := _weights_beside(gate):
         more = f" and {len(readers) - _MOST_NAMES} more" if len(readers) > _MOST_NAMES else ""
         raise ValueError(
             "Weights learn from true labels around the guard, on an input that also feeds the cut: "
             f"{', '.join(readers[:_MOST_NAMES])}{more}. If the partner holds them, their gradient gives "
             f"every label away. {_CURE} If they are yours, give your copy of that feature its own input."
         )
-    if labels is not None and {*map(id, _reached_by_labels([labels], gate)[0])} & {*map(id, below)}:
+    if labels is not None and {*map(id, _reached_by_labels(labels, gate))} & {*map(id, below)}:
         raise ValueError(f"The cut also reaches the loss around the guard, which gives labels away. {_CURE}")
 
 
@@ -214,7 +150,7 @@ def _brings_the_batch(op: tf.Operation, captured: set[int]) -> bool:
     return unpacks or op.type in (_NEXT_BATCH, "OptionalGetValue")
 
 
-def weights_beside(gate: tf.Tensor) -> list[str]:
+def _weights_beside(gate: tf.Tensor) -> list[str]:
     """Finds the weights that learn around every guard, in a branch on an input that this guard's cut reads.
 
     It needs no labels. Call it going backward, when the graph holds the loss. Returns the names of the ops
