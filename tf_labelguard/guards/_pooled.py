@@ -1,5 +1,6 @@
 """The guard whose shadow learns from noisy counts of groups."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._saving import register
 from tf_labelguard.guards._host import row_name_columns
 from tf_labelguard.guards._keyed_guard import KeyedGuard
-from tf_labelguard.guards._step_parts import Boundary, Target
+from tf_labelguard.guards._step_parts import Target
 from tf_labelguard.ops._inputs import as_tensor, per_row
 from tf_labelguard.pooling import SoftLabeller
+from tf_labelguard.pooling._choice import GroupChoice, choose_groups
 from tf_labelguard.pooling._counting import Batch
 from tf_labelguard.pooling._pool import Terms, release_and_fit
 from tf_labelguard.privacy._account import Account
@@ -31,7 +34,8 @@ class PooledLabels(KeyedGuard):
     The served head learns from true labels. A shadow head learns from soft labels that are fitted to the
     counts, and gives the partner's gradient. All training rows are counted before the first step, by `fit`
     or `prepare`, and epochs are free. An example is counted once, with its first label and its first tokens,
-    so training needs its ID and `key_file`.
+    so training needs its ID and `key_file`. Unless `groups=` names them, `lg.protect` chooses the groups from
+    the partner's inputs.
 
     Args:
         sum_kl: The leak of one release. No attack passes AUC 0.731 at 0.758, or 0.60 at 0.128.
@@ -72,6 +76,7 @@ class PooledLabels(KeyedGuard):
         )
         self._terms = terms
         self._labeller: SoftLabeller | None = None
+        self._choice: GroupChoice | None = None  # Unless the user named the groups.
 
     @property
     def sum_kl(self) -> float:
@@ -80,11 +85,6 @@ class PooledLabels(KeyedGuard):
     @property
     def needs_groups(self) -> bool:
         return self.enabled
-
-    def connect(self, boundary: Boundary) -> None:
-        if self.enabled and boundary.row_names and "groups" not in boundary.row_names:
-            raise ValueError(_NO_GROUPS)
-        super().connect(boundary)
 
     def check_targets(self, targets: Sequence[Target]) -> None:
         tasks = [output.task for output in self._guarded(targets)] if self.enabled else []
@@ -98,14 +98,46 @@ class PooledLabels(KeyedGuard):
             return
         self._labeller = None  # If this fails, no step may go on with the labels of other rows.
         account, to_count = self._begin_training(), (self._to_count(*batch) for batch in batches())
+        self._choice = self._choose_groups(account, batches)
         self._labeller = release_and_fit(account, to_count, self._terms, self.max_epsilon)
         self.accountant.write(account.mark())
+
+    def _choose_groups(
+        self, account: Account, batches: Callable[[], Iterable[tuple[Sequence[Target], Mapping[str, Any]]]]
+    ) -> GroupChoice | None:
+        """The first day's choice stands, since other columns would count the same rows again."""
+        boundary = self._runtime.boundary
+        if boundary is None or not boundary.partner_inputs or "groups" in boundary.row_names:
+            return None
+        terms = f"{self.task}/{self.revision}"
+        with account.locked():
+            kept = account.summary.group_choices.get(terms)
+        if kept and {*(choice := GroupChoice.from_json(kept)).inputs} <= {*boundary.partner_inputs}:
+            return choice
+        choice = choose_groups(_as_arrays(_partners_inputs(row_names)) for _, row_names in batches())
+        if not choice:
+            raise InputError(f"No input of the partner's can serve as a group. {choice} {_NO_GROUPS}")
+        with account.locked():
+            account.update(group_choices={**account.summary.group_choices, terms: choice.to_json()})
+        print(f"Pooled labels chose their groups. {choice}", file=sys.stderr)
+        return choice
+
+    def _group_tensors(self, row_names: Mapping[str, Any], labels: tf.Tensor) -> dict[str, tf.Tensor]:
+        """What `_tokens` needs of a batch."""
+        if row_names.get("looks") is not None:
+            raise ValueError("looks= is for label DP. To count the same rows again, raise revision=.")
+        if row_names.get("groups") is not None or not (inputs := _partners_inputs(row_names)):
+            return _group_columns(row_names, labels)
+        return inputs if self._choice is None else {name: inputs[name] for name in self._choice.inputs}
+
+    def _tokens(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return arrays if self._choice is None else self._choice(arrays)
 
     def _to_count(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Batch:
         self.check_targets(targets)
         (labels,), _ = self._true_classes(targets)
         names = {role: column.numpy() for role, column in row_name_columns(row_names, labels).items()}
-        groups = {name: column.numpy() for name, column in _group_columns(row_names, labels).items()}
+        groups = self._tokens(_as_arrays(self._group_tensors(row_names, labels)))
         return groups, labels.numpy(), {**names, "weights": row_names.get("weights")}
 
     def admit(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Any:
@@ -119,9 +151,9 @@ class PooledLabels(KeyedGuard):
                 raise ValueError(
                     "Pooled labels count all training rows before the first step. Use fit, or call prepare."
                 )
-            return self._labeller(groups)[:, None]
+            return self._labeller(self._tokens(groups))[:, None]
 
-        groups = _group_columns(row_names, labels)
+        groups = self._group_tensors(row_names, labels)
         soft, sendable = self._private_labels(
             soft_labels, groups, valid, tf.TensorSpec([None, 1], tf.float32)
         )
@@ -140,13 +172,14 @@ class PooledLabels(KeyedGuard):
         statement = super().privacy_statement(positive_rate=positive_rate)
         if not self.enabled:
             return statement
-        return replace(statement, assumptions=(*statement.assumptions, _GROUPS_ARE_THEIRS))
+        groups = f"{_GROUPS_ARE_THEIRS} {self._choice or ''}".strip()
+        return replace(statement, assumptions=(*statement.assumptions, groups))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "sum_kl": self.sum_kl}
 
     def call(self, inputs: Any) -> Any:
-        raise ValueError('PooledLabels is no bare layer. Use lg.protect(guard="pooled", groups=...).')
+        raise ValueError('PooledLabels is no bare layer. Use lg.protect(guard="pooled").')
 
     def _describe(self) -> str:
         return f"pooled labels: Gaussian noise on group counts, of sumKL {self.sum_kl:g} for each release"
@@ -166,20 +199,28 @@ class PooledLabels(KeyedGuard):
         return -tf.reduce_sum(shares * tf.math.log(probabilities + 1e-30), 2)
 
 
-def _group_columns(row_names: Mapping[str, Any], labels: tf.Tensor) -> dict[str, tf.Tensor]:
-    """Each column of a matrix is a group of its own. Columns that have no name are numbered.
+def _as_fit_gives(values: Any) -> tf.Tensor:
+    """Floats become float32, so that counting and training see the same tokens."""
+    tensor = as_tensor("groups", values)
+    return tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor
 
-    Floats become float32, as `fit` makes them, so that counting and training see the same tokens.
-    """
+
+def _partners_inputs(row_names: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+    return {name: _as_fit_gives(values) for name, values in row_names.get("features", {}).items()}
+
+
+def _as_arrays(tensors: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray]:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+
+def _group_columns(row_names: Mapping[str, Any], labels: tf.Tensor) -> dict[str, tf.Tensor]:
+    """Each column of a matrix is a group of its own. Columns that have no name are numbered."""
     if (groups := row_names.get("groups")) is None:
         raise ValueError(_NO_GROUPS)
-    if row_names.get("looks") is not None:
-        raise ValueError("looks= is for label DP. To count the same rows again, raise revision=.")
     columns: dict[str, tf.Tensor] = {}
     is_named = isinstance(groups, Mapping)
     for name, part in groups.items() if is_named else enumerate(tf.nest.flatten(groups)):
-        tensor = as_tensor("groups", part)
-        tensor = tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor
+        tensor = _as_fit_gives(part)
         parts = tf.unstack(tensor, axis=1) if tensor.shape.rank == 2 else [tensor]
         for index, column in enumerate(parts):
             own_name = f"{name}[{index}]" if len(parts) > 1 else str(name)
