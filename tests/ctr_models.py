@@ -1,12 +1,29 @@
 """Four CTR models as users write them, each with a tap of the tests' own on every partner tensor."""
 
+import itertools
+import tempfile
+from pathlib import Path
+
 import keras
 import keras_rs
 import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from tf_labelguard.privacy._throwaway import create_throwaway_key
+
 BATCH, ITEMS, HISTORY = 500, 40, 5
+_KEYS, _KEY_NUMBERS = tempfile.TemporaryDirectory(), itertools.count()
+
+
+def fresh_key():
+    """Each has an empty account of its own, and all give the same noise."""
+    return create_throwaway_key(Path(_KEYS.name, f"{next(_KEY_NUMBERS)}.key"), 0)
+
+
+def seeded(guard):
+    """The option that makes this guard's noise the same in every run."""
+    return {"key_file": fresh_key()} if guard.startswith(("label-dp", "pooled")) else {"seed": 0}
 
 
 @keras.saving.register_keras_serializable("tests")

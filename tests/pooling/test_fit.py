@@ -4,7 +4,8 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.pooling import Pool, pool_labels
+from tf_labelguard.pooling import Pool
+from tf_labelguard.privacy._throwaway import throwaway_key
 
 
 def log(rows, base, seed=0):
@@ -16,44 +17,49 @@ def log(rows, base, seed=0):
 
 
 def fitted(groups, labels, sum_kl):
-    return Pool().soft_labeller([(groups, labels)], sum_kl=sum_kl, seed=0)
+    return labeller_of([(groups, labels, np.arange(len(labels)))], sum_kl)
+
+
+def labeller_of(batches, sum_kl):
+    with throwaway_key(0) as key:
+        return Pool(key).soft_labeller(batches, sum_kl=sum_kl)
 
 
 @pytest.mark.parametrize(("base", "most_lost"), [(-1, 0.005), (-6, 0.04), (5, 0.02)])
 def test_soft_labels_are_calibrated_and_rank_nearly_as_the_truth_does(base, most_lost):
     groups, labels, truth = log(60_000, base)
-    soft = pool_labels(groups, labels, sum_kl=0.758, seed=0)
+    soft = fitted(groups, labels, sum_kl=0.758)(groups)
     unseen = np.random.default_rng(1).random(len(truth)) < truth
     assert soft.dtype == np.float32 and soft.shape == labels.shape
     assert soft.sum() == pytest.approx(labels.sum(), abs=15)
     assert roc_auc_score(unseen, soft) > roc_auc_score(unseen, truth) - most_lost
 
 
-def test_the_fit_uses_all_days_even_those_that_are_not_given_again():
-    pool, errors = Pool(), []
+def test_the_fit_uses_all_days_even_those_that_are_not_given_again(key):
+    pool, errors = Pool(key), []
     groups, _, truth = log(5000, -1, seed=99)
     for day in range(8):
         batch = (*log(400, -1, day)[:2], 1000 * day + np.arange(400))
-        errors.append(np.mean((pool.soft_labeller([batch], sum_kl=4, seed=0)(groups) - truth) ** 2))
-    assert errors[-1] < errors[0] / 2 and pool.spent() == 4
+        errors.append(np.mean((pool.soft_labeller([batch], sum_kl=4)(groups) - truth) ** 2))
+    assert errors[-1] < errors[0] / 2
 
 
 def test_batches_and_spellings_do_not_change_the_result(monkeypatch):
     groups, labels, _ = log(3000, -1)
-    expected = pool_labels(groups, labels, sum_kl=1, seed=0)
+    expected = fitted(groups, labels, sum_kl=1)(groups)
     for module in ("_counting", "_release"):
         monkeypatch.setattr(f"tf_labelguard.pooling.{module}.BATCH_CELLS", 500)
     spelt = {"b": groups[:, 1].astype(float), "a": groups[:, :1].astype(str)}
     parts = (
-        ({name: x[rows] for name, x in spelt.items()}, labels[rows, None])
+        ({name: x[rows] for name, x in spelt.items()}, labels[rows, None], rows)
         for rows in np.split(np.arange(3000), 3)
     )
-    np.testing.assert_allclose(Pool().soft_labeller(parts, sum_kl=1, seed=0)(spelt), expected, atol=1e-5)
+    np.testing.assert_allclose(labeller_of(parts, sum_kl=1)(spelt), expected, atol=1e-5)
 
 
 def test_a_token_that_was_never_counted_gets_a_middling_label():
     words = np.array(["good", "bad"] * 500)
-    labeller = Pool().soft_labeller([({"ad": words}, words == "good")], sum_kl=1, seed=0)
+    labeller = fitted({"ad": words}, words == "good", sum_kl=1)
     good, new, bad = labeller({"ad": ["good", "new", "bad"]})
     assert good > 0.9 > new > 0.1 > bad and labeller.positive_rate == pytest.approx(0.5, abs=0.01)
     with pytest.raises(InputError, match="were pooled"):
@@ -64,7 +70,8 @@ def test_a_token_that_was_never_counted_gets_a_middling_label():
 @pytest.mark.parametrize("sum_kl", [1e-9, 1, 1e9])
 @pytest.mark.parametrize("labels", [[1], [0] * 50, [1] * 50, [0, 1] * 25])
 def test_odd_logs_give_probabilities(labels, sum_kl):
-    soft = pool_labels(np.arange(len(labels)) % 2, labels, sum_kl=sum_kl, seed=1)
+    groups = np.arange(len(labels)) % 2
+    soft = fitted(groups, labels, sum_kl)(groups)
     assert ((soft >= 0) & (soft <= 1)).all()
     assert sum_kl < 1e9 or len(labels) == 1 or np.abs(soft - labels).max() < 0.2
 

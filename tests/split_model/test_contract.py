@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from ctr_models import BATCH, Received, Tap, click_log, fit
+from ctr_models import BATCH, Received, Tap, click_log, fit, seeded
 from sklearn.metrics import roc_auc_score
 from support import TESTS, folded_auc, norm_leak
 
@@ -40,7 +40,7 @@ def protected(name):
     item = keras.Input([], dtype="int32", name="item")
     cut = Tap(name="cut")(keras.layers.Embedding(40, 8, "zeros")(item))
     last = keras.layers.Dense(1, bias_initializer=keras.initializers.Constant(-1.4))
-    options = {"ids": "example_id", "groups": "item", "seed": 0}
+    options = {"ids": "example_id", "groups": "item", **seeded(name)}
     return lg.protect(keras.Model(item, last(cut)), cut="cut", guard=name, **options)
 
 
@@ -89,7 +89,6 @@ def test_the_partner_learns_unless_zeros_are_sent(name):
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:Without key_file")
 @pytest.mark.parametrize("name", lg.guards.names())
 def test_it_holds_after_a_reload_under_xla_and_float16(name, tmp_path, mixed_precision):
     mixed_precision("mixed_float16")

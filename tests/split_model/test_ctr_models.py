@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from ctr_models import BATCH, MODELS, Received, click_log, fit, labels_for, loss_for
+from ctr_models import BATCH, MODELS, Received, click_log, fit, labels_for, loss_for, seeded
 from sklearn.metrics import roc_auc_score
 from support import folded_auc
 
@@ -38,7 +38,7 @@ def train(name, guard, epochs):
     for layer in model.layers:  # So that only the gradient can teach the partner's half.
         if isinstance(layer, keras.layers.Embedding):
             layer.embeddings.assign(np.zeros(layer.embeddings.shape) + 0.01)
-    model = lg.protect(model, **where, guard=guard, ids="example_id", seed=0)
+    model = lg.protect(model, **where, guard=guard, ids="example_id", **seeded(guard))
     model.compile(keras.optimizers.Adam(0.02), loss_for(name))
     fit(model, FEATURES, labels_for(name, LABELS, CLICKED), epochs=epochs, callbacks=[taps := Received()])
     scores = model.predict(TEST_FEATURES, batch_size=4000, verbose=0)

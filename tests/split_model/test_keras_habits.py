@@ -27,9 +27,9 @@ def plain_model(on_price=None, pack=dict, optional=False):
 
 
 @pytest.fixture
-def protect(tmp_path):
+def protect(key):
     def make(model, **options):
-        model = lg.protect(model, **{"cut": "tower", "ids": "id", "key_file": tmp_path / "key", **options})
+        model = lg.protect(model, **{"cut": "tower", "ids": "id", "key_file": key, **options})
         model.compile("adam", LOSS)
         return model
 

@@ -12,12 +12,12 @@ LOSS = keras.losses.BinaryCrossentropy(from_logits=True)
 
 
 @pytest.fixture
-def compiled(tmp_path):
+def compiled(key):
     def make(optimizer):
         keras.utils.set_random_seed(0)
         ad = keras.Input([], dtype="int64", name="ad")
         plain = keras.Model(ad, keras.layers.Dense(1)(keras.layers.Embedding(20, 4, name="cut")(ad)))
-        model = lg.protect(plain, cut="cut", ids="id", key_file=tmp_path / "key")
+        model = lg.protect(plain, cut="cut", ids="id", key_file=key)
         model.compile(optimizer, LOSS)
         return model
 

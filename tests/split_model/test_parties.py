@@ -3,10 +3,12 @@
 import keras
 import numpy as np
 import pytest
+from ctr_models import fresh_key
 from split import click_data, head
 from support import norm_leak
 
 import tf_labelguard as lg
+from tf_labelguard._base._ids import HashedIds, id_numbers
 
 X, Y = click_data()
 
@@ -25,10 +27,12 @@ def test_sending_unguarded_gradients_takes_an_explicit_setting():
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["max-norm", "sum-kl", "label-dp"])
-def test_each_guard_protects_and_resumes_from_its_state(kind):
+def test_each_guard_protects_and_resumes_from_its_state(kind, key):
     def party():
         if kind == "label-dp":
-            return lg.ActiveParty(lg.LabelDP(built_head(), epsilon=0.5, seed=0), monitor=lg.LeakageMonitor())
+            return lg.ActiveParty(
+                lg.LabelDP(built_head(), epsilon=0.5, key_file=key), monitor=lg.LeakageMonitor()
+            )
         guard = (lg.SumKLNoise if kind == "sum-kl" else lg.MaxNormAlignment)(seed=0)
         return lg.ActiveParty(built_head(), guard=guard, monitor=lg.LeakageMonitor())
 
@@ -45,17 +49,15 @@ def test_each_guard_protects_and_resumes_from_its_state(kind):
 def test_label_dp_refuses_a_monitor_that_stops_training():
     monitor = lg.LeakageMonitor(budget=0.7, on_breach="stop")
     with pytest.raises(ValueError, match="true labels decide"):
-        lg.ActiveParty(lg.LabelDP(built_head(), epsilon=1, seed=0), monitor=monitor)
+        lg.ActiveParty(lg.LabelDP(built_head(), epsilon=1, key_file=fresh_key()), monitor=monitor)
     assert lg.ActiveParty(built_head(), guard=lg.SumKLNoise(), monitor=monitor).train_step(X, Y).any()
 
 
-def test_a_bare_label_dp_refuses_global_clipping_and_a_party_clips_each_head_apart():
+def test_a_party_clips_each_head_apart():
     def sent(offset):  # It moves only the served head's gradient.
-        guard = lg.LabelDP(built_head(), epsilon=1, seed=0)
+        guard = lg.LabelDP(built_head(), epsilon=1, key_file=fresh_key())
         guard.head.layers[-1].layers[-1].bias.assign([offset])
         optimizer = keras.optimizers.SGD(1.0, global_clipnorm=0.01)
-        with pytest.raises(ValueError, match="global_clipnorm"):
-            guard.attach(optimizer)
         party = lg.ActiveParty(guard, optimizer=optimizer)
         return [party.train_step(X, Y, ids=np.arange(len(X))) for _ in range(2)]
 
@@ -87,3 +89,19 @@ def test_bad_matrices_are_refused_and_change_nothing():
     passive.embed(X)
     with pytest.raises(ValueError, match="shape"):
         passive.apply(X)
+
+
+def test_the_private_loss_trains_nothing_and_hashed_ids_are_the_same_examples(key):
+    party, ids = lg.ActiveParty(built_head(), guard="label-dp:1", key_file=key), np.arange(len(X))
+    weights, first = party.shareable_head.get_weights(), party.private_loss(X, Y, ids=ids)
+    assert party.private_loss(X, 1 - Y, ids=HashedIds(id_numbers(ids))) == first  # The first reports stand.
+    np.testing.assert_equal(party.shareable_head.get_weights(), weights)
+    for _ in range(5):
+        party.train_step(X, Y, ids=ids)
+    assert party.private_loss(X, Y, ids=ids) < first and party.privacy_statement().epsilon == 1
+
+
+def test_a_mask_that_would_not_cross_is_refused():
+    half = keras.Sequential([keras.Input([3], dtype="int32"), keras.layers.Embedding(4, 2, mask_zero=True)])
+    with pytest.raises(ValueError, match="Make the mask an output"):
+        lg.PassiveParty(half).embed(np.ones((2, 3), "int32"))

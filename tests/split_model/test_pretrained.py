@@ -26,8 +26,8 @@ def trained(model):
 
 
 @pytest.fixture
-def protect(tmp_path):
-    return functools.partial(lg.protect, cut="cut", ids="id", key_file=tmp_path / "key")
+def protect(key):
+    return functools.partial(lg.protect, cut="cut", ids="id", key_file=key)
 
 
 def test_plain_training_is_seen_in_the_model_its_halves_and_its_file(protect, tmp_path):

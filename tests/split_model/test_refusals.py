@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from ctr_models import click_log, deepfm, esmm, fit
+from ctr_models import click_log, deepfm, esmm, fit, fresh_key
 from keras import layers
 
 import tf_labelguard as lg
@@ -62,7 +62,7 @@ def test_weights_that_are_shared_through_a_closure():
     last.build((None, 4))
     x = keras.Input([4])
     cut = layers.Lambda(lambda x: x * last.kernel[:, 0], output_shape=(4,), name="cut")(layers.Dense(4)(x))
-    model = lg.protect(keras.Model(x, last(cut)), cut="cut")
+    model = lg.protect(keras.Model(x, last(cut)), cut="cut", guard="max-norm")
     model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
     with pytest.raises(ValueError, match="Both halves use"):
         model.train_on_batch(np.ones((2, 4)), np.ones(2))
@@ -83,7 +83,7 @@ def test_every_label_is_guarded_or_public():
         noisy.compile("adam", "binary_crossentropy")
 
     features, bought, clicked = click_log(500)
-    model = lg.protect(esmm()[0], cut="shared", ids="example_id", seed=0)
+    model = lg.protect(esmm()[0], cut="shared", ids="example_id", key_file=fresh_key())
     model.compile("adam", "binary_crossentropy")
     assert fit(model, features, {"bought": bought, "click": clicked}).history["epsilon"] == [1]
     with pytest.raises(ValueError, match="ids= names 'example_id'"):

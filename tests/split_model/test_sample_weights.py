@@ -5,10 +5,10 @@ import itertools
 import keras
 import numpy as np
 import pytest
+from ctr_models import fresh_key
 from keras import layers
 
 import tf_labelguard as lg
-from tf_labelguard.privacy._throwaway import throwaway_key
 
 ROWS = 20_000
 RNG = np.random.default_rng(0)
@@ -20,24 +20,13 @@ LOSS = keras.losses.BinaryCrossentropy(from_logits=True)
 PROOFS = pytest.mark.parametrize("guard", ["label-dp:4", "pooled:0.758"])
 
 
-@pytest.fixture
-def protected():
-    keys = []
-
-    def make(guard="label-dp:4", **options):
-        keras.utils.set_random_seed(0)
-        keys.append(key := throwaway_key(0))
-        ad = keras.Input([], dtype="int64", name="ad")
-        plain = keras.Model(ad, layers.Dense(1)(layers.Embedding(2, 4, name="cut")(ad)))
-        model = lg.protect(
-            plain, cut="cut", guard=guard, ids="id", groups="ad", key_file=key.__enter__(), **options
-        )
-        model.compile(keras.optimizers.Adam(0.05), LOSS)
-        return model
-
-    yield make
-    for key in keys:
-        key.__exit__(None, None, None)
+def protected(guard="label-dp:4", **options):
+    keras.utils.set_random_seed(0)
+    ad = keras.Input([], dtype="int64", name="ad")
+    plain = keras.Model(ad, layers.Dense(1)(layers.Embedding(2, 4, name="cut")(ad)))
+    model = lg.protect(plain, cut="cut", guard=guard, ids="id", key_file=fresh_key(), **options)
+    model.compile(keras.optimizers.Adam(0.05), LOSS)
+    return model
 
 
 def fit(model, labels=BOUGHT, **options):
@@ -50,7 +39,7 @@ def shared_rates(model):
 
 
 @PROOFS
-def test_conversions_among_clicks_need_no_label_where_there_was_no_click(guard, protected):
+def test_conversions_among_clicks_need_no_label_where_there_was_no_click(guard):
     model = protected(guard, sample_weights="public")
     fit(model, np.where(CLICKED, BOUGHT, np.where(AD, np.nan, -1)), sample_weight=3 * CLICKED, epochs=8)
     np.testing.assert_allclose(shared_rates(model), [0.5, 0.2], atol=0.04)
@@ -59,7 +48,7 @@ def test_conversions_among_clicks_need_no_label_where_there_was_no_click(guard, 
 
 @pytest.mark.long
 @PROOFS
-def test_a_row_of_weight_zero_is_reported_only_once_its_label_has_come(guard, protected):
+def test_a_row_of_weight_zero_is_reported_only_once_its_label_has_come(guard):
     model = protected(guard, sample_weights="public")
     fit(model, np.where(AD, -1, 0), sample_weight=1.0 - AD)
     fit(model, AD, sample_weight=np.ones(ROWS), epochs=8)
@@ -67,7 +56,7 @@ def test_a_row_of_weight_zero_is_reported_only_once_its_label_has_come(guard, pr
 
 
 @PROOFS
-def test_weights_are_refused_until_the_user_says_whose_they_are(guard, protected):
+def test_weights_are_refused_until_the_user_says_whose_they_are(guard):
     with pytest.raises(ValueError, match='sample_weights="public"'):
         fit(model := protected(guard), sample_weight=CLICKED)
     assert not model.privacy_statement().epsilon
@@ -78,7 +67,7 @@ def test_weights_are_refused_until_the_user_says_whose_they_are(guard, protected
 
 
 @pytest.mark.long
-def test_private_weights_and_class_weights_change_no_bit_for_the_partner(protected):
+def test_private_weights_and_class_weights_change_no_bit_for_the_partner():
     def table(setting, **options):
         model = protected(sample_weights=setting)
         if setting == "public":  # The step has been traced for public weights.
@@ -93,8 +82,17 @@ def test_private_weights_and_class_weights_change_no_bit_for_the_partner(protect
     assert table("public", **by_class) == table("public") != table("public", **by_label)
 
 
-def test_an_amount_as_a_label_is_refused_with_the_recipe(protected):
+def test_an_amount_as_a_label_is_refused_with_the_recipe():
     with pytest.raises(ValueError, match=r"^Labels must be(?s:.*)regression.*buckets"):
         fit(protected(), 10.5 * AD)
     with pytest.raises(ValueError, match=r"regression.*buckets"):
         protected().compile("adam", "mse")
+
+
+@PROOFS
+def test_a_batch_with_no_labelled_row_sends_nothing_and_spends_nothing_more(guard):
+    model = fit(protected(guard, sample_weights="public"), sample_weight=CLICKED)
+    party, spent = lg.ActiveParty(model), model.privacy_statement().epsilon
+    rows = {"ids": np.arange(8) - 8, "groups": {"ad": np.zeros(8, int)}, "sample_weight": np.zeros(8)}
+    assert not party.train_step(np.ones((8, 4)), np.full(8, -1), **rows).any()
+    assert model.privacy_statement().epsilon == spent

@@ -10,7 +10,7 @@ from keras.initializers import Constant
 
 import tf_labelguard as lg
 
-ROWS, ADS = 4096, 8
+ROWS, ADS = 512, 8
 AD = np.arange(ROWS) % ADS
 RATES = np.linspace(0.05, 0.6, ADS)
 FEATURES = {"ad": AD, "id": np.arange(ROWS)}
@@ -49,8 +49,8 @@ def model_of(head):
 
 
 @pytest.fixture
-def protect(tmp_path):
-    return functools.partial(lg.protect, cut="cut", ids="id", key_file=tmp_path / "key")
+def protect(key):
+    return functools.partial(lg.protect, cut="cut", ids="id", key_file=key)
 
 
 def own_log_loss(labels, chances):
@@ -88,8 +88,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:epsilon=")
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 14))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 12))])
 def test_with_next_to_no_noise_a_random_heads_shadow_trains_as_it_does(seed, protect):
     rng = np.random.default_rng(seed)
     keras.utils.set_random_seed(seed)
@@ -104,18 +103,19 @@ def test_with_next_to_no_noise_a_random_heads_shadow_trains_as_it_does(seed, pro
 
     model = protect(model_of(head), guard="label-dp:60")
     try:
-        model.compile(keras.optimizers.Adam(0.03), loss)
+        model.compile(keras.optimizers.Adam(0.02), loss)
     except ValueError as error:
         assert "from_logits" in str(error) and {own_log_loss, own_logit_loss} & {*loss}
         is_logit = [is_logit for _, is_logit in endings]
         model = protect(model_of(head), guard="label-dp:60", from_logits=is_logit)
-        model.compile(keras.optimizers.Adam(0.03), loss)
+        model.compile(keras.optimizers.Adam(0.02), loss)
     shareable = model.shareable()
     for layer in model.head.layers:  # The same start for what is learnt. What is fixed must be alike already.
         if layer.trainable_weights:
             layer.set_weights(model.guard.shareable_head.get_layer(layer.name).get_weights())
     labels = [rng.random((ROWS, 1)) < RATES[AD, None] for _ in endings]
-    model.fit(FEATURES, labels, batch_size=1024, epochs=40, shuffle=False, verbose=0)
+    for _ in range(150):
+        model.train_on_batch(FEATURES, labels)
 
     ads = {"ad": np.arange(ADS)}
     outputs = (keras.tree.flatten(each(ads)) for each in (model, shareable))

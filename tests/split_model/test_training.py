@@ -6,24 +6,44 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from ctr_models import BATCH, MODELS, Received, click_log, deepfm, din, fit, labels_for, loss_for
-from label_dp_support import responses
+from ctr_models import (
+    BATCH,
+    MODELS,
+    Received,
+    click_log,
+    deepfm,
+    din,
+    fit,
+    fresh_key,
+    labels_for,
+    loss_for,
+    seeded,
+)
 from support import TESTS, norm_leak, run_python
 
 import tf_labelguard as lg
 
 FEATURES, BOUGHT, CLICKED = click_log(2 * BATCH)
 LOSS = loss_for("deepfm")
-REPORTS_AGREE = responses(BOUGHT, FEATURES["example_id"]) == responses(1 - BOUGHT, FEATURES["example_id"])
-TWIN_LABELS = np.where(REPORTS_AGREE, 1 - BOUGHT, BOUGHT)
 
 
-def protected(build=deepfm, **options):
+def twin_labels():
+    """Other true labels that have the same reports."""
+
+    def reports(labels):
+        randomise = lg.randomize_labels(epsilon=1, ids="example_id", key_file=fresh_key())
+        return randomise(tf.nest.map_structure(tf.constant, FEATURES), tf.constant(labels))[1].numpy()
+
+    twins = np.where(reports(BOUGHT) == reports(1 - BOUGHT), 1 - BOUGHT, BOUGHT)
+    assert np.mean(twins != BOUGHT) > 0.3
+    return twins
+
+
+def protected(build=deepfm, guard="label-dp:1", **options):
     keras.utils.set_random_seed(0)
     model, where = build()
-    return lg.protect(
-        model, **where, **{"ids": "example_id", "seed": 0, "sample_weights": "private", **options}
-    )
+    options = {"ids": "example_id", "sample_weights": "private", **seeded(guard), **options}
+    return lg.protect(model, **where, guard=guard, **options)
 
 
 def weights_of(model):
@@ -101,8 +121,7 @@ def test_labels_whose_reports_agree_send_identical_bits(way, mixed_precision):
         pytest.skip("this Keras has no MultiOptimizer")
     if way == "float16":
         mixed_precision("mixed_float16")
-    assert np.mean(TWIN_LABELS != BOUGHT) > 0.3
-    (first, loss), (second, other_loss) = sent_bits(BOUGHT, way), sent_bits(TWIN_LABELS, way)
+    (first, loss), (second, other_loss) = sent_bits(BOUGHT, way), sent_bits(twin_labels(), way)
     assert first == second
     assert loss != other_loss
 
@@ -110,7 +129,7 @@ def test_labels_whose_reports_agree_send_identical_bits(way, mixed_precision):
 @pytest.mark.long
 def test_the_same_check_fails_when_one_optimizer_clips_both_sides(monkeypatch):
     monkeypatch.setattr("tf_labelguard.split._optimizer.fresh_copy", lambda optimizer: optimizer)
-    assert sent_bits(BOUGHT, "global_clipnorm")[0] != sent_bits(TWIN_LABELS, "global_clipnorm")[0]
+    assert sent_bits(BOUGHT, "global_clipnorm")[0] != sent_bits(twin_labels(), "global_clipnorm")[0]
 
 
 def test_a_callback_of_the_users_may_read_true_figures_or_steer_but_not_both():
@@ -250,7 +269,7 @@ def test_a_keras_file_resumes_with_its_optimizers_and_account(tmp_path, shadow_i
     words = tf.constant(np.where(BOUGHT[:, 0] == 1, "a", "b"))
     features = {"word": words, "city": words[::-1], "example_id": tf.constant(FEATURES["example_id"])}
     rows = tf.data.Dataset.from_tensor_slices((features, BOUGHT)).batch(BATCH)
-    model = protected(with_lookups, seed=None, key_file=tmp_path / "key", shadow_inputs=shadow_inputs)
+    model = protected(with_lookups, key_file=tmp_path / "key", shadow_inputs=shadow_inputs)
     model.compile(keras.optimizers.Adam(0.1), LOSS, metrics=["auc"])
     model.fit(rows, verbose=0, shuffle=False)
     model.save(tmp_path / "model.keras")
@@ -308,7 +327,9 @@ class Top(keras.Model):
 def test_two_subclassed_halves(tmp_path):
     keras.utils.set_random_seed(0)
     features = {name: FEATURES[name] for name in ("item", "price", "example_id")}
-    model = lg.SplitModel(Bottom(), Top(), guard="label-dp:2", own_inputs="price", ids="example_id", seed=0)
+    model = lg.SplitModel(
+        Bottom(), Top(), guard="label-dp:2", own_inputs="price", ids="example_id", key_file=fresh_key()
+    )
     model.compile(keras.optimizers.Adam(0.1), LOSS, metrics=[keras.metrics.AUC(from_logits=True, name="auc")])
     history = fit(model, features, BOUGHT, epochs=15).history
     assert history["auc"][-1] > 0.7 and history["epsilon"][-1] == 2
@@ -336,11 +357,13 @@ def test_eager_steps_on_arrays_with_numpy_text_as_ids():
 def test_a_sequential_model_on_a_plain_array():
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input([1]), keras.layers.Dense(4, name="cut"), keras.layers.Dense(1)])
-    model = lg.protect(model, cut=model.layers[0])
+    model = lg.protect(model, cut=model.layers[0], ids="id", key_file=fresh_key())
     model.compile("adam", LOSS)
-    assert fit(model, FEATURES["price"], BOUGHT, epochs=2).history["epsilon"] == [1, 2]
-    model.train_on_batch(FEATURES["price"], BOUGHT)
-    assert model.privacy_statement().epsilon == 3
+    with pytest.raises(ValueError, match="ids= names 'id'"):
+        fit(model, FEATURES["price"], BOUGHT)
+    rows = {"any name": FEATURES["price"], "id": FEATURES["example_id"]}
+    assert fit(model, rows, BOUGHT, epochs=2).history["epsilon"] == [1, 1]
+    assert model.predict(FEATURES["price"], verbose=0).shape == BOUGHT.shape
 
 
 @pytest.mark.long
@@ -367,13 +390,13 @@ import tensorflow as tf
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2)
 import keras, numpy as np, tf_labelguard as lg
-from ctr_models import click_log, deepfm, fit, loss_for
+from ctr_models import click_log, deepfm, fit, fresh_key, loss_for
 features, labels, _ = click_log(500)
 weights, sent = [], []
 for strategy in (tf.distribute.get_strategy(), tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])):
     with strategy.scope():
         model, where = deepfm()
-        model = lg.protect(model, **where, ids="example_id", seed=0)
+        model = lg.protect(model, **where, ids="example_id", key_file=fresh_key())
         model.compile(keras.optimizers.SGD(0.5), loss_for("deepfm"))
         party = lg.ActiveParty(model, optimizer="sgd")
     rng = np.random.default_rng(0)

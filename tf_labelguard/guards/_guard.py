@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,11 +19,6 @@ from tf_labelguard.ops._keys import KeyStream, check_seed, secret_key, seeded_wo
 from tf_labelguard.ops._path import PATHS, active_path
 from tf_labelguard.privacy._statement import PrivacyStatement
 
-PRIVATE_FIGURES = ("epsilon", "private_loss", "val_private_loss")
-_TRACED_FOR_INFERENCE = (
-    "This graph was traced for inference, so it has no label guard and must not be trained. "
-    "Call the Keras model with training=True. To resume training, load a .keras file, not an export."
-)
 _BARE = (
     "The guard is a bare layer, and sees only the tensors that it is called on. Nothing else of the "
     "partner's reaches a loss; lg.protect would check that."
@@ -43,30 +38,6 @@ class _Runtime:
     boundary: Boundary | None = None  # Of a model that the library took apart.
     trial_scores: list[tf.Tensor] = field(default_factory=list)
     bare_tensors: dict[str, tf.TensorSpec] = field(default_factory=dict)
-
-
-class FitWatch:
-    """Follows one call of `fit` for a guard."""
-
-    def __init__(self, guard: "Guard") -> None:
-        self._guard = guard
-
-    def begin_pass(self) -> None:
-        """Rows may come again from here on. Raises if the guard can tell already that they must not."""
-
-    @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
-        """Encloses each step that `fit` takes."""
-        yield
-        self._guard.check()
-
-    def end_epoch(self) -> dict[str, float]:
-        """Returns figures for the logs, which no true label enters."""
-        self._guard.check()
-        return {}
-
-    def close(self) -> None:
-        """Training has ended, in whatever way."""
 
 
 class Guard(keras.layers.Layer):
@@ -122,11 +93,6 @@ class Guard(keras.layers.Layer):
         return self._runtime.last_path
 
     @property
-    def wrapped_head(self) -> keras.layers.Layer | None:
-        """The head that this guard holds as a bare layer, if it is of that kind."""
-        return None
-
-    @property
     def shareable_head(self) -> keras.layers.Layer | None:
         """A head that the partner may keep at no further cost, if the guard trains one."""
         return None
@@ -150,27 +116,13 @@ class Guard(keras.layers.Layer):
     def admit(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Any:
         """Checks a batch's labels and pays for them, outside XLA. Returns the tensors that `reply` needs.
 
-        `row_names` holds the batch's "ids", "looks" and "groups", where the user named them.
+        `row_names` holds the batch's "ids", "users", "looks" and "groups", where the user named them, and
+        the partner's "features".
         """
         return ()
 
     def reply(self, head: HeadPass) -> Reply:
         raise NotImplementedError(f"{type(self).__name__} must implement reply, or subclass lg.NoiseGuard.")
-
-    def private_loss(
-        self, cut: Sequence[tf.Tensor], own: Mapping[str, Any], targets: Sequence[Target], admitted: Any
-    ) -> tf.Tensor:
-        """A guard with a proof gives the loss of a batch without training, and with no true label in it."""
-        raise NotImplementedError(f"{type(self).__name__} has no private loss.")
-
-    def watch_fit(self, *, may_repeat: bool, backup_dir: str | None) -> FitWatch:
-        """`may_repeat` says that an epoch might hold an example twice, as a data set can."""
-        return FitWatch(self)
-
-    def check_callback(self, callback: keras.callbacks.Callback) -> None:
-        """Raises if the callback would let true labels steer training, and this guard has a proof."""
-        if self.has_proof and (reason := _steered_by_labels(callback)):
-            raise ValueError(reason)
 
     def check(self) -> None:
         """Raises the error of a step that ran under XLA, which cannot raise. `fit` calls this itself."""
@@ -253,17 +205,6 @@ class Guard(keras.layers.Layer):
         for observer in self._runtime.observers:
             observer(crossing)
 
-    def _will_train(self, training: Any) -> bool:
-        # `training` alone would fail open in a loop or a subclassed model that does not pass it.
-        return tf.is_tensor(training) or bool(training) or _compat.tape_is_recording()
-
-    def _for_inference(self, inputs: tf.Tensor) -> tf.Tensor:
-        """A stock identity op that exports, and whose gradient is an error."""
-        if tf.executing_eagerly():
-            return inputs
-        outputs = tf.raw_ops.PreventGradient(input=inputs, message=_TRACED_FOR_INFERENCE)
-        return _compat.with_mask(outputs, _compat.mask_of(inputs))
-
     def _choose_path(self) -> str:
         self._runtime.last_path = path = active_path(self._wanted_path)
         return path
@@ -286,24 +227,3 @@ def refuse_keras_2_call(layer: keras.layers.Layer, inputs: Any) -> None:
 def _shape_text(spec: tf.TensorSpec) -> str:
     sizes = ", ".join(["rows", *("any" if size is None else str(size) for size in spec.shape[1:])])
     return f"({sizes}) {spec.dtype.name}"
-
-
-def _steered_by_labels(callback: keras.callbacks.Callback) -> str | None:
-    name = type(callback).__name__
-    if isinstance(callback, keras.callbacks.TerminateOnNaN):
-        return (
-            "TerminateOnNaN would end training at a step that true labels decide, which breaks label DP's "
-            "guarantee. Leave it out, and look at the loss afterwards."
-        )
-    if getattr(callback, "steered_by_labels", False):
-        return (
-            f"{name} would end training at a step that true labels decide, which breaks label DP's "
-            'guarantee. Use on_breach="warn", and max_epsilon as the limit.'
-        )
-    monitor = getattr(callback, "monitor", None)
-    if isinstance(callback, keras.callbacks.ModelCheckpoint) or monitor in (None, *PRIVATE_FIGURES):
-        return None
-    return (
-        f"{name} steers training by {monitor!r}, which true labels enter, and that breaks label DP's "
-        'guarantee. Use lg.protect with monitor="val_private_loss", or fix the schedule beforehand.'
-    )

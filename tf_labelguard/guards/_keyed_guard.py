@@ -13,7 +13,6 @@ import tensorflow as tf
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._saving import read_format, with_format
-from tf_labelguard.guards._guard import FitWatch
 from tf_labelguard.guards._host import is_chief, on_host
 from tf_labelguard.guards._shadow_guard import ShadowGuard
 from tf_labelguard.ops._errors import require
@@ -224,8 +223,18 @@ class KeyedGuard(ShadowGuard):
             raise refusal from None
         super().check()
 
-    def watch_fit(self, **options: Any) -> FitWatch:
-        return _AccountWatch(self) if self.enabled else FitWatch(self)
+    @contextlib.contextmanager
+    def during_fit(self) -> Iterator[None]:
+        self._books.syncs_each_step = False
+        try:
+            yield
+        finally:
+            self._books.syncs_each_step = True
+            self._sync()
+
+    def end_epoch(self) -> dict[str, float]:
+        self._sync()
+        return {"epsilon": self.spent_epsilon}
 
     def _sync(self) -> None:
         """What is saved may reach the partner, so the account is on disk first."""
@@ -266,26 +275,6 @@ class KeyedGuard(ShadowGuard):
 
             config = guard_config(config)
         return cls(**read_format(config, _FORMAT))
-
-
-class _AccountWatch(FitWatch):
-    _guard: KeyedGuard
-
-    @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
-        self._guard._books.syncs_each_step = False
-        try:
-            yield
-        finally:
-            self._guard._books.syncs_each_step = True
-            self._guard.check()
-
-    def end_epoch(self) -> dict[str, float]:
-        self._guard._sync()
-        return {"epsilon": self._guard.spent_epsilon}
-
-    def close(self) -> None:
-        self._guard._sync()
 
 
 def _absolute(path: PathLike | None) -> str | None:

@@ -123,10 +123,6 @@ class LabelDP(KeyedGuard):
     def rows_per_user(self) -> int:
         return self._rows_per_user
 
-    @property
-    def wrapped_head(self) -> keras.layers.Layer | None:
-        return self.head
-
     def downsample(
         self, dataset: tf.data.Dataset, *, ids: Entry, users: Entry | None = None
     ) -> tf.data.Dataset:
@@ -159,7 +155,7 @@ class LabelDP(KeyedGuard):
 
     def connect(self, boundary: Boundary) -> None:
         super().connect(boundary)
-        if boundary.make_shadow is not None and self.head is not None:
+        if self.head is not None:
             del self.head  # The model holds it.
             self.head = None
 

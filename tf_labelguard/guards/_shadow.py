@@ -1,14 +1,11 @@
 """The shadow: a second head, which never sees a true label and supplies the partner's gradient."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tf_labelguard._base import _compat
-from tf_labelguard.privacy._tasks import widened
 
 GIVE_A_SHADOW = (
     "Build your model a second time, with nothing in it that labels taught, and pass that too: "
@@ -88,51 +85,3 @@ def require_apart(head: keras.layers.Layer, shadow: keras.layers.Layer) -> None:
         head is shadow and not head.built
     ):
         raise ValueError(SHARES_A_LAYER)
-
-
-def run_without_overflow(head: keras.layers.Layer, inputs: Any, options: dict[str, Any]) -> Any:
-    """Runs the served head so that its gradients are finite at any loss scale.
-
-    Otherwise true labels would decide which steps a loss-scaling optimizer skips, and the next scale.
-    """
-    weights = [weight.value for weight in head.trainable_weights]
-    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-        tape.watch(weights)
-        outputs = tf.nest.map_structure(widened, head(inputs, **options))
-        # Activity regularisers are outputs too, and could overflow as well.
-        added = [
-            (held, i) for held in map(_compat.own_losses, _compat.all_layers(head)) for i in range(len(held))
-        ]
-        served = tf.nest.flatten(outputs)
-        flat = [*served, *(tf.cast(held[i], tf.float32) for held, i in added)]
-
-    def backward(*upstream: tf.Tensor) -> list[Any]:
-        upstream = tuple(map(tf.convert_to_tensor, upstream))
-        unit = tf.add_n([tf.reduce_sum(tf.abs(part)) for part in upstream]) / 1024
-        gradients = tape.gradient(flat, weights, [tf.math.divide_no_nan(part, unit) for part in upstream])
-        return [*[None] * len(flat), *(scaled(g, unit, finite=True) for g in gradients)]
-
-    gated = gate([*map(tf.stop_gradient, flat)], weights, backward)
-    for (held, i), loss in zip(added, gated[len(served) :], strict=True):
-        held[i] = loss
-    return tf.nest.pack_sequence_as(outputs, gated[: len(served)])
-
-
-def scaled(gradient: Any, factor: tf.Tensor, *, finite: bool = False) -> Any:
-    if gradient is None:
-        return None
-    if isinstance(gradient, tf.IndexedSlices):
-        values = scaled(gradient.values, factor, finite=finite)
-        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    gradient *= tf.cast(factor, gradient.dtype)
-    # The bound leaves room for the sums over replicas and repeated indices.
-    return tf.where(tf.abs(gradient) < 1e30, gradient, tf.zeros_like(gradient)) if finite else gradient
-
-
-def gate(values: Sequence[tf.Tensor], sources: Sequence[Any], backward: Any) -> list[tf.Tensor]:
-    """Returns `values`. `backward` maps their gradients to those of `values` and then `sources`."""
-
-    def forward(*arguments: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
-        return [tf.identity(value) for value in arguments[: len(values)]], backward
-
-    return list(tf.custom_gradient(forward)(*values, *map(tf.convert_to_tensor, sources)))

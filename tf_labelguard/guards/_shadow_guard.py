@@ -1,5 +1,6 @@
 """The guards whose gradient comes from a shadow: a second head that sees private labels only."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -86,9 +87,6 @@ class ShadowGuard(Guard):
         """Private labels as (rows, columns, classes)."""
         return task.one_hot(private, dtype)
 
-    def _from_logits(self, scores: tf.Tensor, loss_from_logits: bool | None) -> bool:
-        return not _compat.is_activated(scores) and loss_from_logits is not False
-
     def _task(self, shape: tf.TensorShape, binary_loss: bool | None) -> LabelTask:
         return LabelTask.of(shape, bool(binary_loss))
 
@@ -98,7 +96,7 @@ class ShadowGuard(Guard):
         raise NotImplementedError
 
     def connect(self, boundary: Boundary) -> None:
-        if boundary.make_shadow is not None and self._runtime.boundary is not None:
+        if self._runtime.boundary is not None:
             raise ValueError(
                 f"The guard {self.name!r} stands in another model. Make a new one for this model."
             )
@@ -108,6 +106,14 @@ class ShadowGuard(Guard):
                 del self.shadow
             self.shadow = shadow
         super().connect(boundary)
+
+    def during_fit(self) -> contextlib.AbstractContextManager[None]:
+        """Encloses a `fit`, whose gradients leave the process only in what it saves."""
+        return contextlib.nullcontext()
+
+    def end_epoch(self) -> dict[str, float]:
+        """Returns figures for the logs, which no true label enters."""
+        return {}
 
     def _guarded(self, targets: Sequence[Target]) -> list[GuardedOutput]:
         def output(target: Target) -> GuardedOutput:
@@ -123,7 +129,7 @@ class ShadowGuard(Guard):
         )
         if stated is None and target.loss.from_logits:
             return lambda scores: not _compat.is_activated(scores)  # Keras's losses look behind a sigmoid.
-        if not stated and not self._reads_like_the_head:
+        if not stated:
             scores = self._trial_scores()[target.index]
             if stated is None and target.loss.from_logits is None and not _compat.is_activated(scores):
                 raise ValueError(_LOGIT_OR_PROBABILITY.format(name=target.name) + AMOUNTS)
@@ -168,21 +174,13 @@ class ShadowGuard(Guard):
         positive = tf.cast(_is_positive(task, classes), tf.int64)
         cell.add(tf.stack([tf.reduce_sum(positive), tf.size(positive, tf.int64)]))
 
-    def _shadow_argument(self, cut: Sequence[tf.Tensor], own: Mapping[str, Any]) -> Any:
-        assert self._runtime.boundary is not None
-        return [*cut, *(own[name] for name in self._runtime.boundary.shadow_inputs)]
-
     def reply(self, head: HeadPass) -> Reply:
         if not self.enabled:
             return Reply(head.clean())
         private, sendable = head.admitted
         self._choose_path()
-        argument = (
-            head.head_argument if self._reads_like_the_head else self._shadow_argument(head.cut, head.own)
-        )
-        run = ShadowPass(self, argument, sum(map(is_float, head.cut)), training=True)
+        run = _ShadowPass(self, head.cut, head.own, head.targets, training=True)
         run.require_apart(head.head_variables)
-        run.describe(self._guarded(head.targets), [target for target in head.targets if target.public])
         scale = head.scale_loss(tf.constant(1.0))
         factor = tf.cast(sendable, tf.float32) * scale / replica_count()
         loss, gradients = run.gradients(private, factor, [*run.cut, *run.weights], regularised=True)
@@ -193,20 +191,14 @@ class ShadowGuard(Guard):
         sent = unscaled(gradients)
         if self._runtime.observers:
             labels, _ = self._true_classes(head.targets)
-            run.show(labels, sent, lambda these: unscaled(run.gradients(these, factor, run.cut)[1]), use=0)
+            run.show(labels, sent, lambda these: unscaled(run.gradients(these, factor, run.cut)[1]))
         return Reply(sent, gradients[len(run.cut) :], loss)
-
-    @property
-    def _reads_like_the_head(self) -> bool:
-        """Whether the shadow is a whole copy of the head, as a bare layer's is."""
-        return self._runtime.boundary is None or self._runtime.boundary.make_shadow is None
 
     def private_loss(
         self, cut: Sequence[tf.Tensor], own: Mapping[str, Any], targets: Sequence[Target], admitted: Any
     ) -> tf.Tensor:
-        run = ShadowPass(self, self._shadow_argument(cut, own), sum(map(is_float, cut)), training=False)
-        run.describe(self._guarded(targets), [target for target in targets if target.public])
-        return run.loss(admitted[0])
+        """The shadow's loss on a batch's private labels, without training."""
+        return _ShadowPass(self, cut, own, targets, training=False).loss(admitted[0])
 
     def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
         """`positive_rate` is by default that of the rows that this process has trained on."""
@@ -218,11 +210,8 @@ class ShadowGuard(Guard):
         if not self.enabled:
             return statement
         assumptions = [*_ASSUMPTIONS, *statement.assumptions]
-        if boundary is not None and not self._reads_like_the_head:
-            statement = replace(statement, inputs=(*boundary.partner_inputs, *boundary.shadow_inputs))
-            shown = list(boundary.shadow_inputs)
-        else:
-            shown = list(boundary.own_inputs if boundary else list(self._runtime.bare_tensors)[1:])
+        shown = boundary.shadow_inputs if boundary else ()
+        statement = replace(statement, inputs=(*(boundary.partner_inputs if boundary else ()), *shown))
         if shown:
             assumptions.append(
                 f"The partner may learn these inputs of ours, and all that they predict: {', '.join(shown)}."
@@ -265,28 +254,34 @@ def _is_positive(task: LabelTask, classes: tf.Tensor) -> tf.Tensor:
     return tf.reshape(classes, [-1, task.columns])[:, 0] == task.classes - 1
 
 
-class ShadowPass:
-    """The shadow's pass over one batch. The first `cut_count` float tensors of its argument are the cut."""
+class _ShadowPass:
+    """The shadow's pass over one batch."""
 
-    def __init__(self, guard: ShadowGuard, argument: Any, cut_count: int, training: Any) -> None:
-        self._guard, copies = guard, detached(argument)
-        self.inputs = [*filter(is_float, tf.nest.flatten(copies))]
-        self.cut = self.inputs[:cut_count]
+    def __init__(
+        self,
+        guard: ShadowGuard,
+        cut: Sequence[tf.Tensor],
+        own: Mapping[str, Any],
+        targets: Sequence[Target],
+        *,
+        training: bool,
+    ) -> None:
+        assert guard._runtime.boundary is not None
+        self._guard, self._guarded = guard, guard._guarded(targets)
+        self._public = [target for target in targets if target.public]
+        inputs = detached([*cut, *(own[name] for name in guard._runtime.boundary.shadow_inputs)])
+        self.cut = [*filter(is_float, inputs[: len(cut)])]
         self.weights = [weight.value for weight in guard.shadow.trainable_weights]
         self._tape = tf.GradientTape(persistent=True)
         with self._tape:
-            self._tape.watch(self.inputs)
-            options = _compat.training_option(guard.shadow, training)
-            self.scores = tf.nest.flatten(guard.shadow(copies, **options))
+            self._tape.watch(self.cut)
+            self.scores = tf.nest.flatten(guard.shadow(inputs, training=training))
 
     def require_apart(self, head_variables: Sequence[keras.Variable]) -> None:
         """Also catches a layer that reaches the head's weights through a closure."""
         read = {id(variable) for variable in self._tape.watched_variables()}
         if any(id(variable.value) in read for variable in head_variables):
             raise ValueError(_shadow.SHARES_A_LAYER)
-
-    def describe(self, guarded: Sequence[GuardedOutput], public: Sequence[Target] = ()) -> None:
-        self._guarded, self._public = guarded, public
 
     def loss(self, private: Sequence[tf.Tensor]) -> tf.Tensor:
         """The mean over rows, with those of their weights that are public."""
@@ -334,7 +329,6 @@ class ShadowPass:
         labels: Sequence[tf.Tensor],
         sent: Sequence[tf.Tensor],
         supposing: Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]],
-        use: int,
     ) -> None:
         """Tells the observers of the first task. `supposing` gives the cut's gradient under other labels."""
         guard, task = self._guard, self._guarded[0].task
@@ -346,4 +340,4 @@ class ShadowPass:
         positive = tf.cast(_is_positive(task, labels[0]), tf.float32)
         report = double([math.nan, guard._sum_kl, 0])
         rows = joined(self.cut), joined(supposing(labels)), joined(sent)
-        guard._notify(Crossing(*rows, positive, report, guard._choose_path(), use, candidates))
+        guard._notify(Crossing(*rows, positive, report, guard._choose_path(), 0, candidates))

@@ -35,8 +35,7 @@ class Boundary:
         shadow_inputs: Those of `own_inputs` that a shadow head may read.
         public: The outputs whose labels the partner has.
         row_names: Which of "ids", "users", "looks" and "groups" each batch will have.
-        make_shadow: Makes an untrained head from `[*cut, *shadow_inputs]` to a list of the outputs. None
-            if the guard wraps the head itself.
+        make_shadow: Makes an untrained head from `[*cut, *shadow_inputs]` to outputs like the head's.
     """
 
     tensors: Mapping[str, tf.TensorSpec]
@@ -73,7 +72,7 @@ class HeadPass:
         clean: Gives the true gradient of each float tensor of the cut, with no loss scale.
         admitted: What `Guard.admit` returned for this batch.
         scale_loss: Applies the loss scale of the optimizer that trains the guard's own weights.
-        head_argument, head_variables: The served head's whole argument, and its trainable variables.
+        head_variables: The served head's trainable variables.
     """
 
     cut: Sequence[tf.Tensor]
@@ -83,7 +82,6 @@ class HeadPass:
     clean: Callable[[], list[tf.Tensor]]
     admitted: Any
     scale_loss: Callable[[tf.Tensor], tf.Tensor]
-    head_argument: Any
     head_variables: Sequence[keras.Variable]
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import keras
 import numpy as np
@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard._base._ids import HashedIds
 from tf_labelguard.guards._guard import Guard
+from tf_labelguard.guards._label_dp import LabelDP
 from tf_labelguard.guards._tap import LeakageTap
 from tf_labelguard.monitor import LeakageMonitor
 from tf_labelguard.privacy._statement import PrivacyStatement
@@ -70,9 +71,8 @@ class ActiveParty:
         _checks.not_keras_2(optimizer=optimizer, loss=loss, monitor=monitor)
         self._side = _label_side(head, guard, guard_options, shadow_inputs, public)
         if sample_weights is not None:
-            self._side.sample_weights = _checks.choice(
-                "sample_weights", sample_weights, ("public", "private")
-            )
+            _checks.choice("sample_weights", sample_weights, get_args(WeightKind))
+            self._side.sample_weights = sample_weights
         self.head, self.guard, self.monitor = self._side.head, self._side.guard, monitor
         if not self.guard.enabled and unguarded is not True:
             raise ValueError(
@@ -87,7 +87,7 @@ class ActiveParty:
         with self._strategy.scope():
             if not self._side.connected and self._side.graph is not None:
                 cut = self._side.graph.inputs[: _checks.count("cut_tensors", cut_tensors)]
-                self._connect(cut if len(cut) > 1 else cut[0], {})
+                self._side.connect(cut if len(cut) > 1 else cut[0], {})
             self.optimizer = keras.optimizers.get(optimizer)
             half = any(layer.compute_dtype == "float16" for layer in _compat.all_layers(self.head))
             if half and not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
@@ -172,8 +172,6 @@ class ActiveParty:
 
         It needs a guard with a proof, and the arguments of `train_step`. The rows' labels are paid for.
         """
-        if not self.guard.has_proof:
-            raise ValueError("Only a guard with a proof has a private loss. Use predict, and your own loss.")
         cut, own = self._arguments(embedding, features)
         names = self._row_names(**row_names)
         with plain_errors(self.guard):
@@ -194,9 +192,6 @@ class ActiveParty:
         _party_state.restore_active(state, self._variables(), self._built_optimizers(), self.guard, *trained)
         self.guard.restore_running_state(state)
 
-    def _connect(self, cut: Any, own: Mapping[str, Any]) -> None:
-        self._side.connect(cut, own, keeps_wrapped_head=self.guard.wrapped_head is not None)
-
     def _arguments(self, embedding: Any, features: Any) -> tuple[Any, dict[str, Any]]:
         side = self._side
         cut = checked_cut("embedding", embedding, side.cut_specs if side.graph is not None else None)
@@ -215,7 +210,7 @@ class ActiveParty:
         own = dict(zip(names, parts, strict=True))
         if not side.connected:
             with self._strategy.scope():
-                self._connect(cut, own)
+                self._side.connect(cut, own)
         return cut, own
 
     def _checked(self, labels: Any, cut: Any) -> Any:
@@ -292,10 +287,12 @@ def _label_side(
             )
         if isinstance(head, SplitModel):
             return copy.copy(head.label_side())  # The party may have another loss.
-        if head.wrapped_head is None:
+        if not isinstance(head, LabelDP) or head.head is None:
             raise ValueError("This guard has no head. Pass the head first, and this as guard=.")
-        return LabelSide(head.wrapped_head, head, public=public)
+        side = LabelSide(head.head, head, public=public, shadow=head.shadow)
+        side.shadow_reads_all = True
+        return side
     guard = LeakageTap() if guard is None and not options else make_guard(guard, options)
-    if guard.wrapped_head is not None:
+    if isinstance(guard, LabelDP) and guard.head is not None:
         raise ValueError("This guard wraps a head. Pass LabelDP(head, ...) in place of the head, alone.")
     return LabelSide(head, guard, shadow_inputs=shadow_inputs, public=public)

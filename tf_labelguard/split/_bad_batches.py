@@ -27,7 +27,7 @@ class BadBatch(tf.errors.InvalidArgumentError, ValueError):
 
 @contextlib.contextmanager
 def plain_errors(guard: Guard) -> Iterator[None]:
-    """Around a step. TensorFlow puts a check's message at the end of a long trace."""
+    """Around a step. TensorFlow puts a check's message at the end of a long trace, and XLA drops it."""
     try:
         yield
     except tf.errors.OutOfRangeError:  # The end of the data.
@@ -37,6 +37,7 @@ def plain_errors(guard: Guard) -> Iterator[None]:
         if failed := _FAILED_CHECK.search(error.message):
             raise BadBatch(codecs.escape_decode(failed[1])[0].decode()) from None
         raise
+    guard.check()
 
 
 class NanCheck:

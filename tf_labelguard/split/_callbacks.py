@@ -10,10 +10,11 @@ from typing import Any
 import keras
 
 from tf_labelguard._base._optimizers import inner_optimizers
-from tf_labelguard.guards._guard import PRIVATE_FIGURES, FitWatch, Guard
+from tf_labelguard.guards._shadow_guard import ShadowGuard
 
+_PRIVATE_FIGURES = ("epsilon", "private_loss", "val_private_loss")
 _PRIVATE_TWIN = {"loss": "private_loss", "val_loss": "val_private_loss"}
-_HARMLESS_KEYS = (*PRIVATE_FIGURES, "learning_rate")
+_HARMLESS_KEYS = (*_PRIVATE_FIGURES, "learning_rate")
 _HOOKS = [
     name for name in dir(keras.callbacks.Callback) if name.startswith(("on_train", "on_test", "on_epoch"))
 ]
@@ -58,7 +59,7 @@ def _refuse_threshold(callback: keras.callbacks.Callback) -> None:
 
 
 @contextlib.contextmanager
-def private_callbacks(guard: Guard, callbacks: Sequence[Any]) -> Iterator[list[Any]]:
+def private_callbacks(callbacks: Sequence[Any]) -> Iterator[list[Any]]:
     """Yields the callbacks to run. Those that follow the loss follow the private loss meanwhile."""
     with contextlib.ExitStack() as restore:
         for callback in callbacks:
@@ -70,12 +71,18 @@ def private_callbacks(guard: Guard, callbacks: Sequence[Any]) -> Iterator[list[A
                 callback.monitor = _PRIVATE_TWIN.get(callback.monitor, callback.monitor)
                 if callback.monitor.endswith("private_loss") and getattr(callback, "mode", None) == "auto":
                     callback.mode = "min"
-                if callback.monitor not in PRIVATE_FIGURES:
+                if callback.monitor not in _PRIVATE_FIGURES:
                     raise ValueError(
                         f"{type(callback).__name__} steers training by {callback.monitor!r}, which true "
                         'labels enter, and that breaks the guarantee. Use monitor="val_private_loss".'
                     )
-            guard.check_callback(callback)
+            if isinstance(callback, keras.callbacks.TerminateOnNaN) or getattr(
+                callback, "steered_by_labels", False
+            ):
+                raise ValueError(
+                    f"{type(callback).__name__} would end training at a step that true labels decide, which "
+                    "breaks the guarantee. Leave that out, and look at the figures afterwards."
+                )
         histories = [each for each in callbacks if isinstance(each, keras.callbacks.History)]
         yield [each if _is_keras_own(each) else _Fenced(each, histories) for each in callbacks]
 
@@ -89,30 +96,19 @@ def wants_private_validation(callbacks: Sequence[Any]) -> bool:
 
 
 class PrivateFigures(keras.callbacks.Callback):
-    """The first callback of `fit`. It adds the figures that no true label enters to each epoch's logs."""
+    """Runs before the user's callbacks, and logs the figures that no true label enters."""
 
-    def __init__(self, watch: FitWatch, means: Mapping[str, keras.metrics.Mean], *, validates: bool) -> None:
+    def __init__(self, guard: ShadowGuard, means: Mapping[str, keras.metrics.Mean]) -> None:
         super().__init__()
-        self.watch, self._means, self._validates = watch, means, validates
-        self._running: list[str] = []
-
-    def _begin(self, name: str) -> None:
-        if name in self._means:
-            self._means[name].reset_state()
-            self._running.append(name)
+        self._guard, self._means = guard, means
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.watch.begin_pass()
-        self._running = []
-        self._begin("private_loss")
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        if self._validates:
-            self._begin("val_private_loss")
+        for mean in self._means.values():
+            mean.reset_state()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs.update(self.watch.end_epoch())
-        logs.update({name: float(self._means[name].result()) for name in self._running})
+        logs.update(self._guard.end_epoch())
+        logs.update({name: float(mean.result()) for name, mean in self._means.items() if mean.count.numpy()})
 
 
 class _WatchedLogs(dict[str, Any]):
@@ -182,7 +178,7 @@ class _Fenced(keras.callbacks.Callback):
                 stack.callback(_running.reset, _running.set(self))
                 hook(*numbers, watched)
             if logs is not None:
-                logs.update({key: value for key, value in dict.items(watched) if key not in PRIVATE_FIGURES})
+                logs.update({key: value for key, value in dict.items(watched) if key not in _PRIVATE_FIGURES})
             if self.saw_labels and self._steering() != before:
                 self._undo(*before)
 

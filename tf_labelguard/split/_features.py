@@ -136,7 +136,7 @@ class _ConvertedBatches(keras.utils.PyDataset):
 
     @property
     def num_batches(self) -> int | None:
-        return self._batches.num_batches  # type: ignore[no-any-return]
+        return self._batches.num_batches
 
     def __len__(self) -> int:
         return len(self._batches) if self.num_batches is None else self.num_batches

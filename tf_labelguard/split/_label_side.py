@@ -1,14 +1,14 @@
 """The label holder's training step. `fit`, the comparison, the audits and a real party all take this one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import keras
 import tensorflow as tf
 
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard.guards._guard import Guard
-from tf_labelguard.guards._shadow_guard import labelled_rows
+from tf_labelguard.guards._shadow_guard import ShadowGuard, labelled_rows
 from tf_labelguard.guards._step_parts import Boundary, HeadPass, Target
 from tf_labelguard.guards._tensors import dense, detached, is_float
 from tf_labelguard.split._graph import input_like, listed, names_of
@@ -65,11 +65,11 @@ class LabelSide:
         sample_weights: WeightKind | None = None,
     ) -> None:
         if sample_weights is not None:
-            _checks.choice("sample_weights", sample_weights, ("public", "private"))
+            _checks.choice("sample_weights", sample_weights, get_args(WeightKind))
         self.head, self.guard, self.graph = head, guard, _compat.graph_of(head)
         self.own_inputs = None if own_inputs is None else list(own_inputs)
         self.shadow_inputs, self._public, self.given_shadow = list(shadow_inputs), list(public), shadow
-        self.sample_weights = sample_weights
+        self.sample_weights, self.shadow_reads_all = sample_weights, False
         self.loss: Any = None
         self.compiled_loss: Callable[[Any, Any, Any], tf.Tensor] | None = None
         self._places: list[int] = []  # Where each input of `graph` is in `[*cut, *own]`.
@@ -78,6 +78,11 @@ class LabelSide:
     @property
     def connected(self) -> bool:
         return bool(self.cut_specs)
+
+    @property
+    def proof(self) -> ShadowGuard | None:
+        """The guard, if it has a proof."""
+        return self.guard if isinstance(self.guard, ShadowGuard) and self.guard.enabled else None
 
     def name_own_inputs(self, cut: Any) -> list[str]:
         """Reads them from a Functional head, which `cut` fills first."""
@@ -123,10 +128,11 @@ class LabelSide:
         *,
         partner_inputs: Sequence[str] = (),
         row_names: Sequence[str] = (),
-        keeps_wrapped_head: bool = False,
     ) -> None:
         """Tells the guard where it stands. Of `cut` and `own` only shapes and types are read."""
         self.own_inputs = self.name_own_inputs(cut)
+        if self.shadow_reads_all:
+            self.shadow_inputs = list(self.own_inputs)
         if unknown := [name for name in self.shadow_inputs if name not in self.own_inputs]:
             raise ValueError(
                 f"shadow_inputs names {listed(unknown)}, but your own inputs are {listed(self.own_inputs)}."
@@ -150,11 +156,9 @@ class LabelSide:
                 shadow_inputs=tuple(self.shadow_inputs),
                 public=tuple(self.outputs.public),
                 row_names=tuple(row_names),
-                make_shadow=None if keeps_wrapped_head else make_shadow,
+                make_shadow=make_shadow,
             )
         )
-        if (shadow := self.guard.shareable_head) is not None and not shadow.built:
-            shadow(self.argument(tf.nest.pack_sequence_as(cut, flat[:count]), own_tensors))
         self.cut_specs = specs
 
     def _cut_names(self, tensors: Sequence[Any]) -> list[str]:
@@ -206,7 +210,7 @@ class LabelSide:
         with self.guard.collecting_errors() as checks:
             targets = self.targets(labels)
             with tf.control_dependencies(list(checks)):
-                admit = getattr(self.guard, "admit_labelled", self.guard.admit)
+                admit = self.guard.admit if self.proof is None else self.proof.admit_labelled
                 return admit(targets, row_names), checks
 
     def served_loss(self, labels: Labels, predictions: Any) -> tf.Tensor:
@@ -251,7 +255,6 @@ class LabelSide:
                 clean=clean,
                 admitted=admitted,
                 scale_loss=optimizer.shadow.scale_loss,
-                head_argument=argument,
                 head_variables=variables,
             )
         )
@@ -261,8 +264,10 @@ class LabelSide:
 
     def private_loss(self, cut: Any, own: Mapping[str, Any], labels: Labels, admitted: Any) -> tf.Tensor:
         """The shadow's loss, without training."""
+        if self.proof is None:
+            raise ValueError("Only a guard with a proof has a private loss. Use predict, and your own loss.")
         flat = tf.nest.flatten(self.as_received(cut))
-        return self.guard.private_loss(flat, own, self.targets(labels), admitted)
+        return self.proof.private_loss(flat, own, self.targets(labels), admitted)
 
     @property
     def guard_variables(self) -> list[keras.Variable]:

@@ -139,7 +139,7 @@ class SplitModel(SplitTrainer):
         _checks.not_keras_2(shadow=shadow)
         require_no_shared_layer(partner, head)
         self.partner, self.head, self.guard = partner, head, make_guard(guard, options)
-        if self.guard.wrapped_head not in (None, head):
+        if getattr(self.guard, "head", None) not in (None, head):
             raise ValueError("This guard wraps another head. Make it with none: lg.LabelDP(epsilon=1).")
         if hasattr(head, "output_names"):
             self.output_names = list(head.output_names)

@@ -5,7 +5,7 @@ import functools
 import os
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ import tensorflow as tf
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._passes import pass_counters
-from tf_labelguard.guards._supervisor import backup_dir_of, may_repeat
 from tf_labelguard.split import _sharing
 from tf_labelguard.split._bad_batches import NanCheck, plain_errors
 from tf_labelguard.split._callbacks import (
@@ -47,12 +46,12 @@ class Call:
 
     Attributes:
         by_class: Its weights come from `class_weight`.
-        validates: The guard sees its validation rows.
+        validated_by: The callback of a `fit` whose validation rows the guard sees.
         predicts: It is `predict`, and not an export, which traces the same step for a server with no XLA.
     """
 
     by_class: bool = False
-    validates: bool = False
+    validated_by: PrivateFigures | None = None
     predicts: bool = False
 
 
@@ -65,7 +64,6 @@ class TrainerState:
     nan_check: NanCheck
     partner_pretrained: bool
     call: Call = field(default_factory=Call)
-    figures: PrivateFigures | None = None  # Of the running `fit`.
     private_means: dict[str, keras.metrics.Mean] = field(default_factory=dict)
     under_xla: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
@@ -191,16 +189,15 @@ class SplitTrainer(keras.Model):
             validation_data = for_keras(validation_data)
         callbacks = [*filter(None, keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)))]
         with contextlib.ExitStack() as stack:
-            running = callbacks
-            if self.guard.has_proof:
-                running = stack.enter_context(private_callbacks(self.guard, callbacks))
-            validates = self.guard.has_proof and wants_private_validation(callbacks)
-            watch = self.guard.watch_fit(may_repeat=may_repeat(x), backup_dir=backup_dir_of(callbacks))
-            stack.callback(watch.close)
-            figures = PrivateFigures(watch, state.private_means, validates=validates)
-            stack.enter_context(self._during(Call(bool(class_weight), validates), figures))
+            call, running = Call(by_class=bool(class_weight)), callbacks
+            if (proof := state.side.proof) is not None:
+                figures = PrivateFigures(proof, state.private_means)
+                running = [figures, *stack.enter_context(private_callbacks(callbacks))]
+                call = replace(call, validated_by=figures if wants_private_validation(callbacks) else None)
+                stack.enter_context(proof.during_fit())
+            stack.enter_context(self._during(call))
             self.prepare(x, y, sample_weight=sample_weight, validation_split=held_out)
-            running = [*pass_counters(self.guard, x, batch_size, held_out), figures, *running]
+            running = [*pass_counters(self.guard, x, batch_size, held_out), *running]
             arguments = (x, y, batch_size, epochs, verbose, running, validation_split)
             return super().fit(
                 *arguments, validation_data, shuffle, class_weight, sample_weight, *args, **kwargs
@@ -237,9 +234,8 @@ class SplitTrainer(keras.Model):
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         state = self._state
-        if state.figures in getattr(kwargs.get("callbacks"), "callbacks", ()):  # The validation of `fit`.
-            return super().evaluate(x, *args, **kwargs)
-        with self._during(Call()):
+        is_private_validation = state.call.validated_by in getattr(kwargs.get("callbacks"), "callbacks", ())
+        with self._during(state.call if is_private_validation else Call()):
             return super().evaluate(state.features.for_keras(x), *args, **kwargs)
 
     def test_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -255,21 +251,20 @@ class SplitTrainer(keras.Model):
             return super().predict_on_batch(self._features(x))
 
     @contextlib.contextmanager
-    def _during(self, call: Call, figures: PrivateFigures | None = None) -> Iterator[None]:
+    def _during(self, call: Call) -> Iterator[None]:
         """A callback may make one call inside another."""
         note_true_figures()  # Every call that comes here returns some.
-        state = self._state
-        before, state.call, state.figures = (state.call, state.figures), call, figures
+        before, self._state.call = self._state.call, call
         try:
             yield
         finally:
-            state.call, state.figures = before
+            self._state.call = before
 
     def make_train_function(self, force: bool = False) -> None:
         self._make("train", super().make_train_function, force, lambda call: call.by_class)
 
     def make_test_function(self, force: bool = False) -> None:
-        self._make("test", super().make_test_function, force, lambda call: call.validates)
+        self._make("test", super().make_test_function, force, lambda call: call.validated_by is not None)
 
     def make_predict_function(self, force: bool = False) -> None:
         self._make("predict", super().make_predict_function, force, lambda call: call.predicts)
@@ -289,13 +284,8 @@ class SplitTrainer(keras.Model):
                 make(force=True)
                 functions[kind], self.jit_compile = getattr(self, attribute), wanted
                 setattr(self, attribute, run)
-            is_guarded = name == "train" or state.call.validates
-            watched = state.figures.watch.step if state.figures and is_guarded else contextlib.nullcontext
-            with plain_errors(self.guard), watched():
-                logs = functions[kind](data)
-                if is_guarded and not state.figures:
-                    self.guard.check()
-                return logs
+            with plain_errors(self.guard):
+                return functions[kind](data)
 
         state.under_xla.pop(name, None)
         setattr(self, attribute, run)
@@ -349,7 +339,7 @@ class SplitTrainer(keras.Model):
     def test_step(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         features, labels = self._features(x), Labels(y, sample_weight)
-        admitted, checks = self._admit(x, labels) if self._state.call.validates else (None, [])
+        admitted, checks = self._admit(x, labels) if self._state.call.validated_by else (None, [])
         with tf.control_dependencies(checks):
             return dict(self._run("test", self._test, features, labels, admitted))
 
