@@ -169,3 +169,8 @@ def test_under_a_proof_true_validation_labels_do_not_pick_the_epoch():
         result = lg.evaluate.compare(sequential, (X, labels), optimizer=keras.optimizers.SGD(0.1), **options)
     assert monitors == ["val_private_loss", "val_log_loss", "val_log_loss"]
     assert result.named("none").trials[0].utility.best_epoch == 1
+
+
+def test_a_missing_value_that_the_model_would_learn_is_named():
+    with pytest.raises(InputError, match="NaN"):
+        lg.evaluate.compare(sequential, (np.where(X > 2, np.nan, X), Y), **QUICK)

@@ -45,10 +45,11 @@ def trial_guard(
         warnings.filterwarnings("ignore", "seed=")
         noise = {"key_file": key_file} if spec.has_proof else {"seed": seed}
         try:
-            guard = guards.make(spec, {**noise, **(options or {})})
-        except ValueError as error:
-            raise InputError(f"{spec.text}: {error}") from error
-        yield guard
+            yield guards.make(spec, {**noise, **(options or {})})
+        except InputError:
+            raise
+        except ValueError as error:  # A guard or its step refuses a setting, a model or a value.
+            raise InputError(f"Under {spec.text}: {error}") from error
 
 
 def train(
