@@ -174,3 +174,17 @@ def test_under_a_proof_true_validation_labels_do_not_pick_the_epoch():
 def test_a_missing_value_that_the_model_would_learn_is_named():
     with pytest.raises(InputError, match="NaN"):
         lg.evaluate.compare(sequential, (np.where(X > 2, np.nan, X), Y), **QUICK)
+
+
+@pytest.mark.long
+def test_inputs_with_no_names_keep_their_order():
+    def build():
+        theirs, more, ours = (keras.Input([width]) for width in (1, 2, 3))
+        tower = keras.layers.Dense(4, name="tower")(keras.layers.Concatenate()([theirs, more]))
+        logit = keras.layers.Dense(1)(keras.layers.Concatenate()([tower, ours]))
+        return keras.Model([ours, theirs, more], logit)
+
+    data = ([np.zeros_like(X), X[:, :1], X[:, 1:]], Y)
+    options = {**QUICK, "guards": ["pooled"], "canaries": 0.1, "all_attacks": False}
+    result = lg.evaluate.compare(build, data, optimizer=keras.optimizers.SGD(0.5), **options)
+    assert result.named("pooled").shareable_auc().mean > 0.75

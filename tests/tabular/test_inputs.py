@@ -6,8 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.tabular import InputSpec, model_inputs, read_table
-from tf_labelguard.tabular._inputs import arrow_inputs
+from tf_labelguard.tabular import InputSpec, Table, model_inputs, read_table
 from tf_labelguard.tabular._read import open_table
 
 
@@ -24,7 +23,7 @@ def feed(request, tmp_path):
         if request.param == "table":
             return model_inputs(read_table(path, inputs=inputs), inputs)[name]
         with open_table(path, inputs=inputs) as source:
-            return arrow_inputs(next(source.batches()), inputs)[name]
+            return model_inputs(Table.from_arrow(next(source.batches())), inputs)[name]
 
     return feed
 

@@ -72,42 +72,46 @@ class UsersModel:
                 "build must be a function that returns a new model, since each guard trains its own."
             )
         self._build, self._cut, self._optimizer = build, cut, optimizer
-        self._first = first = self._split(build(), guard="none", partner_inputs=partner_inputs)
+        self._first = first = self._split(build(), partner_inputs)
         self.partner_inputs, self.own_inputs = list(first.partner_inputs), list(first.own_inputs)
         self.specs = NamedInputs(first.declared_inputs()).specs
 
-    def _split(
-        self, built: Any, *, partner_inputs: Sequence[str] | None = None, **options: Any
-    ) -> SplitModel:
+    def _split(self, built: Any, partner_inputs: Sequence[str] | None = None) -> SplitModel:
         if isinstance(built, SplitModel):
             built = built.partner, built.head
         try:
             if isinstance(built, tuple) and len(built) == 2:
-                return SplitModel(built[0], require_one_logit(built[1]), **options)
+                return SplitModel(built[0], require_one_logit(built[1]), guard="none")
             if not self._cut:
                 raise InputError(
                     "Give `cut`, the layers whose outputs cross, or return (partner, head) from build."
                 )
-            return protect(require_one_logit(built), cut=self._cut, partner_inputs=partner_inputs, **options)
+            return protect(
+                require_one_logit(built), cut=self._cut, partner_inputs=partner_inputs, guard="none"
+            )
         except ValueError as error:
             raise InputError(str(error)) from error
 
     def blueprint(self, task: Task) -> Blueprint:
         def assemble(**options: Any) -> SplitModel:
-            built = self._build()
-            parts = built if isinstance(built, tuple) else [built]
-            if {id(x) for part in parts for x in part.trainable_variables} & self._first_variables:
+            new = self._split(self._build())
+            if {*map(id, new.trainable_variables)} & {*map(id, self._first.trainable_variables)}:
                 raise InputError(
                     "The function returned the same layers twice, so one guard would inherit another's "
                     "training. Make all layers inside it."
                 )
-            return self._split(built, shadow_inputs=task.shadow, **options)
+            # Keras numbers inputs that have no name anew in each copy, so all take the first copy's names.
+            return SplitModel(
+                new.partner,
+                new.head,
+                partner_inputs=self.partner_inputs,
+                own_inputs=self.own_inputs,
+                shadow_inputs=task.shadow,
+                dtype=new.dtype_policy,
+                **options,
+            )
 
         return Blueprint(assemble, task.arrays, self._new_optimizer)
-
-    @property
-    def _first_variables(self) -> set[int]:
-        return {id(variable) for variable in self._first.trainable_variables}
 
     def _new_optimizer(self, steps_per_epoch: int | None = None) -> keras.optimizers.Optimizer:
         if isinstance(self._optimizer, keras.optimizers.Optimizer):

@@ -35,10 +35,6 @@ def model_inputs(
     }
 
 
-def arrow_inputs(batch: pa.RecordBatch | pa.Table, inputs: Mapping[str, InputSpec]) -> dict[str, np.ndarray]:
-    return model_inputs(Table.from_arrow(batch), inputs)
-
-
 def _feed(name: str, items: pa.Array, spec: InputSpec) -> np.ndarray:
     lengths = []  # Of the lists at each depth.
     while is_list(items.type):
