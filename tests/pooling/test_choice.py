@@ -63,3 +63,11 @@ def test_a_few_bins_keep_the_signal_on_any_scale(shape):
 def test_a_long_tail_of_rare_codes_does_not_hide_the_common_ones():
     codes = np.append(np.arange(200_000), np.arange(100_000) % 5)
     assert choose_groups([{"item": codes}]) and not choose_groups([{"item": codes[:210_000]}])
+
+
+def test_whole_floats_with_a_jagged_histogram_are_codes_and_others_are_binned_too():
+    rng = np.random.default_rng(0)
+    ids, ages = rng.choice(500, 30_000, p=rng.dirichlet(np.ones(500))), rng.gamma(9, 4, 30_000).round()
+    views = np.where(rng.random(30_000) < 0.7, 0, rng.lognormal(3, 1, 30_000).round())
+    choice = choose_groups([{"user": ids.astype(float), "age": ages, "views": views}])
+    assert str(choice) == "As codes: age, user, views. In bins: age, views."

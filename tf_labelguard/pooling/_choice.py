@@ -21,6 +21,7 @@ _BINS = 12
 _FULLEST_EVEN_BIN = 0.28  # If an even bin would hold more of the values, they have a long tail.
 _USEFUL_ROWS = 8  # The count of a smaller group is lost in its noise.
 _LEAST_USEFUL_SHARE = 0.15
+_MOST_TREND = 0.3  # The correlation between the rows of neighbouring codes.
 _SAMPLE_SIZE = 2**15
 
 
@@ -107,7 +108,8 @@ def choose_groups(batches: Iterable[Mapping[str, ArrayLike]]) -> GroupChoice:
 
     Text and integers are codes, and are left out if they are nearly unique. Floats and times are amounts,
     and are cut into bins unless they take few values. Floats that are all whole may be either, and are used
-    both ways. Each column of a [rows, columns] input is judged by itself.
+    both ways unless their histogram is jagged, as that of IDs is. Each column of a [rows, columns] input is
+    judged by itself.
     """
     samples: dict[Group, _ValueSample] = defaultdict(_ValueSample)
     names: set[str] = set()
@@ -166,6 +168,13 @@ class _ValueSample:
     def is_constant(self) -> bool:
         return len(self._keys) <= 1
 
+    def _is_jagged(self) -> bool:
+        """Whether some values are far commoner than others, with no trend between neighbours, as IDs are."""
+        counts = self._counts[np.argsort(self._keys.view(np.float64))]
+        sizes = np.log(counts) - np.log(counts).mean()
+        is_beyond_chance = sizes.var() > 2 * np.mean(1 / counts)
+        return bool(is_beyond_chance and np.mean(sizes[1:] * sizes[:-1]) < _MOST_TREND * sizes.var())
+
     def groups(self, column: Group) -> list[Group]:
         self._merge()
         if self.is_constant:
@@ -179,7 +188,7 @@ class _ValueSample:
         if len(values) < 3 or (repeats and len(values) <= _FEW_VALUES):
             return [column]
         if repeats and (values == np.round(values)).all():
-            return [column, _binned(column, values)]
+            return [column] if self._is_jagged() else [column, _binned(column, values)]
         return [_binned(column, values)]
 
 
