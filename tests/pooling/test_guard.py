@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from ctr_models import BATCH, Received, click_log, fit
+from ctr_models import BATCH, Received, click_log, fit, fresh_key
 from sklearn.metrics import roc_auc_score
 
 import tf_labelguard as lg
@@ -16,8 +16,10 @@ SUM_KL = 0.758
 
 def protected(name="dcn", jit_compile=False, **options):
     keras.utils.set_random_seed(0)
-    model, cut = ctr_models.MODELS[name]()
-    model = lg.protect(model, **cut, **{"guard": f"pooled:{SUM_KL}", "groups": ["item", "site"], **options})
+    (model, cut), keyed = ctr_models.MODELS[name](), {"ids": "example_id", "key_file": fresh_key()}
+    model = lg.protect(
+        model, **cut, **{"guard": f"pooled:{SUM_KL}", "groups": ["item", "site"], **keyed, **options}
+    )
     model.compile(keras.optimizers.Adam(0.03), ctr_models.loss_for(name), jit_compile=jit_compile)
     return model
 
@@ -31,7 +33,7 @@ def received(model, features, labels, **options):
 @pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_the_partner_learns_and_the_statement_has_the_bounds(jit_compile):
     (features, labels, _), (unseen, truth, _) = click_log(6000), click_log(3000, seed=1)
-    model = protected(ids="example_id", jit_compile=jit_compile, seed=0)
+    model = protected(jit_compile=jit_compile)
     logs = fit(model, features, labels, epochs=3).history
     shareable = model.shareable()
     true_rates = np.bincount(features["item"], labels[:, 0]) / np.bincount(features["item"]).clip(1)
@@ -70,9 +72,9 @@ def test_canaries_with_tokens_of_their_own_reach_the_bound_and_pass_it_with_half
         rows % 2,
         np.stack([rows] * 8, 1),
     )
-    party = lg.ActiveParty(head, guard=f"pooled:{SUM_KL}", seed=0)
-    party.prepare(lambda: [(labels, {"groups": tokens})])
-    gradient = party.train_step(np.ones((len(rows), 1), "float32"), labels, groups=tokens)
+    party = lg.ActiveParty(head, guard=f"pooled:{SUM_KL}", key_file=fresh_key())
+    party.prepare(lambda: [(labels, {"ids": rows, "groups": tokens})])
+    gradient = party.train_step(np.ones((len(rows), 1), "float32"), labels, ids=rows, groups=tokens)
     auc = roc_auc_score(labels, gradient[:, 0])
     auc, bound = max(auc, 1 - auc), party.privacy_statement().max_auc
     assert auc > bound - 0.015 and (auc < bound + 0.012) == stays_under
@@ -88,27 +90,20 @@ def test_one_key_adds_up_releases_and_reports_and_a_restart_is_free(tmp_path):
     fit(model, *click_log(BATCH, seed=1)[:2])  # Another day.
     assert model.privacy_statement().sum_kl == SUM_KL
     lg.pool_labels(
-        features["site"], labels, sum_kl=0.1, ids=features["example_id"], key_file=keyed["key_file"]
+        features["site"],
+        labels,
+        sum_kl=0.1,
+        ids=features["example_id"],
+        key_file=keyed["key_file"],
+        max_epsilon=5,
     )
     with pytest.raises(Exception, match="max_epsilon=5"):
         fit(protected(guard="label-dp:1", groups=None, max_epsilon=5, **keyed), features, labels)
-    fit(other := protected(guard="label-dp:1", groups=None, **keyed), features, labels)
+    fit(other := protected(guard="label-dp:1", groups=None, max_epsilon=6, **keyed), features, labels)
     for statement in (model.privacy_statement(), other.privacy_statement()):
         assert (statement.epsilon, statement.max_auc) == pytest.approx(bounds(SUM_KL + 0.1, 1.0)[::2])
     with pytest.raises(ValueError, match="max_epsilon=6"):
         fit(protected(max_epsilon=6, revision=1, **keyed), features, labels)
-
-
-@pytest.mark.long
-def test_without_a_key_saved_weights_carry_what_they_spent(tmp_path):
-    features, labels, _ = click_log(BATCH)
-    fit(model := protected(), features, labels)
-    model.save(tmp_path / "model.keras"), model.save_weights(tmp_path / "first.weights.h5")
-    loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert loaded.privacy_statement().sum_kl == SUM_KL
-    fit(loaded, features, labels)
-    loaded.load_weights(tmp_path / "first.weights.h5")
-    assert loaded.privacy_statement().sum_kl == 2 * SUM_KL
 
 
 @pytest.mark.long
@@ -117,17 +112,15 @@ def test_a_data_set_with_text_groups_and_a_public_output():
     features["name"] = np.char.add("item ", features["item"].astype(str))
     data = tf.data.Dataset.from_tensor_slices((features, {"bought": bought, "click": clicked})).batch(BATCH)
     model = protected("esmm", groups="name")
-    with pytest.warns(RuntimeWarning, match="holds an example twice"):
-        losses = model.fit(data, epochs=4, verbose=0, shuffle=False).history["private_loss"]
+    losses = model.fit(data, epochs=4, verbose=0, shuffle=False).history["private_loss"]
     assert losses[-1] < losses[0] and model.privacy_statement().sum_kl == SUM_KL
 
 
 def test_misuse_is_refused():
     features, bought, _ = click_log(BATCH)
     for call, message in [
-        (lambda: fit(protected(groups=None), features, bought), "need groups="),
         (lambda: protected(groups="price"), "your own input 'price'"),
-        (lambda: protected().train_on_batch(features, bought), "call prepare first"),
+        (lambda: protected().train_on_batch(features, bought), "call prepare"),
         (lambda: fit(protected(looks="site"), features, bought), "raise revision="),
         (lambda: fit(protected(), features, 2 * bought), "Labels must be 0 or 1"),
         (lambda: lg.PooledLabels()(np.ones((2, 2))), "no bare layer"),

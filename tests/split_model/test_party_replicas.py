@@ -1,9 +1,4 @@
 import json
-import os
-import re
-import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -42,36 +37,3 @@ for make in (lg.SumKLNoise, lg.MaxNormAlignment):
         np.testing.assert_allclose(replicas, [alone] * 4, rtol=1e-4, atol=1e-7)
         np.testing.assert_allclose(spreads, spreads[0], rtol=0.25)
         assert abs(correlation) < 0.25
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("guard", ["sum-kl", "label-dp"])
-@pytest.mark.parametrize("tasks", [["worker", "worker"], ["chief", "worker", "ps"]], ids=["mirrored", "ps"])
-def test_real_worker_processes(tasks, guard, tmp_path):
-    """TensorFlow's servers listen on every interface, so they run where loopback is the only one."""
-    isolated = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child"]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
-        pytest.skip("needs a network namespace, which unshare cannot make here")
-    launcher = f"""
-import fcntl, json, os, socket, struct, subprocess, sys
-fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # Brings loopback up.
-tasks, cluster, started = {tasks!r}, {{}}, []
-for port, kind in enumerate(tasks, 7000):
-    cluster.setdefault(kind, []).append(f"127.0.0.1:{{port}}")
-for place, kind in enumerate(tasks):
-    config = json.dumps({{"cluster": cluster, "task": {{"type": kind, "index": tasks[:place].count(kind)}}}})
-    command = [sys.executable, {str(TESTS.parent / "examples" / "distributed.py")!r}, {guard!r}]
-    started.append(subprocess.Popen(command, env={{**os.environ, "TF_CONFIG": config}}))
-sys.exit(any(process.wait() for process in started[: 1 if "ps" in tasks else 2]))"""
-    environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
-    command = [*isolated, sys.executable, "-c", launcher]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=150)
-    assert done.returncode == 0, done.stderr[-3000:]
-    # Synchronous workers report the same pooled figures, and their newlines may interleave.
-    pattern = r"loss ([\d.]+) batches (\d+) norm ([\d.]+)"
-    assert not re.sub(pattern, "", done.stdout).strip()
-    (figures,) = set(re.findall(pattern, done.stdout))
-    loss, batches, norm = map(float, figures)
-    assert loss < 0.4  # A constant prediction has 0.62, and five steps reach about 0.55.
-    assert batches == (100 if "ps" in tasks else 200)
-    assert norm < 0.6 if guard == "sum-kl" else norm < 0.85

@@ -92,3 +92,12 @@ def test_every_label_is_guarded_or_public():
             {name: features[name] for name in model.declared_inputs()},
             {"bought": bought, "click": clicked},
         )
+
+
+def test_a_refusal_comes_again_at_each_attempt(key):
+    features, bought, _ = click_log(500)
+    model = lg.protect(deepfm()[0], cut=["vectors", "wide"], key_file=key)
+    model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="ids="):
+            model.train_on_batch(features, bought)

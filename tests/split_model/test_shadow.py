@@ -185,3 +185,10 @@ def test_a_fixed_weight_that_was_assigned_is_asked_about_and_the_cure_works(prot
 def test_a_linear_output_is_not_read_as_a_probability(options, protect):
     with pytest.raises(ValueError, match="outside 0 to 1"):
         protect(model_of(layers.Dense(1)), **options).compile("adam", "binary_crossentropy")
+
+
+def test_several_sigmoids_under_a_loss_of_the_users_are_not_read_as_classes(protect):
+    plain = model_of(layers.Dense(3, "sigmoid"))
+    with pytest.raises(ValueError, match="multi_label=True"):
+        protect(plain).compile("adam", "mse")
+    protect(plain, multi_label=True).compile("adam", "mse")

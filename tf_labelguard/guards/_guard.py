@@ -135,14 +135,15 @@ class Guard(keras.layers.Layer):
     def remedy(self, attack: str) -> str:
         """What to do when this attack reads too much."""
         if not self.enabled:
-            return "This cut has no guard. Use lg.protect, or put SumKLNoise() or LabelDP there."
+            return "This cut has no guard. Use lg.protect, or put SumKLNoise() there."
         return "Choose a stronger setting, or use label DP."
 
     def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
         """What this guard guarantees so far, and on which assumptions."""
         boundary = self._runtime.boundary or Boundary(self._runtime.bare_tensors)
         assumptions = [] if self._runtime.boundary else [_BARE]
-        assumptions += [_SEEDED] * (self._runtime.seed is not None)
+        if self._runtime.seed is not None:
+            assumptions.append(_SEEDED)
         if not self.enabled:
             assumptions = ["There is no guard, so the gradient gives every label away."]
         elif not self.has_proof:

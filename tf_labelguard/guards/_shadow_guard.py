@@ -40,6 +40,10 @@ _NO_PROBABILITY = (
     "The output {name!r} is read as a probability, but can lie outside 0 to 1. End it with a sigmoid, or "
     "give the loss from_logits=True. "
 )
+_NO_CLASSES = (
+    "The columns of the output {name!r} are read as classes, but do not add up to 1. End it with a softmax, "
+    "or pass multi_label=True if each is its own yes-or-no task."
+)
 _LEAST_PROBABILITY = 1e-12
 
 
@@ -118,11 +122,11 @@ class ShadowGuard(Guard):
     def _guarded(self, targets: Sequence[Target]) -> list[GuardedOutput]:
         def output(target: Target) -> GuardedOutput:
             task = self._task(target.shape, target.loss.binary)
-            return GuardedOutput(target.index, task, self._reading(target), target.weights)
+            return GuardedOutput(target.index, task, self._reading(target, task), target.weights)
 
         return [output(target) for target in targets if not target.public]
 
-    def _reading(self, target: Target) -> Callable[[tf.Tensor], bool]:
+    def _reading(self, target: Target, task: LabelTask) -> Callable[[tf.Tensor], bool]:
         """Tells of the output's scores whether they are logits. It raises where that cannot be known."""
         stated = (
             self.from_logits[target.index] if isinstance(self.from_logits, Sequence) else self.from_logits
@@ -133,8 +137,11 @@ class ShadowGuard(Guard):
             scores = self._trial_scores()[target.index]
             if stated is None and target.loss.from_logits is None and not _compat.is_activated(scores):
                 raise ValueError(_LOGIT_OR_PROBABILITY.format(name=target.name) + AMOUNTS)
-            if np.nanmax(np.abs(np.asarray(scores, float) - 0.5), initial=0) > 0.51:
+            values = np.asarray(scores, float)
+            if (np.abs(values - 0.5) > 0.51).any():
                 raise ValueError(_NO_PROBABILITY.format(name=target.name) + AMOUNTS)
+            if task.softmax and target.loss.binary is None and (np.abs(values.sum(1) - 1) > 0.02).any():
+                raise ValueError(_NO_CLASSES.format(name=target.name))
         return lambda scores: bool(stated)
 
     def _trial_scores(self) -> list[tf.Tensor]:

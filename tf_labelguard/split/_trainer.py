@@ -285,7 +285,11 @@ class SplitTrainer(keras.Model):
                 functions[kind], self.jit_compile = getattr(self, attribute), wanted
                 setattr(self, attribute, run)
             with plain_errors(self.guard):
-                return functions[kind](data)
+                try:
+                    return functions[kind](data)
+                except (ValueError, TypeError, LookupError):
+                    del functions[kind]  # A function whose first trace failed would do nothing from then on.
+                    raise
 
         state.under_xla.pop(name, None)
         setattr(self, attribute, run)
