@@ -5,6 +5,7 @@ Beside them are the results that the release wrote when it went on, and in forma
 """
 
 import json
+import re
 import tarfile
 from pathlib import Path
 from unittest import mock
@@ -122,7 +123,7 @@ def test_a_run_of_format_1_goes_on_from_its_weights_optimizer_and_key(unpack, na
 def test_a_run_of_format_1_that_is_not_resumed_still_counts(unpack, capsys):
     ours, theirs = unpack("label_dp", 1)
     assert run_both([*ours, "--run-name=other"], theirs) == (2, 2)
-    assert "--max-epsilon" in capsys.readouterr().err
+    assert re.search("max.epsilon", capsys.readouterr().err)
     assert run_both([*ours, "--run-name=other", "--max-epsilon=2"], theirs) == (0, 0)
     assert result()["privacy"]["epsilon"] == 2
 

@@ -22,9 +22,11 @@ from tf_labelguard._base import _publish
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._files import create_secret
 from tf_labelguard._base._ids import id_numbers
+from tf_labelguard._base._optimizers import fresh_copy
 from tf_labelguard.evaluate._halves import Encoding
 from tf_labelguard.guards import parse
 from tf_labelguard.migrations._account import was_served
+from tf_labelguard.migrations._reports import _charge_name
 from tf_labelguard.parties.matching._matching import Matched
 from tf_labelguard.parties.matching._seats import Seat
 from tf_labelguard.parties.rows._reading import Files
@@ -39,6 +41,7 @@ from tf_labelguard.parties.wire._protocol import Message
 from tf_labelguard.privacy._cost import Cost
 from tf_labelguard.privacy._key import read_key
 from tf_labelguard.privacy._opening import open_account
+from tf_labelguard.privacy._randomized_response import Mechanism
 from tf_labelguard.tabular import Encoder
 from tf_labelguard.tabular._read import open_table
 
@@ -56,7 +59,13 @@ def upgrade_active(runs: ActiveRuns, source: Any, id_column: str) -> None:
     for folder in sorted(runs.stored.folder.iterdir()):
         if re.fullmatch(r"[0-9a-f]{16}", folder.name):
             _import_format_1(folder, runs)
-    old = [store for store in runs.stored.all() if store.has(_OLD)]
+    if old := [store for store in runs.stored.all() if store.has(_OLD)]:
+        optimizer = fresh_copy(keras.optimizers.get(runs.terms.optimizer), follows_rate=False)
+        terms = dataclasses.replace(runs.terms, optimizer=optimizer, monitor=None)  # Those are for the run.
+        _convert(old, ActiveRuns(runs.stored, runs.spool, runs.head, terms), source, id_column)
+
+
+def _convert(old: Sequence[RunStore], runs: ActiveRuns, source: Any, id_column: str) -> None:
     resumed = next((store for store in reversed(old) if _would_resume(store, runs, source, id_column)), None)
     if resumed and resumed.has(KEY) and not runs.history.key_file.exists():
         create_secret(runs.history.key_file, (resumed.folder / KEY).read_text())
@@ -114,7 +123,17 @@ def _upgrade_key(earlier: Sequence[RunStore], runs: ActiveRuns) -> int:
     if not key_file.exists():
         return 0
     was_served(key_file, account_dir)
-    return open_account(key_file, account_dir).latest_revision()
+    account, epsilon = open_account(key_file, account_dir), getattr(runs.terms.guard, "strength", 0.0)
+    if runs.terms.needs_groups:
+        return account.latest_revision()
+    # Label DP named a charge by a hash of its settings, so its revision is found by trying.
+    names = {
+        _charge_name(account, Mechanism(epsilon, ((1, 2),), "label", number), 0): number
+        for number in range(10_000)
+    }
+    return [0, *(names[name] for name in (account.summary.earlier or {}).get("paid", ()) if name in names)][
+        -1
+    ]
 
 
 def _rewrite_settings(store: RunStore, runs: ActiveRuns, revision: int) -> None:
