@@ -99,7 +99,7 @@ def test_too_few_common_rows_end_both_sides(tmp_path):
 
 def test_ids_written_as_floats_match_integers(tmp_path):
     with Active(tmp_path, {**rows(), "id": [f"{each}.0" for each in range(640)]}) as active:
-        assert Partner(active, np.arange(640.0)).step(0)
+        assert Partner(active, np.arange(640)).step(0)
 
 
 def test_a_row_that_the_log_lacks_is_a_negative(tmp_path):

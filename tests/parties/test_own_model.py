@@ -1,7 +1,6 @@
 """Users' models over the network, and the commands on real files."""
 
 import json
-import shutil
 from pathlib import Path
 
 import keras
@@ -68,7 +67,6 @@ def test_an_unguarded_split_is_the_users_own_model_and_is_served_as_it(tmp_path)
     request = {name: values[:5] for name, values in features.items()}
     request["items"] = np.pad(request["items"], [(0, 0), (0, 3)])
     expected = keras.ops.sigmoid(alone.predict_on_batch(request))[:, 0]
-    shutil.copytree(tmp_path / "passive/model", tmp_path / "other")
     lg.serving.export(passive_side.partner, tmp_path / "other", request, run="0123456789abcdef")
     with (
         lg.serving.Server(tmp_path / "passive/model", port=0, rest_port=0) as platform,

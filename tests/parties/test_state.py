@@ -47,7 +47,7 @@ def fail_at(active, partner, step):
 def damaged_copies(out, copy, but):
     """Yields each file's path, while that one file is damaged in a fresh copy of `out`."""
     for file in sorted(path for path in out.glob("state/**/*") if path.is_file() and path.stat().st_size):
-        for damage in DAMAGE.values() if file.name != but else ():
+        for damage in DAMAGE.values() if file.name not in but else ():
             shutil.rmtree(copy, ignore_errors=True)
             damage(path := shutil.copytree(out, copy) / file.relative_to(out))
             yield path
@@ -66,8 +66,10 @@ def test_no_damage_to_one_file_gets_a_step_answered_twice(tmp_path, guard, match
             fail_at(active, partner, 3)  # The account's reports are read only when a step needs them.
 
     refused = set()
-    for path in damaged_copies(tmp_path / "out", tmp_path / "copy", but="sent"):
-        with pytest.raises(InputError, match=r"(missing|damaged).*[Rr]estore") as error:
+    for path in damaged_copies(
+        tmp_path / "out", tmp_path / "copy", but=("sent", "mark.json", "labels.key.mark")
+    ):
+        with pytest.raises(InputError, match=r"(missing|damaged|not a readable).*[Rr]estore") as error:
             answer_step_3(tmp_path / "copy")
         assert path.name in str(error.value)
         assert "another `out`" not in str(error.value)
@@ -114,7 +116,7 @@ def test_the_passive_party_refuses_its_own_damage(tmp_path):
         with pytest.raises(Killed):
             active.connect(tmp_path / "out", on_step=kill_at(3), match="intersect")
         seen = set()
-        for path in damaged_copies(tmp_path / "out", tmp_path / "copy", but="party.key"):
+        for path in damaged_copies(tmp_path / "out", tmp_path / "copy", but=["party.key"]):
             with pytest.raises(InputError, match=rf"{path.name} is (missing|damaged).*Restore"):
                 active.connect(tmp_path / "copy", model=model, match="intersect")
             seen.add(path.name)

@@ -42,7 +42,7 @@ class Conversation:
         self._published_before = run if run and run.is_published else None
         if runs.terms.match != "partner":  # Otherwise the partner may yet come with new rows.
             self._raise_failure()
-        if run is None and runs.terms.match == "exact":
+        if runs.terms.match == "exact" and runs.stored.latest(runs.tag) is None:
             runs.history.require_passes_left(runs.spool.ids)
 
     def hold(
