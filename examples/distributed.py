@@ -1,17 +1,19 @@
-"""A guarded, monitored loop for the strategies under which stock `fit` fails.
+"""A protected, monitored model under the strategies for which stock `fit` fails.
 
 Run it on each machine, with TF_CONFIG set. With "ps" tasks it uses ParameterServerStrategy, and otherwise
-MultiWorkerMirroredStrategy. The last argument, "sum-kl" or "label-dp", picks the guard.
+MultiWorkerMirroredStrategy. The last argument names the guard, such as "label-dp", "pooled" or "sum-kl".
+Only the chief, or the first worker, needs the key and its account.
 """
 
 import sys
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import tf_labelguard as lg
 
-STEPS, ROWS = 100, 512
+STEPS, ROWS = 60, 1024
 cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver()
 asynchronous = "ps" in cluster.cluster_spec().jobs
 
@@ -23,37 +25,40 @@ else:
     lg.ops.active_path()  # Loads the C++ op, which the chief's graphs use.
     tf.distribute.Server(cluster.cluster_spec(), cluster.task_type, cluster.task_id).join()
 
+ads = np.random.default_rng(0).integers(50, size=STEPS * ROWS)
+features = {"ad": ads, "order": np.array([f"order-{n}" for n in range(len(ads))], object)}
+labels = (ads < 15).astype("float32")
+
 with strategy.scope():
-    x, ids = keras.Input([8]), keras.Input([], dtype="int64")
-    cut, head = keras.layers.Dense(16, "tanh")(x), keras.layers.Dense(1)
-    if sys.argv[-1] == "label-dp":
-        # On a real cluster, copy one key file to every worker beforehand.
-        model = keras.Model([x, ids], lg.LabelDP(head, epsilon=1, key_file="labels.key")(cut, ids=ids))
-    else:
-        model = keras.Model([x, ids], head(lg.SumKLNoise()(cut)))
-    optimizer = keras.optimizers.SGD(0.3)
-    optimizer.build(model.trainable_variables)
-loss = lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True))
+    ad = keras.Input([], dtype="int64", name="ad")
+    model = keras.Model(ad, keras.layers.Dense(1)(keras.layers.Embedding(50, 16, name="tower")(ad)))
+    model = lg.protect(model, cut="tower", guard=sys.argv[-1], ids="order", key_file="labels.key")
+    model.compile(keras.optimizers.Adam(0.05), keras.losses.BinaryCrossentropy(from_logits=True))
+    model.optimizer.build(model.trainable_variables)
+model.prepare(features, labels)  # Pooled labels count all rows, so the chief must be given all.
 monitor = lg.LeakageMonitor().attach(model)
 
 
-def replica_step() -> tf.Tensor:
-    names = tf.random.uniform([ROWS], maxval=2**62, dtype=tf.int64)
-    features = tf.random.normal([ROWS, 8])
-    with tf.GradientTape() as tape:
-        value = loss(features[:, :1] > 0.5, model([features, names], training=True))
-    optimizer.apply(tape.gradient(value, model.trainable_variables), model.trainable_variables)
-    return value
+def replica_step(batch: tuple[dict[str, tf.Tensor], tf.Tensor]) -> None:
+    context = tf.distribute.get_replica_context()
+    own_rows = slice(context.replica_id_in_sync_group, None, context.num_replicas_in_sync)
+    model.train_step(tf.nest.map_structure(lambda column: column[own_rows], batch))
 
 
 @tf.function
-def step() -> tf.Tensor:
-    return strategy.reduce("SUM", strategy.run(replica_step), axis=None)
+def step(batch: tuple[dict[str, tf.Tensor], tf.Tensor]) -> None:
+    strategy.run(replica_step, args=(batch,))
 
 
 coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy) if asynchronous else None
-for _ in range(STEPS):
-    value = coordinator.schedule(step).fetch() if coordinator else step()
+for rows in np.split(np.arange(len(ads)), STEPS):
+    batch = tf.nest.map_structure(lambda column, rows=rows: tf.constant(column[rows]), (features, labels))
+    if coordinator:
+        coordinator.schedule(step, args=(batch,)).fetch()
+    else:
+        step(batch)
     monitor.step()
-report = monitor.flush()
-print(f"loss {float(value):.3f} batches {report.batches} norm {report.leaks['norm'].auc:.6f}")
+
+report, scores = monitor.flush(), np.asarray(model({"ad": np.arange(50)}))[:, 0]
+accuracy = np.mean((scores > 0) == (np.arange(50) < 15))
+print(f"accuracy {accuracy:.2f} batches {report.batches} epsilon {model.privacy_statement().epsilon}")

@@ -1,13 +1,12 @@
-"""A split model under LabelDP, with own features, BatchNorm and Dropout in its head."""
+"""A model for label DP, with own features, BatchNorm and Dropout in its head."""
 
 import keras
 import numpy as np
 import tensorflow as tf
-from split import ROWS, WIDTH, Wire, bce, click_data, fit, received
+from split import ROWS, WIDTH, Wire, bce, click_data
 
-from tf_labelguard.ops._keys import seeded_words
-from tf_labelguard.privacy._randomizer import Key, Mechanism
-from tf_labelguard.privacy._tasks import LabelTask
+import tf_labelguard as lg
+from tf_labelguard.privacy._throwaway import throwaway_key
 
 X, Y = click_data()
 OWN, IDS = click_data(seed=5)[0][:, :2], np.arange(ROWS) + 2**40
@@ -23,6 +22,7 @@ def make_head(bias=0.0):
 
 
 def dp_model(guard, *, ids=True, **compile_options):
+    """With the guard as a layer, as stored models have it. It predicts, and does not train."""
     guard.name = "guard"
     x, own, names = keras.Input([8]), keras.Input([2]), keras.Input([], dtype="int64")
     cut = Wire()(keras.layers.Dense(WIDTH, activation="tanh", kernel_regularizer="l2")(x))
@@ -32,24 +32,15 @@ def dp_model(guard, *, ids=True, **compile_options):
     return model
 
 
-def sent_over_epochs(model, labels, *, callbacks=(), epochs=3, **options):
-    sent = []
-    record = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: sent.append(received(model)))
-    fit(model, [X, OWN, IDS], labels, epochs=epochs, callbacks=[record, *callbacks], **options)
-    return np.array(sent)
-
-
-def responses(labels, ids=IDS, *, epsilon=1.0, name="label", revision=0):
-    """The randomised labels of a guard with seed=0."""
-    labels = np.asarray(labels, np.int64)
-    mechanism = Mechanism(epsilon, (LabelTask(labels.size // len(ids), 2, False),), name, revision)
-    key = Key(seeded_words(0).tobytes(), mechanism).words.read()
-    (drawn,) = mechanism.randomize([tf.constant(labels.ravel())], key, tf.constant(ids, tf.int64), "native")
-    return drawn.numpy().reshape(labels.shape)
+def responses(labels, ids=IDS, **options):
+    """The reports of these labels under the key of the `key` fixture."""
+    with throwaway_key(0) as key:
+        randomize = lg.randomize_labels(**{"epsilon": 1, "ids": 0, "key_file": key, **options})
+        return randomize([ids], tf.constant(np.asarray(labels, np.int64)))[1].numpy()
 
 
 def twin_labels(labels):
-    """Other true labels with the same randomised ones. About 40% of the rows differ."""
+    """Other true labels with the same reports. About 40% of the rows differ."""
     twins = np.where(responses(labels) == responses(1 - labels), 1 - labels, labels)
     assert np.mean(twins != labels) > 0.3
     return twins

@@ -1,126 +1,126 @@
+"""Each example is counted once, each release is charged before it is used, and the fit follows the day."""
+
 import concurrent.futures
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import TESTS
 
-from tf_labelguard._base._errors import InputError
-from tf_labelguard.pooling import Pool, _noise, _pool, pool_labels
+import tf_labelguard as lg
+from tf_labelguard.pooling import _noise, _pool, bounds
+from tf_labelguard.pooling._release import ReleaseWriter
+from tf_labelguard.privacy._account import Account
+from tf_labelguard.privacy._throwaway import create_throwaway_key
 
 IDS = np.arange(600)
 LABELS = IDS % 20 < 5
+RAISED = {"max_epsilon": 50}
 
 
 class Holder:
-    """A label holder whose every call is a restart. It records the charges, and the rows given noise."""
+    """A label holder whose every call is a restart. It records how many rows were given noise each time."""
 
-    def __init__(self, folder, monkeypatch):
-        self.folder, self.charges, self.counted = folder, {}, []
-        release = Pool._release
+    def __init__(self, key, monkeypatch):
+        self.key, self.folder, self.counted = key, Path(f"{key}.account"), []
+        finish = ReleaseWriter.finish
 
-        def counting(*given):
-            made = release(*given)
-            self.counted.append(made.header.rows)
-            return made
+        def counting(writer, tokens, header):
+            self.counted.append(header.rows)
+            finish(writer, tokens, header)
 
-        monkeypatch.setattr(Pool, "_release", counting)
+        monkeypatch.setattr(ReleaseWriter, "finish", counting)
 
-    def __call__(self, rows=IDS, labels=LABELS, tokens=IDS % 20, with_ids=True, **options):
-        pool = Pool(self.folder, self.charges.__setitem__)
-        ids = rows if with_ids else None
-        return pool_labels({"ad": tokens[rows]}, labels[rows], ids=ids, pool=pool, **{"sum_kl": 1, **options})
+    def __call__(self, rows=IDS, labels=LABELS, tokens=IDS % 20, column="ad", first_id=0, **options):
+        options = {"sum_kl": 1, "key_file": self.key, **options}
+        return lg.pool_labels({column: tokens[rows]}, labels[rows], ids=rows + first_id, **options)
 
     @property
     def spent(self):
-        assert Pool(self.folder).spent() == sum(self.charges.values())
-        return sum(self.charges.values())
+        return lg.PooledLabels(key_file=self.key).privacy_statement().sum_kl
 
 
 @pytest.fixture
-def holder(tmp_path, monkeypatch):
-    return Holder(tmp_path / "pooled", monkeypatch)
+def holder(key, monkeypatch):
+    return Holder(key, monkeypatch)
 
 
-@pytest.mark.parametrize("with_ids", [True, False])
-def test_a_restart_reuses_the_release(holder, with_ids):
-    assert holder(with_ids=with_ids).tobytes() == holder(with_ids=with_ids).tobytes()
-    assert (holder.counted, holder.spent) == ([600], 1)
-
-
-def test_with_ids_order_and_windows_are_free_and_each_day_is_released_once(holder):
+def test_restarts_order_and_windows_are_free_and_each_day_is_released_once(holder):
     first = holder(IDS[:300])
     np.testing.assert_array_equal(holder(IDS[299::-1]), first[::-1])
     holder(IDS[100:450]), holder(IDS[400:]), holder()
     assert (holder.counted, holder.spent) == ([300, 150, 150], 1)
 
 
-def test_without_ids_other_rows_may_overlap_so_they_add_up(holder):
-    holder(IDS[:310], with_ids=False), holder(IDS[310:], with_ids=False), holder()
-    assert holder.spent == 3
+def test_the_first_label_and_the_first_tokens_stand(holder):
+    first = holder()
+    assert holder(labels=~LABELS).tobytes() == first.tobytes()
+    np.testing.assert_array_equal(holder(tokens=(IDS + 1) % 20), np.roll(first, -1))
+    assert (holder.counted, holder.spent) == ([600], 1)
 
 
-@pytest.mark.parametrize("with_ids", [True, False])
 @pytest.mark.parametrize(
-    "change",
-    [
-        {"tokens": np.where(IDS == 7, 8, np.where(IDS == 8, 7, IDS % 20))},
-        {"revision": 1},
-        {"sum_kl": 0.5},
-        {"seed": 1},
-    ],
-    ids=["two rows with one label swap tokens", "revision", "sum_kl", "seed"],
+    "change", [{"revision": 1}, {"sum_kl": 0.5}, {"task": "signup"}, {"column": "site"}], ids=str
 )
-def test_other_tokens_or_settings_are_a_new_release_with_new_noise(holder, with_ids, change):
-    assert (holder(with_ids=with_ids) != holder(with_ids=with_ids, **change)).mean() > 0.9
+def test_other_terms_count_the_rows_again_only_under_a_raised_cap(holder, change):
+    first = holder()
+    with pytest.raises(ValueError, match="max_epsilon="):
+        holder(**change)
+    assert (first != holder(**change, **RAISED)).mean() > 0.9
     assert (holder.counted, holder.spent) == ([600, 600], 1 + change.get("sum_kl", 1))
 
 
-@pytest.mark.parametrize("with_ids", [True, False])
-def test_one_changed_label_releases_all_rows_anew_with_a_warning(holder, with_ids):
-    first = holder(with_ids=with_ids, seed=0)
-    with pytest.warns(UserWarning, match="Labels have changed"):
-        second = holder(labels=LABELS | (IDS == 7), with_ids=with_ids, seed=0)
-    assert (first != second).all() and (holder.counted, holder.spent) == ([600, 600], 2)
+@pytest.mark.parametrize("change", [{"revision": 1}, {"task": "signup"}, {"column": "site"}], ids=str)
+def test_counts_under_other_terms_stay_out_of_the_fit(holder, change):
+    for day in range(3):
+        holder(labels=~LABELS, first_id=600 * day)
+    assert np.abs(holder(first_id=1800, **change) - LABELS).mean() < 0.2 and holder.spent == 1
 
 
-@pytest.mark.parametrize("with_ids", [True, False])
-def test_a_run_that_resumes_after_others_gets_the_soft_labels_that_it_began_with(holder, with_ids):
-    first = holder(IDS[:310], with_ids=with_ids)
-    holder(IDS[310:], with_ids=with_ids), holder(with_ids=with_ids, sum_kl=0.5)
-    assert holder(IDS[:310], with_ids=with_ids).tobytes() == first.tobytes() and len(holder.counted) == 3
+def test_a_run_that_resumes_after_others_gets_the_soft_labels_that_it_began_with(holder):
+    first = holder(IDS[:310])
+    holder(IDS[310:]), holder(sum_kl=0.5, **RAISED)
+    assert holder(IDS[:310]).tobytes() == first.tobytes() and len(holder.counted) == 3
 
 
-def test_where_the_first_label_stands_a_change_shows_nowhere(holder):
-    first = holder(first_label_stands=True)
-    assert holder(labels=~LABELS, first_label_stands=True).tobytes() == first.tobytes()
-    assert (holder.counted, holder.spent) == ([600], 1)
-    with pytest.raises(ValueError, match="needs ids"):
-        holder(with_ids=False, first_label_stands=True)
+def test_the_fit_reads_the_releases_that_hold_the_rows_and_only_recent_others(holder, monkeypatch):
+    read, fit = [], _pool.fit
+    monkeypatch.setattr(_pool, "RECENT_RELEASES", 3)
+    monkeypatch.setattr(_pool, "fit", lambda releases: read.append(len(releases)) or fit(releases))
+    for rows in np.split(IDS, 6):
+        holder(rows)
+    holder(IDS[[0, 599]]), holder()
+    assert read == [1, 2, 3, 3, 3, 3, 4, 6]
 
 
 def test_the_total_is_that_of_the_most_exposed_example(holder):
     for revision, rows in enumerate([IDS[:300], IDS[200:500], IDS[400:]]):
-        holder(rows, revision=revision)
+        holder(rows, revision=revision, max_epsilon=bounds(2).epsilon)
     assert holder.spent == 2
-    holder(IDS[450:460], revision=3)
+    holder(IDS[450:460], revision=3, **RAISED)
     assert holder.spent == 3
 
 
-def test_a_release_is_charged_before_its_noise_is_drawn(tmp_path, monkeypatch):
-    def refuse(name, sum_kl):
-        raise ValueError("over the cap")
-
+def test_a_release_is_refused_before_its_noise_is_drawn(holder, monkeypatch):
+    holder(IDS[:1])
     monkeypatch.setattr(_noise, "add_noise", None)
-    with pytest.raises(ValueError, match="over the cap"):
-        pool_labels(IDS % 20, LABELS, sum_kl=1, pool=Pool(tmp_path, refuse))
-    assert Pool(tmp_path).spent() == 0
+    with pytest.raises(ValueError, match="max_epsilon="):
+        holder(revision=1)
+    assert holder.spent == 1
 
 
 @pytest.mark.parametrize(
-    ("owner", "step"), [(_pool.CountRelease, "seal"), (_pool, "write_document"), (_pool, "fit")]
+    ("owner", "step"),
+    [
+        (ReleaseWriter, "write_rows"),
+        (Account, "record"),
+        (Account, "spent_with"),
+        (Account, "sync"),
+        (_pool, "fit"),
+    ],
 )
 def test_a_crash_at_any_step_costs_nothing_more(holder, monkeypatch, owner, step):
     def crash(*given):
@@ -129,9 +129,10 @@ def test_a_crash_at_any_step_costs_nothing_more(holder, monkeypatch, owner, step
     holder(IDS[:100])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(owner, step, crash)
-        holder(revision=1)
-    holder(revision=1)
-    assert (holder.counted, holder.spent) == ([100, 600], 2)
+        holder()
+    soft = holder()
+    assert holder.spent == 1 and holder.counted[-1] == 500
+    assert holder().tobytes() == soft.tobytes() and np.abs(soft - LABELS).mean() < 0.2
 
 
 def test_racing_callers_share_one_release(holder):
@@ -141,45 +142,58 @@ def test_racing_callers_share_one_release(holder):
 
 
 @pytest.mark.parametrize("damage", ["delete", "truncate", "alter"])
-@pytest.mark.parametrize(
-    "name", ["pool.json", *(f"000000/{file}" for file in ("release.json", "tokens", "rows", "examples"))]
-)
+@pytest.mark.parametrize("name", ["release.json", "tokens", "rows"])
 def test_damage_is_refused_and_nothing_is_released_again(holder, name, damage):
-    first, path = holder(), holder.folder / name
+    first, (path,) = holder(), holder.folder.glob(f"pooled/*/{name}")
     whole = path.read_bytes()
     path.unlink()
     if damage != "delete":
         path.write_bytes(whole[:-9] if damage == "truncate" else whole[:-9] + b"x" + whole[-8:])
-    with pytest.raises(InputError, match="missing or damaged"):
+    with pytest.raises(ValueError, match=r"is (missing|damaged)"):
         holder()
     path.write_bytes(whole)
     assert holder().tobytes() == first.tobytes() and holder.counted == [600]
 
 
-def test_a_lost_release_is_refused_and_a_lost_pool_is_charged_again(holder):
-    holder(IDS[:300]), holder(IDS[300:])
-    shutil.rmtree(holder.folder / "000001")
-    with pytest.raises(InputError, match="000001"):
-        holder()
-    shutil.rmtree(holder.folder)
-    holder()
-    assert sum(holder.charges.values()) == 2
+def test_lost_releases_are_refused_even_for_new_rows(holder):
+    holder(IDS[:300])
+    shutil.rmtree(holder.folder / "pooled")
+    with pytest.raises(ValueError, match="missing from the account"):
+        holder(IDS[300:])
 
 
-def test_a_stored_release_of_format_1_is_reused(holder):
-    shutil.copytree(TESTS / "stored" / "pooled_format_1", holder.folder)
-    soft = holder(IDS[:200], seed=0)
+def test_the_account_holds_no_true_label(tmp_path):
+    def stored(labels, key):
+        create_throwaway_key(key, 0)
+        lg.pool_labels({"ad": IDS % 20}, labels, sum_kl=1, ids=IDS, key_file=key)
+        files = [path for path in Path(f"{key}.account").rglob("*") if path.suffix == ".journal"]
+        return [path.read_bytes() for path in files] + [
+            path.read_bytes()[:-5]
+            for name in ("rows", "tokens")
+            for path in Path(f"{key}.account").rglob(name)
+        ]
+
+    same_counts = np.roll(IDS < 100, 200)
+    assert stored(IDS < 100, tmp_path / "a") == stored(same_counts, tmp_path / "b")
+
+
+def test_a_pool_of_format_1_is_imported_and_reused(holder):
+    for _ in range(2):
+        lg.migrations.import_pool(TESTS / "stored" / "pooled_format_1", key_file=holder.key)
+    holder.counted.clear()
+    soft = holder(IDS[:200], labels=~LABELS)
     assert (holder.counted, holder.spent) == ([], 1) and soft[LABELS[:200]].mean() > 0.5
 
 
-def test_pooling_needs_no_tensorflow():
-    script = "import sys, tf_labelguard.pooling; assert not {'tensorflow', 'keras'} & set(sys.modules)"
+def test_pooling_needs_no_tensorflow(tmp_path):
+    script = f"""import sys, tf_labelguard as lg
+lg.pool_labels([1, 2], [0, 1], sum_kl=1, ids=["a", "b"], key_file={str(tmp_path / "key")!r})
+assert not {{'tensorflow', 'keras'}} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_rows_that_share_an_id_and_not_their_groups_are_warned_of(recwarn):
-    twice = np.tile(IDS, 2)
-    pool_labels({"ad": twice % 20}, LABELS[twice], ids=twice, sum_kl=1)
-    assert not recwarn.list
-    with pytest.warns(RuntimeWarning, match="570 of 600 rows have the ID of an earlier row"):
-        pool_labels({"ad": IDS % 20}, LABELS, ids=0 * IDS, sum_kl=1)
+def test_an_example_that_comes_twice_is_counted_once_and_users_as_ids_are_refused(holder):
+    holder(np.tile(IDS, 2))
+    assert holder.counted == [600]
+    with pytest.raises(ValueError, match="users="):
+        lg.pool_labels({"ad": IDS % 20}, LABELS, ids=IDS // 8, sum_kl=1, key_file=holder.key)

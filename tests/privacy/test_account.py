@@ -1,257 +1,273 @@
-"""The account only grows, adds up over all users of a key, and says so when it is damaged."""
+"""The account only grows, adds up for each example, and is refused when it has lost anything."""
 
 import contextlib
 import errno
+import json
 import multiprocessing
 import os
 import shutil
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from reports import reading_party, reports
-from split import click_data, fit
+from reports import reading_party, reports, tapped_model
 from support import TESTS, run_python
 
 import tf_labelguard as lg
-from tf_labelguard.privacy._account import Account, Cost
+from tf_labelguard.privacy import _ledger
+from tf_labelguard.privacy._opening import open_account
+from tf_labelguard.privacy._randomized_response import Mechanism, Reporter
+from tf_labelguard.privacy._rows import Rows
 
-X, Y = click_data(256)
-IDS, LABELS = np.arange(256), Y[:, 0]
-
-
-def without_ids(bare, **options):
-    layers = [keras.Input([8]), keras.layers.Dense(2, name="cut"), keras.layers.Dense(1)]
-    loss = keras.losses.BinaryCrossentropy(from_logits=True)
-    if bare:
-        guard = lg.LabelDP(layers[2], epsilon=1, **options)
-        model = keras.Model(layers[0], guard(layers[1](layers[0])))
-    else:
-        model = lg.protect(keras.Sequential(layers), cut="cut", **options)
-    model.compile("sgd", lg.with_labels(loss))
-    return model, guard if bare else model.guard
+IDS = np.arange(256)
+LABELS = IDS % 4 == 0
 
 
-class Interrupt(keras.callbacks.Callback):
-    def __init__(self, epoch):
-        super().__init__()
-        self.target = epoch
-
-    def on_epoch_begin(self, epoch, logs=None):
-        self.now = epoch
-
-    def on_train_batch_begin(self, batch, logs=None):
-        if (self.now, batch) == (self.target, 1):
-            raise KeyboardInterrupt
+def report(key, ids=IDS, labels=LABELS, cap=1.0, task="label", account_dir=None):
+    """What a new process would record, with no model."""
+    account, rows = open_account(key, account_dir), Rows.named({"ids": ids}, len(ids))
+    drawn = Reporter(Mechanism(1.0, ((1, 2),), task, 0)).reports(
+        account, cap, labels[:, None].astype(int), rows
+    )
+    account.sync()
+    return drawn[:, 0]
 
 
-both_ways = pytest.mark.parametrize("bare", [False, True], ids=["protect", "layer"])
+def spent(key):
+    return lg.LabelDP(epsilon=1, key_file=key).spent_epsilon
 
 
-@both_ways
-def test_older_weights_and_an_interrupted_fit_refund_nothing(bare, tmp_path):
-    model, guard = without_ids(bare)
-    fit(model, X, Y, batch_size=64)
-    model.save_weights(tmp_path / "old.weights.h5")
-    checkpoint, weights = tf.train.Checkpoint(model).save(tmp_path / "old"), model.get_weights()
-    with contextlib.suppress(KeyboardInterrupt):
-        fit(model, X, Y, batch_size=64, callbacks=[Interrupt(0)])
-    for spent, restore in enumerate(
-        [
-            lambda: model.load_weights(tmp_path / "old.weights.h5"),
-            lambda: tf.train.Checkpoint(model).restore(checkpoint).expect_partial(),
-            lambda: model.set_weights(weights),
-        ],
-        start=3,
+def put_back(copy, folder):
+    shutil.rmtree(folder)
+    shutil.copytree(copy, folder)
+
+
+def test_the_name_is_the_cap_and_what_costs_nothing_more_is_never_refused(key):
+    first = reports(reading_party(key), LABELS, IDS)
+    for options in (
+        {"guard": "label-dp:0.5"},
+        {"guard": "label-dp:1.5"},
+        {"task": "signup"},
+        {"revision": 1},
     ):
-        restore()
-        model.train_on_batch(X, Y)
-        restore()
-        assert guard.spent_epsilon == spent
+        with pytest.raises(ValueError, match="max_epsilon="):
+            reports(reading_party(key, **options), LABELS, IDS)
+    reports(reading_party(key, "label-dp:0.5"), LABELS, IDS + 256)  # Other examples.
+    assert spent(key) == 1
+    for options, total in (({"task": "signup"}, 2), ({"revision": 1}, 3)):
+        reports(reading_party(key, max_epsilon=3, **options), LABELS, IDS)
+        assert spent(key) == total
+    party = reading_party(key)
+    assert (reports(party, ~LABELS, IDS) == first).all()
+    reports(party, LABELS, IDS + 512)
+    assert party.privacy_statement().epsilon == 3
 
 
-@pytest.mark.long
-def test_an_older_file_refunds_nothing_in_this_process_and_warns_in_another(tmp_path, monkeypatch):
-    model, _ = without_ids(False)
-    model.train_on_batch(X, Y)
-    model.save(tmp_path / "old.keras")
-    model.train_on_batch(X, Y)
-    assert fit(keras.saving.load_model(tmp_path / "old.keras"), X, Y).history["epsilon"] == [3]
-    monkeypatch.setattr("tf_labelguard.privacy._accountant._lineages", {})
-    with pytest.warns(RuntimeWarning, match="after they were saved are not counted"):
-        fit(keras.saving.load_model(tmp_path / "old.keras"), X, Y)
+def test_older_weights_refund_nothing_and_a_refusal_ends_fit_in_one_line(key, tmp_path):
+    model, tap = tapped_model(key_file=key, looks="look")
+    rows = {"row": IDS, "id": IDS, "look": 0 * IDS}
+    model.save_weights(tmp_path / "old.weights.h5")
+    model.fit(rows, LABELS, batch_size=256, verbose=0)
+    model.load_weights(tmp_path / "old.weights.h5")
+    tap.heard().clear()
+    with pytest.raises(ValueError, match=r"^Some of these examples.*max_epsilon=1,[^\n]*$"):
+        model.fit({**rows, "look": 1 + 0 * IDS}, LABELS, batch_size=256, verbose=0)
+    assert not tap.heard() and model.guard.spent_epsilon == 1
 
 
-@pytest.mark.long
-@both_ways
-def test_a_restart_from_a_backup_counts_the_lost_tries(bare, tmp_path):
-    for tries in (1, 2, 3):
-        model, guard = without_ids(bare)
-        callbacks = [keras.callbacks.BackupAndRestore(tmp_path / "backup"), Interrupt(1 if tries < 3 else 9)]
-        with contextlib.suppress(KeyboardInterrupt):
-            fit(model, X, Y, batch_size=64, epochs=2, callbacks=callbacks)
-        assert guard.spent_epsilon == 1 + tries
-    assert not (tmp_path / "backup").exists()
-
-
-@both_ways
-def test_a_data_set_without_ids_gives_a_warning_and_an_assumption(bare):
-    model, guard = without_ids(bare)
-    with pytest.warns(RuntimeWarning, match="ids="):
-        model.fit(tf.data.Dataset.from_tensors((X, Y)).repeat(3), verbose=0, shuffle=False)
-    assert any("repeat cannot be seen" in text for text in guard.privacy_statement().assumptions)
-
-
-@pytest.mark.long
-def test_a_private_validation_loss_without_ids_is_paid_for():
-    model, guard = without_ids(False)
-    fit(model, X, Y, epochs=2, validation_data=(X, Y))
-    assert guard.spent_epsilon == 2
-    fit(model, X, Y, epochs=2, validation_split=0.5, callbacks=[keras.callbacks.EarlyStopping(patience=9)])
-    assert guard.spent_epsilon == 4
-    fit(model, X, Y, epochs=2, validation_data=(X, Y), callbacks=[keras.callbacks.EarlyStopping(patience=9)])
-    model.evaluate(X, Y, verbose=0)
-    assert guard.spent_epsilon == 8
-
-
-@pytest.mark.filterwarnings("ignore:LabelDP cannot look")
-def test_each_gradient_of_a_forward_function_is_paid_for():
-    guard, cut = lg.LabelDP(keras.layers.Dense(1), epsilon=1), tf.constant(X)
-    forward = tf.function(lambda cut, labels: guard(cut, labels=labels, training=True))
-    with tf.GradientTape(persistent=True) as tape:
-        tape.watch(cut)
-        logits = forward(cut, tf.constant(Y))
-    assert len({tape.gradient(logits, cut).numpy().tobytes() for _ in range(3)}) == guard.spent_epsilon == 3
-
-
-@pytest.mark.long
-def test_models_that_share_a_key_add_up_and_share_one_cap(tmp_path):
-    for options, total in (({}, 1), ({"task": "signup"}, 2), ({}, 2), ({"revision": 1}, 3)):
-        reports(party := reading_party(tmp_path / "key", max_epsilon=3, **options), LABELS, IDS)
-        assert party.guard.spent_epsilon == total
-    with pytest.raises(ValueError, match="max_epsilon=3"):
-        reports(reading_party(tmp_path / "key", max_epsilon=3, revision=2), LABELS, IDS)
-
-
-def _try_to_pay(folder, name, start):
+def _try_to_pay(key, task, start):
     start.wait()
     with contextlib.suppress(ValueError):
-        Account(folder).pay(name, Cost(1.0), cap=3)
+        report(key, cap=3, task=task)
         os._exit(0)
     os._exit(1)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_processes_cannot_both_spend_the_last_of_a_budget(tmp_path):
+def test_processes_make_one_key_and_cannot_both_spend_the_last_of_a_budget(tmp_path):
     context = multiprocessing.get_context("fork")
-    start = context.Barrier(8)
-    racers = [context.Process(target=_try_to_pay, args=(tmp_path, str(n), start)) for n in range(8)]
+    start, key = context.Barrier(8), tmp_path / "key"
+    racers = [context.Process(target=_try_to_pay, args=(key, str(n), start)) for n in range(8)]
     for action in ("start", "join"):
         for racer in racers:
             getattr(racer, action)()
     assert sorted(racer.exitcode for racer in racers) == [0] * 3 + [1] * 5
-    assert Account(tmp_path).total().epsilon == 3
+    assert spent(key) == 3
 
 
 @pytest.mark.long
-def test_a_process_that_is_killed_has_recorded_what_it_sent(tmp_path):
+def test_a_process_that_is_killed_has_recorded_what_it_sent(key):
     code = f"""
-import os, numpy as np
-from reports import reading_party, reports
-party = reading_party({str(tmp_path / "key")!r})
-print(*reports(party, np.zeros(256), np.arange(256)).astype(int), flush=True)
-os._exit(0)"""
+import os, keras, numpy as np
+from reports import tapped_model
+model, tap = tapped_model(key_file={str(key)!r})
+def die(*_):
+    print(*(tap.received(256) > 0).astype(int), flush=True)
+    os._exit(0)
+rows = np.arange(256)
+stop = keras.callbacks.LambdaCallback(on_train_batch_end=die)
+model.fit({{"row": rows, "id": rows}}, 0 * rows, batch_size=256, callbacks=[stop], verbose=0)"""
     sent = np.array(run_python(code, PYTHONPATH=f"{TESTS}:{TESTS.parent}").split(), int)
-    party = reading_party(tmp_path / "key")
-    assert party.guard.spent_epsilon == 1
-    assert (reports(party, np.ones(256), IDS) == sent).all()
+    assert spent(key) == 1 and (report(key, labels=IDS >= 0) == sent).all()
 
 
 @pytest.mark.parametrize("damage", ["delete", "truncate", "alter"])
-@pytest.mark.parametrize("pattern", ["account.json", "*.reports"])
-def test_a_damaged_file_is_refused(tmp_path, damage, pattern):
-    (tmp_path / "a").mkdir()
-    reports(reading_party(tmp_path / "a" / "key"), LABELS, IDS)
-    folder = shutil.copytree(tmp_path / "a", tmp_path / "b")
-    (file,) = (folder / "key.account").glob(pattern)
+@pytest.mark.parametrize("pattern", ["account.json", "*.journal", "*.sorted"])
+def test_a_damaged_file_is_refused(key, damage, pattern, monkeypatch):
+    monkeypatch.setattr(_ledger, "JOURNAL_ENTRIES", 200)
+    first, _ = report(key), report(key, IDS + 256)
+    file = min(Path(f"{key}.account").glob(pattern))
     data = file.read_bytes()
     file.unlink()
-    if damage != "delete":
-        altered = data.replace(b"1.0", b"0.5") if pattern == "account.json" else data[:-1] + b"\x7f"
-        file.write_bytes(data[:-40] if damage == "truncate" else altered[:-9] + b"\x01" + altered[-8:])
-    with pytest.raises(ValueError, match=r"missing or damaged.*Restore"):
-        reports(reading_party(folder / "key"), LABELS, IDS)
+    if damage == "truncate":
+        file.write_bytes(data[:-16])
+    elif damage == "alter" and pattern == "account.json":
+        file.write_bytes(data.replace(b"[1.0,", b"[0.5,"))
+        assert json.loads(file.read_bytes())["spent"] == [[0.5, 0]]
+    elif damage == "alter":
+        file.write_bytes(data[:24] + bytes([data[24] ^ 1]) + data[25:])
+    with pytest.raises(ValueError, match=r"(missing|damaged|shorter).*start_account"):
+        report(key, labels=~LABELS)
+    file.write_bytes(data)
+    assert (report(key, labels=~LABELS) == first).all()
 
 
-def test_a_full_disk_sends_nothing_and_loses_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("witness", ["the key's folder", "a live party", "a state", "a checkpoint"])
+def test_an_account_that_was_put_back_is_refused(key, tmp_path, witness):
+    folder = Path(f"{key}.account")
+    report(key)
+    backup = shutil.copytree(folder, tmp_path / "last night")
+    if witness == "a checkpoint":
+        model, _ = tapped_model(key_file=key)
+        model.train_on_batch({"row": IDS, "id": IDS + 256}, LABELS)
+        saved = tf.train.Checkpoint(model).save(tmp_path / "checkpoint")
+    else:
+        reports(party := reading_party(key), LABELS, IDS + 256)
+        state = party.state()
+    put_back(backup, folder)
+    if witness != "the key's folder":
+        Path(f"{key}.mark").unlink()
+        report(key, np.arange(5000, 6000), np.zeros(1000))  # It has grown past where it was.
+    with pytest.raises(ValueError, match=r"is older than.*epsilon=1"):
+        if witness == "a checkpoint":
+            model, _ = tapped_model(key_file=key)
+            tf.train.Checkpoint(model).restore(saved).expect_partial()
+            model.train_on_batch({"row": IDS, "id": IDS + 256}, ~LABELS)
+        elif witness == "a state":
+            reading_party(key).restore(state)
+        else:
+            reports(party if witness == "a live party" else reading_party(key), ~LABELS, IDS + 256)
+
+
+@pytest.mark.parametrize("loss", ["the folder", "its files", "all but the key"])
+def test_starting_anew_is_a_step_of_its_own_and_is_charged(key, loss):
+    first = reports(party := reading_party(key), 0 * LABELS, IDS)
+    state, folder = party.state(), Path(f"{key}.account")
+    with pytest.raises(ValueError, match="move it away"):
+        lg.privacy.start_account(key, epsilon=1)
+    shutil.rmtree(folder)
+    if loss == "its files":
+        folder.mkdir()
+    if loss == "all but the key":
+        Path(f"{key}.mark").unlink()
+    for call in (lambda: report(key), lambda: lg.pool_labels(IDS, LABELS, sum_kl=1, ids=IDS, key_file=key)):
+        with pytest.raises(ValueError, match="start_account"):
+            call()
+    lg.privacy.start_account(key, epsilon=1 if loss == "all but the key" else 0)
+    with pytest.raises(ValueError, match="max_epsilon=1"):
+        report(key)
+    (party := reading_party(key, max_epsilon=2)).restore(state)
+    second = reports(party, 0 * LABELS, IDS)
+    assert party.guard.spent_epsilon == 2
+    assert 0.25 < np.mean(first != second) < 0.55  # So a report that changes says nothing of its label.
+
+
+def test_a_lost_key_is_not_replaced(key):
+    report(key)
+    key.unlink()
+    with pytest.raises(ValueError, match="is missing"):
+        report(key)
+    shutil.rmtree(f"{key}.account")  # It is retired.
+    assert report(key).shape == (256,) and spent(key) == 1
+
+
+def test_a_full_disk_sends_nothing_and_loses_nothing(key, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    party = reading_party(tmp_path / "key")
+    party = reading_party(key)
     first = reports(party, LABELS, IDS)
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(tf.errors.InvalidArgumentError, match="Free some space"),
-    ):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="Free some space"):
         patch.setattr(os, "pwrite", full)
         reports(party, LABELS, IDS + 256)
     assert party.privacy_statement().examples_by_look == (256,)
-    assert (reports(party, 1 + 0 * LABELS, IDS) == first).all()
+    assert (reports(party, ~LABELS, IDS) == first).all()
 
 
-def test_a_key_on_a_read_only_mount_keeps_its_account_elsewhere(tmp_path, monkeypatch):
+def test_a_key_on_a_read_only_mount_needs_an_account_dir(tmp_path, monkeypatch):
     (mount := tmp_path / "mount").mkdir()
-    first = reports(reading_party(mount / "key"), 0 * LABELS, IDS)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    real_open = os.open
-
-    def read_only(path, flags, *more, **options):
-        if flags & (os.O_RDWR | os.O_WRONLY) and str(path).startswith(str(mount)):
-            raise OSError(errno.EROFS, "Read-only file system")
-        return real_open(path, flags, *more, **options)
-
-    monkeypatch.setattr(os, "open", read_only)
-    with pytest.warns(UserWarning, match="read-only, so its account is kept in"):
-        assert (reports(party := reading_party(mount / "key"), LABELS, IDS) == first).all()
-        reports(reading_party(mount / "key", revision=1), LABELS, IDS)
-    assert party.guard.spent_epsilon == 2
-    reports(reading_party(mount / "key", account_dir=tmp_path / "named"), LABELS, IDS)
-    assert (tmp_path / "named" / "account.json").exists()
+    lg.privacy.start_account(mount / "key", epsilon=0, account_dir=tmp_path / "volume")
+    (mount / "key.mark").unlink()
+    (mount / "key").chmod(0o440)
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path) != mount)
+    with pytest.raises(ValueError, match=r"read-only.*account_dir"):
+        report(mount / "key")
+    first = report(mount / "key", account_dir=tmp_path / "volume")
+    assert (report(mount / "key", labels=~LABELS, account_dir=tmp_path / "volume") == first).all()
+    assert [*mount.iterdir()] == [mount / "key"]
 
 
-def test_a_model_whose_account_folder_was_left_behind_keeps_its_total_and_warns(tmp_path):
-    (tmp_path / "here").mkdir(), (tmp_path / "there").mkdir()
-    reports(party := reading_party(tmp_path / "here" / "key"), LABELS, IDS)
-    moved = reading_party(shutil.copy(tmp_path / "here" / "key", tmp_path / "there"))
-    moved.restore(party.state())
-    with pytest.warns(RuntimeWarning, match="does not hold"):
-        reports(moved, LABELS, IDS)
-    assert moved.guard.spent_epsilon == 1
+def test_only_the_processs_own_group_may_read_a_key(key, monkeypatch):
+    key.chmod(0o660)
+    report(key)
+    key.chmod(0o604)
+    with pytest.raises(ValueError, match="chmod 600"):
+        report(key)
+    key.chmod(0o640)
+    monkeypatch.setattr(os, "getegid", lambda: key.stat().st_gid + 1)
+    monkeypatch.setattr(os, "getgroups", list)
+    with pytest.raises(ValueError, match="chmod 600"):
+        report(key)
 
 
-def test_a_million_ids_cost_one_epsilon(tmp_path):
-    party, labels = reading_party(tmp_path / "key"), np.arange(100_000) % 2
-    for start in range(0, 1_000_000, len(labels)):
-        last = reports(party, labels, start + np.arange(len(labels)))
-    assert (reports(party, labels | 1, start + np.arange(len(labels))) == last).all()
-    assert party.privacy_statement().examples_by_look == (1_000_000,)
-    assert party.guard.spent_epsilon == 1
+def test_reports_stand_through_many_merges_in_few_files(key, monkeypatch):
+    monkeypatch.setattr(_ledger, "JOURNAL_ENTRIES", 3000)
+    days = [day * 4000 + np.arange(4000) for day in range(25)]
+    party = reading_party(key)  # It stays open while others merge.
+    reports(party, 0 * days[0], days[0])
+    first = np.concatenate([report(key, ids, 0 * ids) for ids in days])
+    assert (reports(party, np.ones(100_000), np.concatenate(days)) == first).all()
+    assert party.privacy_statement().examples_by_look == (100_000,) and spent(key) == 1
+    assert len([*Path(f"{key}.account").iterdir()]) <= 3 + 2 * 16
 
 
-@pytest.mark.parametrize("guard", ["label-dp:1", "pooled:0.758"])
-def test_a_key_that_comes_without_its_account_says_so_from_then_on(guard, tmp_path):
-    def assumptions_after_a_run(key_file):
-        ad = keras.Input([], dtype="int64", name="ad")
-        model = keras.Model(ad, keras.layers.Dense(1)(keras.layers.Embedding(4, 2, name="cut")(ad)))
-        groups = {"groups": "ad"} if "pooled" in guard else {}
-        model = lg.protect(model, cut="cut", guard=guard, ids="id", key_file=key_file, **groups)
-        model.compile("sgd", keras.losses.BinaryCrossentropy(from_logits=True))
-        fit(model, {"ad": IDS % 4, "id": IDS}, Y)
-        return " ".join(model.privacy_statement().assumptions)
+def test_a_merge_that_is_killed_loses_nothing(key, monkeypatch):
+    def kill(*_):
+        raise KeyboardInterrupt
 
-    assert "begun after" not in assumptions_after_a_run(tmp_path / "labels.key")
-    copy = shutil.copy(tmp_path / "labels.key", tmp_path / "copy.key")
-    with pytest.warns(UserWarning, match="had no account"):
-        assert "begun after" in assumptions_after_a_run(copy)
-    assert "begun after" in assumptions_after_a_run(copy)
+    monkeypatch.setattr(_ledger, "JOURNAL_ENTRIES", 200)
+    first = report(key)
+    for owner, step in ((_ledger, "new_journal"), (_ledger.Ledger, "remove_other_files")):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(owner, step, kill)
+            report(key, IDS + 256)
+        assert (report(key, labels=~LABELS) == first).all()
+
+
+@pytest.mark.long
+def test_a_restart_from_a_backup_goes_on_at_no_cost(key, tmp_path):
+    def stop(epoch, logs):
+        if epoch == 1:
+            raise KeyboardInterrupt
+
+    rows, heard = {"row": IDS, "id": IDS}, []
+    for labels, more in ((LABELS, [keras.callbacks.LambdaCallback(on_epoch_begin=stop)]), (~LABELS, [])):
+        model, tap = tapped_model(key_file=key)
+        callbacks = [keras.callbacks.BackupAndRestore(tmp_path / "backup"), *more]
+        with contextlib.suppress(KeyboardInterrupt):
+            model.fit(rows, labels, batch_size=64, epochs=2, callbacks=callbacks, verbose=0)
+        heard.append(tap.received(256))
+    np.testing.assert_allclose(*heard)
+    assert heard[0].all() and spent(key) == 1

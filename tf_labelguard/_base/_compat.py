@@ -35,9 +35,17 @@ def is_backward(op: tf.Operation) -> bool:
 
 
 def replica_id() -> int:
-    """The public `replica_id_in_sync_group` is a tensor, and this is needed while tracing."""
+    """Among this process's replicas."""
     context = tf.distribute.get_replica_context()
     return 0 if context is None or context.num_replicas_in_sync == 1 else int(context._replica_id)
+
+
+def replica_id_in_cluster() -> int:
+    """The public `replica_id_in_sync_group` is a tensor, and this is needed while tracing."""
+    context = tf.distribute.get_replica_context()
+    return (
+        0 if context is None or context.num_replicas_in_sync == 1 else int(context._replica_id_in_sync_group)
+    )
 
 
 def all_layers(layer: keras.layers.Layer) -> list[keras.layers.Layer]:

@@ -69,7 +69,7 @@ def _on_first_replica(
     shared: Sequence[tf.Tensor],
     types: Sequence[tf.DType],
 ) -> list[tf.Tensor]:
-    context, replica = tf.distribute.get_replica_context(), _compat.replica_id()
+    context, replica = tf.distribute.get_replica_context(), _compat.replica_id_in_cluster()
     texts = {name for name, column in columns.items() if column.dtype == tf.string}
     joined = {name: context.all_gather(_as_numbers(column), axis=0) for name, column in columns.items()}
     counts = context.all_gather(tf.shape(next(iter(columns.values())))[:1], axis=0)

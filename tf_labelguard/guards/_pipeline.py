@@ -11,13 +11,18 @@ from tf_labelguard._base import _checks, _compat
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._saving import read_format, register, require_tensorflow, with_format
 from tf_labelguard.guards._reports import Entry, check_negative_rate, report_loss, reports_in_pipeline
-from tf_labelguard.ops._errors import require
+from tf_labelguard.ops._errors import StepErrors, require
 from tf_labelguard.privacy._cost import Cost, cap_for, epsilon_from
 from tf_labelguard.privacy._opening import PathLike, open_account
 from tf_labelguard.privacy._randomized_response import Mechanism, Reporter, redraw_rate
 from tf_labelguard.privacy._rows import NEEDS_IDS
 from tf_labelguard.privacy._tasks import LabelTask
 
+_NOT_RANDOMISED = (
+    "DebiasedCrossentropy got a training batch with too few positives for labels randomised at its epsilon, "
+    "and true labels would give themselves away. Train on the output of randomize_labels, with the same "
+    "epsilon."
+)
 _SURPRISE = 30.0  # Randomised labels pass this in fewer than one batch in exp(30), by Chernoff's bound.
 
 
@@ -85,13 +90,12 @@ def _look_randomised(labels: tf.Tensor, classes: int, epsilon: float) -> tf.Tens
     share = tf.reduce_mean(tf.cast(labels > 0, tf.float32))
     divergence = tf.math.xlogy(share, share / least) + tf.math.xlogy(1 - share, (1 - share) / (1 - least))
     plausible = ~((share < least) & (tf.cast(tf.size(labels), tf.float32) * divergence > _SURPRISE))
-    require(
-        plausible,
-        "DebiasedCrossentropy got a training batch with too few positives for labels randomised at its "
-        "epsilon, and true labels would give themselves away. Train on the output of randomize_labels, with "
-        "the same epsilon.",
-    )
-    return plausible
+    if _compat.under_xla():
+        return plausible
+    with StepErrors().collecting() as checks:
+        require(plausible, _NOT_RANDOMISED)
+    with tf.control_dependencies(checks):
+        return tf.identity(plausible)
 
 
 @register

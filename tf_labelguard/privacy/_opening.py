@@ -86,7 +86,7 @@ def make_folder(folder: Path) -> None:
     if not os.access(nearest, os.W_OK):
         raise InputError(
             f"The account cannot be kept in {folder}, which is read-only. Name a lasting folder with "
-            "account_dir."
+            "`account_dir`."
         )
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ SAMPLED_INPUTS = 4
 _BITS_AN_INPUT = 4
 _SIGNATURE_SHIFT = SAMPLED_INPUTS * _BITS_AN_INPUT
 _LARGEST_ROW_NUMBER = 1_000_000
-_ENOUGH_SIGNS = 30
+_ENOUGH_SIGNS, _ENOUGH_ROWS = 30, 200
 _EMPTY_ID = id_numbers([""])[0]
 
 
@@ -82,7 +82,7 @@ class IdCheck:
     """Refuses IDs that come with other features than they first had, once chance cannot explain that."""
 
     def __init__(self) -> None:
-        self._rows = self._shared = 0
+        self._rows = self._shared = self._compared = 0
         # For each sampled input: how often it differed from its ID's first, and from another ID's.
         self._changed, self._by_chance = np.zeros((2, SAMPLED_INPUTS), np.int64)
 
@@ -106,8 +106,13 @@ class IdCheck:
         shifts = np.arange(SAMPLED_INPUTS) * _BITS_AN_INPUT
         for counts, other in ((self._changed, earlier), (self._by_chance, np.roll(earlier, len(now) // 2))):
             counts += np.count_nonzero((now ^ other)[:, None] >> shifts & 15, axis=0)
+        self._compared += len(now)
+        if self._compared < _ENOUGH_ROWS:
+            return
         varies = self._by_chance >= _ENOUGH_SIGNS
-        if varies.any() and (self._changed > 0.7 * self._by_chance)[varies].all():
+        are_unrelated = varies.any() and (self._changed > 0.7 * self._by_chance)[varies].all()
+        self._compared = self._changed[:] = self._by_chance[:] = 0
+        if are_unrelated:
             raise InputError(
                 "These IDs came with other features before, so ids= seems to hold row numbers of another "
                 "data set, or users, and these rows would get other rows' labels. Give each example an ID "

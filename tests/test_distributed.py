@@ -1,0 +1,74 @@
+"""Protected models over several replicas, and over real worker processes."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import TESTS, run_python
+
+from tf_labelguard.pooling import bounds
+
+EPSILON = {"sum-kl": None, "label-dp": 1.0, "pooled": bounds(0.758).epsilon}
+
+
+@pytest.mark.long
+def test_replicas_send_what_one_would_and_all_stop_at_a_refusal(tmp_path):
+    code = f"""
+import tensorflow as tf
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2)
+import numpy as np, pytest
+from reports import tapped_model
+rows = np.arange(512)
+x = {{"row": rows, "id": np.char.add("order-", rows.astype(str)), "user": rows // 2, "ad": rows % 4}}
+y = rows % 4 == 0
+for name, options in enumerate([{{"users": "user"}}, {{"guard": "pooled", "groups": "ad"}}]):
+    options["key_file"] = f"{tmp_path}/{{name}}.key"
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        spread, spread_tap = tapped_model(**options)
+        dearer, dearer_tap = tapped_model(**options, revision=1)
+    spread.fit(x, y, batch_size=128, verbose=0)
+    alone, tap = tapped_model(**options)
+    alone.fit(x, ~y, batch_size=128, verbose=0)
+    sent = tap.received(512)
+    np.testing.assert_allclose(2 * spread_tap.received(512), sent, atol=1e-5)
+    with pytest.raises(ValueError, match="max_epsilon"):
+        dearer.fit(x, y, batch_size=128, verbose=0)
+    print(np.count_nonzero(sent), np.count_nonzero(dearer_tap.received(512)))"""
+    assert run_python(code, PYTHONPATH=f"{TESTS}:{TESTS.parent}").split() == ["256", "0", "512", "0"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("guard", EPSILON)
+@pytest.mark.parametrize("tasks", [["worker", "worker"], ["chief", "worker", "ps"]], ids=["mirrored", "ps"])
+def test_real_worker_processes(tasks, guard, tmp_path):
+    """TensorFlow's servers listen on every interface, so they run where loopback is the only one."""
+    isolated = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+        pytest.skip("needs a network namespace, which unshare cannot make here")
+    launcher = f"""
+import fcntl, json, os, socket, struct, subprocess, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # Brings loopback up.
+tasks, cluster, started = {tasks!r}, {{}}, []
+for port, kind in enumerate(tasks, 7000):
+    cluster.setdefault(kind, []).append(f"127.0.0.1:{{port}}")
+for place, kind in enumerate(tasks):
+    config = json.dumps({{"cluster": cluster, "task": {{"type": kind, "index": tasks[:place].count(kind)}}}})
+    command = [sys.executable, {str(TESTS.parent / "examples" / "distributed.py")!r}, {guard!r}]
+    os.mkdir(str(place))
+    started.append(subprocess.Popen(command, cwd=str(place), env={{**os.environ, "TF_CONFIG": config}}))
+sys.exit(any(process.wait() for process in started[: 1 if "ps" in tasks else 2]))"""
+    environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    command = [*isolated, sys.executable, "-c", launcher]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0, done.stderr[-3000:]
+    # Synchronous workers report the same figures, and their newlines may interleave.
+    ((accuracy, batches, epsilon),) = set(
+        re.findall(r"accuracy ([\d.]+) batches (\d+) epsilon (None|[\d.]+)", done.stdout)
+    )
+    assert float(accuracy) > 0.95  # A constant prediction has 0.7.
+    assert (int(batches), epsilon) == (60 if "ps" in tasks else 120, str(EPSILON[guard]))
+    assert [key.parent.name for key in tmp_path.glob("*/labels.key")] == ([] if guard == "sum-kl" else ["0"])
