@@ -43,11 +43,11 @@ class Case(NamedTuple):
 CASES = {
     "movielens": Case(
         public_data.movielens,
-        ["sum-kl-paper:0.16", "sum-kl:0.64", "label-dp:2", "pooled:0.056"],  # The last has epsilon 1.
+        ["sum-kl-paper:0.16", "pooled:0.056"],  # The last has epsilon 1.
         [],
         ["userId", "movieId"],
     ),
-    "rare": Case(public_data.rare, ["label-dp:4"], ["visitor", "time"], ["campaign", "site"]),
+    "rare": Case(public_data.rare, [], ["visitor", "time"], ["campaign", "site"]),
     "bank": Case(
         public_data.bank, [], [], ["nr.employed", "month", "poutcome", "contact", "job"], has_dcn=False
     ),
@@ -91,7 +91,7 @@ def guards_on(name: str, plot: str | None = None) -> None:
     case = CASES[name]
     task = case.task()
     split = task.split(0)
-    # Generated rows are scored by their true probabilities, since 80 test positives would blur every figure.
+    # Generated rows are scored by their true probabilities, since 60 test positives would blur every figure.
     truth = (public_data.conversions(task.table.rows, 0)[1] if name == "rare" else task.labels)[split.test]
 
     def auc(logits: np.ndarray) -> float:

@@ -37,7 +37,7 @@ def conversions(rows: int, seed: int) -> tuple[Table, np.ndarray]:
 
 
 def rare() -> Task:
-    return Task.of(conversions(200_000, 0)[0], "sale")
+    return Task.of(conversions(150_000, 0)[0], "sale")
 
 
 def adult() -> Table:
