@@ -47,7 +47,7 @@ def register(commands: Commands) -> None:
         metavar="SHARE",
         type=within(float, 0, 1),
         action="append",
-        help="repeatable; the nearest to 0.6 is exported, or to 0.5 for text or images",
+        help="repeatable; the nearest to 0.6 is exported, or to 0.45 for text or images",
     )
     add(
         "--max-leak",
@@ -60,13 +60,13 @@ def register(commands: Commands) -> None:
         "--features",
         metavar="N",
         type=within(int, 1, 4096),
-        help="default: 16 for a table, 24 for text or images",
+        help="default: 16",
     )
     add(
         "--steps",
         metavar="N",
         type=COUNT,
-        help="for each lambda (default: 3000 for a table, 1000 for text or images)",
+        help="for each lambda (default: 3000 for a table, 1500 for text or images)",
     )
     add("--seed", metavar="N", type=SEED, default=0, help="default: 0")
     add("--plot", metavar="PATH", help="the trade-off, as SVG (default: trade-off.svg in DIR)")

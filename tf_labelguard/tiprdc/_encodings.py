@@ -39,7 +39,7 @@ class Training:
 
 
 _TABLES = Training(features=16, steps=3000, batch_size=512)
-_EMBEDDINGS = Training(features=24, steps=1000, batch_size=128, budget=0.5, budgets=(0.0, 0.25, 0.5, 0.75))
+_EMBEDDINGS = Training(features=16, steps=1500, batch_size=128, budget=0.45, budgets=(0.0, 0.2, 0.45, 0.8))
 _PAPER = Training(features=None, steps=400, batch_size=64)
 
 
@@ -72,26 +72,36 @@ def encode_table(table: Table, names: Sequence[str], train: np.ndarray) -> Encod
 class _OneColumn(keras.layers.Layer):
     """Embeds the one input in batches, so that memory does not follow the size of a request."""
 
-    def __init__(self, embed: _Embed, source: tf.Module | keras.layers.Layer | None = None) -> None:
+    def __init__(
+        self,
+        embed: _Embed,
+        source: tf.Module | keras.layers.Layer | None = None,
+        output_type: tf.DType = tf.float32,
+    ) -> None:
         super().__init__(dtype="float32", autocast=False, name="column")
         self._embed, self.source = embed, source  # An export looks in `source` for weights and tables.
+        self._output_type = output_type
         self.projection: keras.layers.Layer | None = None
         self.built, self.supports_jit = True, False  # XLA has no text.
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Mapping[str, tf.Tensor] | tf.Tensor) -> tf.Tensor:
         (values,) = keras.tree.flatten(inputs)
-        first = self._embed(values[:_BATCH_ROWS])
-        _, x = tf.while_loop(
-            lambda start, _: start < tf.shape(values)[0],
-            lambda start, x: (
-                start + _BATCH_ROWS,
-                tf.concat([x, self._embed(values[start:][:_BATCH_ROWS])], 0),
-            ),
-            (_BATCH_ROWS, first),
-            (tf.TensorShape([]), tf.TensorShape([None, *first.shape[1:]])),
+        rows, shapes = tf.shape(values)[0], []
+
+        def add_batch(index: tf.Tensor, parts: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+            part = self._embed(values[index * _BATCH_ROWS :][:_BATCH_ROWS])
+            shapes.append(part.shape[1:])
+            return index + 1, parts.write(index, part)
+
+        empty = tf.TensorArray(self._output_type, 0, dynamic_size=True, infer_shape=False)
+        _, parts = tf.while_loop(
+            lambda index, _: index * _BATCH_ROWS < rows,
+            add_batch,
+            (tf.constant(0), empty),
             parallel_iterations=1,
         )
+        x = tf.ensure_shape(parts.concat(), [None, *shapes[0]])
         return x if self.projection is None else self.projection(x)
 
 
@@ -144,7 +154,9 @@ def _paper_pixels() -> _OneColumn:
 def _paper_tokens(texts: list[str]) -> _OneColumn:
     tokens = keras.layers.TextVectorization(_PAPER_WORDS, output_sequence_length=_PAPER_LENGTH)
     tokens.adapt(tf.data.Dataset.from_tensor_slices(texts).batch(1024))
-    return _OneColumn(lambda strings: tf.ensure_shape(tokens(strings), [None, _PAPER_LENGTH]), tokens)
+    return _OneColumn(
+        lambda strings: tf.ensure_shape(tokens(strings), [None, _PAPER_LENGTH]), tokens, tf.int64
+    )
 
 
 def _through(backbone: keras.Model, are_images: bool, strings: tf.Tensor) -> tf.Tensor:

@@ -90,7 +90,7 @@ def train(
         recipe: "bottleneck", "transport" or "paper".
         budgets: The values of lambda to try, from 0 (keep everything) to 1 (only hide).
         max_leak: Exports the least lambda whose attacker's AUC is within this. Without it, the limit is 0.75,
-            and the lambda is the one nearest to 0.6 for a table, and to 0.5 otherwise.
+            and the lambda is the one nearest to 0.6 for a table, and to 0.45 otherwise.
         features, steps: The size of the output, and the length of each training.
         private_positive, positive: Makes `private` or `task` binary, as in ">=45" or "Dresses".
 
