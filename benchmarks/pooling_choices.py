@@ -1,97 +1,53 @@
-"""Variants of pooled labels at one AUC bound, by the soft labeller's own AUC on validation rows."""
+"""What each part of the pooled fit is worth at epsilon 1, by the soft labels' AUC on validation rows."""
 
-import os
-import warnings
-from pathlib import Path
-from typing import NamedTuple
+import contextlib
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import public_data
 from markdown_table import print_header, print_row
-from scipy.optimize import brentq, minimize
-from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
-from tf_labelguard import tabular
-from tf_labelguard.pooling import Pool, _fit, _noise, bounds
+from tf_labelguard.evaluate import Task
+from tf_labelguard.pooling import Pool, _fit
+from tf_labelguard.pooling._choice import choose_groups
+from tf_labelguard.privacy._throwaway import throwaway_key
 
-SUM_KL = 0.758
-SEEDS = range(3)
-
-
-class Case(NamedTuple):
-    table: tabular.Table
-    labels: np.ndarray
-    groups: list[str]
-    numbers: list[str]  # Features outside the groups.
-    crossed: tuple[str, str]
-
-
-def cases() -> dict[str, Case]:
-    folder = Path(os.environ["LABELGUARD_DATA"])
-    ratings = tabular.read_table(folder / "movielens-small-ratings.csv.gz")
-    bank = tabular.read_table(folder / "bank-additional-full.csv.gz", drop=["duration"])
-
-    def case(table: tabular.Table, label: str, positive: str | None, crossed: tuple[str, str]) -> Case:
-        features = [name for name in table.columns if name != label]
-        groups = [name for name in features if table.columns[name].kind == "categorical"]
-        numbers = [name for name in features if name not in groups]
-        return Case(table, tabular.binary_labels(table, label, positive).values, groups, numbers, crossed)
-
-    return {
-        "MovieLens": case(ratings, "rating", ">=4.5", ("userId", "timestamp")),
-        "MovieLens, 1.4% positive": case(ratings, "rating", "<=0.5", ("userId", "timestamp")),
-        "Bank": case(bank, "y", None, ("month", "contact")),
-        "Generated": case(tabular.click_log(200_000, 0), "click", None, ("user_id", "ad_id")),
-    }
+SUM_KL = 0.056
+SEEDS = range(4)
+VARIANTS = {
+    "The default": contextlib.nullcontext(),
+    "No profiles": mock.patch.object(_fit, "_LEAST_EVIDENCE", np.inf),
+    "A fixed prior": mock.patch.object(_fit, "_MOST_STEPS", (sum(_fit._MOST_STEPS),)),
+}
 
 
-def codes(case: Case, name: str) -> np.ndarray:
-    """A category's code, or the decile of a number."""
-    column = case.table.columns[name]
-    if column.kind == "categorical":
-        return column.values.astype(np.int64)
-    return np.searchsorted(np.quantile(column.values, np.arange(1, 10) / 10), column.values)
+def validation_auc(task: Task, seed: int) -> float:
+    """Every column is given as plain numbers, and the groups are chosen from the training rows."""
+    order = np.random.default_rng(seed).permutation(len(task.labels))
+    train, validation, _ = np.split(order, [int(share * len(order)) for share in (0.8, 0.9)])
+
+    def inputs(rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: task.table.columns[name].values[rows].astype(float) for name in task.partner}
+
+    choice = choose_groups([inputs(train)])
+    with throwaway_key(seed) as key:
+        labeller = Pool(key).soft_labeller(
+            [(choice(inputs(train)), task.labels[train], train)], sum_kl=SUM_KL
+        )
+    return roc_auc_score(task.labels[validation], labeller(choice(inputs(validation))))
 
 
-def score(case: Case, seed: int, *, cross: bool = False, bins: bool = False, share: float = 0) -> float:
-    """`share` of the sumKL is given up for as much randomised response as the same AUC bound allows."""
-    rng = np.random.default_rng([seed, 0])
-    train, validation, _ = tabular.split_rows(rng.permutation(case.table.rows))
-    groups = {name: codes(case, name) for name in [*case.groups, *(case.numbers if bins else [])]}
-    if cross:
-        groups["cross"] = codes(case, case.crossed[0]) * 2**32 + codes(case, case.crossed[1])
-    batch = {name: column[train] for name, column in groups.items()}, case.labels[train]
-    labeller = Pool().soft_labeller([batch], sum_kl=SUM_KL * (1 - share), seed=seed)
-    logits = logit(labeller(groups).astype(np.float64))
-    if share:
-        epsilon = brentq(lambda x: bounds(SUM_KL * (1 - share), x).max_auc - bounds(SUM_KL).max_auc, 0, 2)
-        flip = expit(-epsilon)
-        reports = (case.labels[train] == 1) ^ (rng.random(len(train)) < flip)
-        numbers = tabular.Encoder.fit(case.table, case.numbers, train).transform(case.table).numeric
-
-        def loss(slopes: np.ndarray) -> float:
-            reported = flip + (1 - 2 * flip) * expit(logits[train] + numbers[train] @ slopes)
-            return 10 * slopes @ slopes - np.log(np.where(reports, reported, 1 - reported)).sum()
-
-        logits += numbers @ minimize(loss, np.zeros(numbers.shape[1]), method="L-BFGS-B").x
-    return roc_auc_score(case.labels[validation], logits[validation])
-
-
-def row(name: str, **options: float) -> None:
-    means = (np.mean([score(case, seed, **options) for seed in SEEDS]) for case in CASES.values())
+movielens = public_data.movielens()
+lowest_ratings = (movielens.table.columns["rating"].values == 0.5).astype("float32")
+tasks = {
+    "MovieLens": movielens,
+    "MovieLens, 1.4% positive": replace(movielens, labels=lowest_ratings),
+    "Bank": public_data.bank(),
+}
+print_header("Fit", *tasks)
+for name, variant in VARIANTS.items():
+    with variant:
+        means = [np.mean([validation_auc(task, seed) for seed in SEEDS]) for task in tasks.values()]
     print_row(name, *(f"{mean:.3f}" for mean in means))
-
-
-warnings.filterwarnings("ignore", "seed=")
-CASES = cases()
-print_header("Variant", *CASES)
-row("The default")
-with mock.patch.object(_fit, "_MOST_STEPS", (sum(_fit._MOST_STEPS),)):
-    row("A fixed prior")
-with mock.patch.object(_noise, "column_weights", lambda sizes, rows: [1.0] * len(sizes)):
-    row("An even share for each column")
-row("With a cross", cross=True)
-row("With the numbers' deciles as groups", bins=True)
-for share in (0.1, 0.5):
-    row(f"{share:.0%} of the sumKL traded for randomised response", share=share)

@@ -18,7 +18,7 @@ shards = [(g[rows], y[rows]) for rows in np.split(order, [500, 1000, 1000])]
 strategy = tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(4)])
 batch = strategy.experimental_distribute_values_from_function(
     lambda context: tuple(map(tf.constant, shards[context.replica_id_in_sync_group])))
-for make in (lg.SumKLNoise, lg.MaxNormAlignment):
+for make in (lambda: lg.SumKLNoise(noise_floor=64), lg.MaxNormAlignment):
     def send(guard, g, y):
         with tf.GradientTape() as tape:
             tape.watch(g)

@@ -34,7 +34,7 @@ def over_replicas(strategy: tf.distribute.Strategy, step: Callable[..., Any], ba
     def share(x: tf.Tensor | None) -> tf.Tensor | None:
         if x is None:
             return None
-        rows, index = tf.shape(x)[0], _compat.replica_id()
+        rows, index = tf.shape(x)[0], _compat.replica_id_in_cluster()
         return x[rows * index // replicas : rows * (index + 1) // replicas]
 
     results = strategy.run(lambda: step(*tf.nest.map_structure(share, batch)))

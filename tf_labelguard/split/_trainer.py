@@ -260,6 +260,13 @@ class SplitTrainer(keras.Model):
         finally:
             self._state.call = before
 
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Under a strategy Keras builds on the mean of the replicas' batches, and text has no mean."""
+        if iterator is not None and self.distribute_strategy.num_replicas_in_sync > 1:
+            *_, batches = next(iter(iterator))
+            iterator, data_batch = None, self.distribute_strategy.experimental_local_results(next(batches))[0]
+        super()._maybe_symbolic_build(iterator=iterator, data_batch=data_batch)
+
     def make_train_function(self, force: bool = False) -> None:
         self._make("train", super().make_train_function, force, lambda call: call.by_class)
 
