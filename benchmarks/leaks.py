@@ -10,7 +10,7 @@ from markdown_table import print_header, print_row
 
 import tf_labelguard as lg
 from tf_labelguard import attacks, guards
-from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS
+from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS, EMBEDDING_ATTACKS
 from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
@@ -29,7 +29,10 @@ def adult() -> Task:
 
 
 def bound() -> None:
-    """The strongest attack on the gradients of canaries, of all that we ship."""
+    """The strongest attack on the gradients of canaries, of all that we ship.
+
+    Over several epochs each sighting has less signal than in one, so only the attacks that sum are run.
+    """
     epochs = (1, 6, 20)
     print_header("Data", "Guard", "Bound", *(f"{count} epoch{'s' * (count > 1)}" for count in epochs))
     for name, task in (("MovieLens", public_data.movielens()), ("Adult", adult())):
@@ -39,7 +42,8 @@ def bound() -> None:
             cells = []
             for count in epochs:
                 settings = Settings(epochs=count, batch_size=1024, seeds=(0,))
-                watch = Watch(split, settings, 0)
+                watch = Watch(split, settings, 0, attacks.ATTACKS if count == 1 else ACCUMULATED_ATTACKS)
+                watch.end_epoch = lambda: None  # No figure is wanted for each epoch.
                 trained = train(blueprint, split, guards.parse(guard), settings, 0, watch=watch)
                 leaks = watch.leaks(canaries=True)
                 worst = max(leaks.keys() - set(EMBEDDING_ATTACKS), key=lambda attack: leaks[attack].auc)

@@ -82,7 +82,7 @@ def test_its_gradient_passes_through_the_guard():
         return fit(model, X, Y).history["loss"], received(model)
 
     (loss, plain), (same_loss, penalised) = (
-        sent(lg.SumKLNoise(seed=0, distance_correlation=weight)) for weight in (0, 100)
+        sent(lg.SumKLNoise(seed=0, noise_floor=64, distance_correlation=weight)) for weight in (0, 100)
     )
     assert loss == same_loss
     assert np.linalg.norm(penalised) > 10 * np.linalg.norm(plain)

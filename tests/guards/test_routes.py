@@ -33,6 +33,15 @@ def test_a_cut_that_is_joined_with_own_features_and_also_reaches_the_loss():
         step(X, X[:, :2])
 
 
+def test_two_guarded_towers_on_one_shared_layer_are_no_route():
+    x = keras.Input([8])
+    shared = keras.layers.Dense(8)(x)
+    towers = [lg.SumKLNoise()(keras.layers.Dense(4)(shared)) for _ in range(2)]
+    model = keras.Model(x, head()(keras.layers.Concatenate()(towers)))
+    model.compile("adam", bce())
+    assert fit(model, X, Y, callbacks=[lg.LeakageMonitor()]).history["leak_auc/norm"][0] < 0.65
+
+
 @pytest.mark.parametrize("is_partners", [True, False])
 def test_a_wide_part_is_refused_if_it_reads_the_partners_input(is_partners):
     theirs, ours = keras.Input([8]), keras.Input([8])

@@ -272,7 +272,7 @@ def test_a_subclassed_model_stays_guarded_while_checkpoints_are_saved(tmp_path):
         saving = tf_keras.callbacks.ModelCheckpoint(str(tmp_path))
         history = fit(model, epochs=2, validation_data=(X, Y), callbacks=[keras2.LeakageMonitor(), saving])
         assert max(history["leak_auc/norm"]) < 0.6 and min(history["clean_auc/norm"]) > 0.9
-    with pytest.raises(Exception, match="traced for inference"):
+    with pytest.raises(Exception, match=r"traced for inference|No guard is at work"):
         fit(tf_keras.models.load_model(tmp_path))
     loaded = tf_keras.models.load_model(tmp_path, {"Subclassed": Subclassed})
     np.testing.assert_allclose(loaded(X), model(X), atol=1e-6)
@@ -380,7 +380,8 @@ with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
     wide.compile("sgd", bce())
 history = fit(model, batch_size=400, callbacks=[keras2.LeakageMonitor()])
 assert history["leak_auc/norm"][0] < 0.6 and history["clean_auc/norm"][0] > 0.95, history
-assert route_warnings(lambda: fit(wide, [X, X], batch_size=400))
+with pytest.raises(ValueError, match="around the guard"):
+    fit(wide, [X, X], batch_size=400)
 """
     run_python(code, PYTHONPATH=f"{TESTS}:{TESTS.parent}")
 

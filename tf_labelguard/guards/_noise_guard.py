@@ -181,7 +181,7 @@ class NoiseGuard(Guard):
         def backward(gradient: tf.Tensor) -> tf.Tensor:
             gradient = dense(gradient, inputs)
             if self.enabled and not answers:
-                _routes.refuse_routes(self, below, outputs, ticket.loss and ticket.loss.labels)
+                _routes.refuse_routes(self, below, outputs)
             with self.collecting_errors() as checks:
                 sent = self._backward(as_rows(gradient), inputs, ticket, answers)
             with tf.control_dependencies(checks):

@@ -121,7 +121,7 @@ class _PassCounter(keras.callbacks.Callback):
             return None
         if self._batches is None or steps is None:
             return epochs * self._repeats
-        at_once = int(getattr(self.model, "steps_per_execution", None) or 1)
+        at_once = int(tf.convert_to_tensor(self.model.steps_per_execution))  # A variable in Keras 2.
         steps = math.ceil(steps / at_once) * at_once
         return min(epochs, math.ceil(epochs * steps / max(self._batches, 1))) * self._repeats
 

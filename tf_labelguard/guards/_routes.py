@@ -82,27 +82,31 @@ def watched_below(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return [each for each in _reach(inputs, _sources) if id(each) in variables or _compat.tape_watches(each)]
 
 
-def _reached_by_labels(labels: Any, since: tf.Tensor) -> list[tf.Tensor]:
-    """The tensors that get a gradient from a loss on these labels, around every guard."""
-    order = {op: index for index, op in enumerate(since.graph.get_operations())}
-    first = order[since.op]  # Earlier steps may share the graph.
+def _forward_ops(gate: tf.Tensor) -> set[tf.Operation]:
+    """All ops before the first of this step's backward pass."""
+    ops = gate.graph.get_operations()
+    start = ops.index(gate.op)
+    return {*ops[:start], *itertools.takewhile(lambda op: not _compat.is_backward(op), ops[start:])}
+
+
+def _reached_around(gate: tf.Tensor) -> list[tf.Tensor]:
+    """The tensors that get a gradient from what follows this guard, by a route that passes no guard."""
+    forward = _forward_ops(gate)
 
     def later(tensor: tf.Tensor) -> list[tf.Tensor]:
-        return [out for op in tensor.consumers() if order[op] >= first for out in op.outputs]
+        return [out for op in tensor.consumers() if op in forward for out in op.outputs]
 
     def is_penalty(tensor: tf.Tensor) -> bool:
         """A regulariser: one number that no label enters, on its way into the total loss."""
-        return tensor.dtype.is_floating and tensor.shape.rank == 0 and id(tensor) not in tainted_ids
+        return tensor.dtype.is_floating and tensor.shape.rank == 0 and id(tensor) not in following_ids
 
-    tainted = _reach(_in_graph([labels]), later)
-    tainted_ids = {*map(id, tainted)}
-    return _reach(tainted, lambda x: [each for each in _sources(x) if not is_penalty(each)])
+    following = _reach([gate], later)
+    following_ids = {*map(id, following)}
+    return _reach(following, lambda x: [each for each in _sources(x) if not is_penalty(each)])
 
 
-def refuse_routes(
-    guard: keras.layers.Layer, below: Sequence[tf.Tensor], gate: tf.Tensor, labels: Any
-) -> None:
-    """`labels` is None for a guard that needs none."""
+def refuse_routes(guard: keras.layers.Layer, below: Sequence[tf.Tensor], gate: tf.Tensor) -> None:
+    """Call it going backward. `below` is from `watched_below`, and `gate` is the guard's output."""
     name = type(guard).__name__
     if compiled_losses() > 1:
         warnings.warn(
@@ -120,7 +124,7 @@ def refuse_routes(
             f"{', '.join(readers[:_MOST_NAMES])}{more}. If the partner holds them, their gradient gives "
             f"every label away. {_CURE} If they are yours, give your copy of that feature its own input."
         )
-    if labels is not None and {*map(id, _reached_by_labels(labels, gate))} & {*map(id, below)}:
+    if {*map(id, _reached_around(gate))} & {*map(id, below)}:
         raise ValueError(f"The cut also reaches the loss around the guard, which gives labels away. {_CURE}")
 
 
@@ -156,9 +160,7 @@ def _weights_beside(gate: tf.Tensor) -> list[str]:
     It needs no labels. Call it going backward, when the graph holds the loss. Returns the names of the ops
     that read those weights.
     """
-    graph, ops = gate.graph, gate.graph.get_operations()
-    start = ops.index(gate.op)
-    forward = {*ops[:start], *itertools.takewhile(lambda op: not _compat.is_backward(op), ops[start:])}
+    graph, forward = gate.graph, _forward_ops(gate)
     captured = {id(held) for _, held in graph.captures}
     batch = {id(x): x for op in forward if _brings_the_batch(op, captured) for x in op.outputs}
 
