@@ -28,9 +28,9 @@ class Holder:
         self.key, self.folder, self.counted = key, Path(f"{key}.account"), []
         finish = ReleaseWriter.finish
 
-        def counting(writer, tokens, header):
+        def counting(writer, tokens, header, ids):
             self.counted.append(header.rows)
-            finish(writer, tokens, header)
+            finish(writer, tokens, header, ids)
 
         monkeypatch.setattr(ReleaseWriter, "finish", counting)
 
@@ -58,7 +58,7 @@ def test_restarts_order_and_windows_are_free_and_each_day_is_released_once(holde
 def test_the_first_label_and_the_first_tokens_stand(holder):
     first = holder()
     assert holder(labels=~LABELS).tobytes() == first.tobytes()
-    np.testing.assert_array_equal(holder(tokens=(IDS + 1) % 20), np.roll(first, -1))
+    assert holder(tokens=np.where(IDS % 3, IDS % 20, IDS)).tobytes() == first.tobytes()
     assert (holder.counted, holder.spent) == ([600], 1)
 
 

@@ -30,12 +30,12 @@ def on_host(
     function: Callable[..., Sequence[np.ndarray]],
     columns: Mapping[Any, tf.Tensor],
     shared: Sequence[tf.Tensor],
-    types: Sequence[tf.DType],
+    specs: Sequence[tf.TensorSpec],
 ) -> list[tf.Tensor]:
     """Calls `function(columns, *shared)`, with the columns of all replicas joined in their order.
 
     Its first result has a row for each of those, and each replica gets its own. All get the other results,
-    which are vectors.
+    but of a message only whether it is empty.
     """
     if _compat.under_xla():
         raise ValueError(
@@ -43,15 +43,15 @@ def on_host(
             "compile(jit_compile=True) compile the step, and not a function of your own."
         )
     if replica_count() > 1:
-        return _on_first_replica(function, columns, shared, types)
-    return _call(function, columns, shared, types)
+        return _on_first_replica(function, columns, shared, specs)
+    return _call(function, columns, shared, specs)
 
 
 def _call(
     function: Callable[..., Sequence[np.ndarray]],
     columns: Mapping[Any, tf.Tensor],
     shared: Sequence[tf.Tensor],
-    types: Sequence[tf.DType],
+    specs: Sequence[tf.TensorSpec],
 ) -> list[tf.Tensor]:
     def unpacked(*arrays: np.ndarray) -> Sequence[np.ndarray]:
         return function(dict(zip(columns, arrays, strict=False)), *arrays[len(columns) :])
@@ -60,14 +60,15 @@ def _call(
     if isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
         place = tf.device(tf.config.list_logical_devices("CPU")[0].name)  # The coordinator, and no worker.
     with place:
-        return list(tf.nest.flatten(tf.numpy_function(unpacked, [*columns.values(), *shared], types)))
+        results = tf.numpy_function(unpacked, [*columns.values(), *shared], [spec.dtype for spec in specs])
+    return [tf.ensure_shape(x, spec.shape) for x, spec in zip(tf.nest.flatten(results), specs, strict=True)]
 
 
 def _on_first_replica(
     function: Callable[..., Sequence[np.ndarray]],
     columns: Mapping[Any, tf.Tensor],
     shared: Sequence[tf.Tensor],
-    types: Sequence[tf.DType],
+    specs: Sequence[tf.TensorSpec],
 ) -> list[tf.Tensor]:
     context, replica = tf.distribute.get_replica_context(), _compat.replica_id_in_cluster()
     texts = {name for name, column in columns.items() if column.dtype == tf.string}
@@ -79,16 +80,20 @@ def _on_first_replica(
             arrays[name] = np.ascontiguousarray(arrays[name]).view(f"S{_TEXT_BYTES}")[..., 0].astype(object)
         return function(arrays, *more)
 
-    # Every replica runs every collective, so the others add zeros of the first one's shapes.
-    results = []
-    for index, result in enumerate(_call(with_texts, joined, shared, types) if replica == 0 else types):
-        rank = 2 if index == 0 else 1
-        shape = summed(
-            tf.ensure_shape(tf.shape(result), [rank]) if replica == 0 else tf.zeros([rank], tf.int32)
-        )
-        results.append(summed(tf.reshape(result, shape) if replica == 0 else tf.zeros(shape, result)))
+    # Every replica runs every collective, so the others add zeros.
+    if replica == 0:
+        own = _call(with_texts, joined, shared, specs)
+    else:
+        shapes = [[tf.reduce_sum(counts), *specs[0].shape[1:]], *(spec.shape for spec in specs[1:])]
+        own = [tf.zeros(shape, spec.dtype) for shape, spec in zip(shapes, specs, strict=True)]
+    results = [_shared_message(x) if x.dtype == tf.string else summed(x) for x in own]
     start = tf.reduce_sum(counts[:replica])
     return [results[0][start : start + counts[replica]], *results[1:]]
+
+
+def _shared_message(message: tf.Tensor) -> tf.Tensor:
+    is_elsewhere = (summed(tf.strings.length(message)) > 0) & (message == "")
+    return tf.where(is_elsewhere, "The chief refused this step, and its own error says why.", message)
 
 
 def _as_numbers(column: tf.Tensor) -> tf.Tensor:

@@ -188,7 +188,7 @@ class KeyedGuard(ShadowGuard):
         if self.key_file is None:
             raise InputError(NEEDS_IDS)
 
-        def answer(arrays: dict[Any, np.ndarray], held: np.ndarray, faults: np.ndarray) -> list[np.ndarray]:
+        def answer(arrays: dict[Any, np.ndarray], held: np.ndarray, faults: np.ndarray) -> list[Any]:
             books = self._books
             try:
                 if not faults:
@@ -196,24 +196,25 @@ class KeyedGuard(ShadowGuard):
                         private = function(account, arrays)
                         if books.syncs_each_step:
                             account.sync()
-                        return [private, account.mark().as_array(), np.zeros(0, np.int32)]
+                        return [private, account.mark().as_array(), b""]
             except ValueError as error:
                 books.refusal = error
             nothing = np.zeros((len(next(iter(arrays.values()))), spec.shape[1]), spec.dtype.as_numpy_dtype)
-            return [
-                nothing,
-                held,
-                np.frombuffer(str(books.refusal or "").encode(), np.uint8).astype(np.int32),
-            ]
+            return [nothing, held, str(books.refusal or "").encode()]
 
         handle = self.accountant.mark.value.handle  # This replica's own copy.
         held = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64)
         faults = summed(tf.cast(~valid, tf.int32))
-        private, mark, refusal = on_host(answer, columns, [held, faults], [spec.dtype, tf.int64, tf.int32])
+        specs = [
+            tf.TensorSpec([None, spec.shape[1]], spec.dtype),
+            tf.TensorSpec(self.accountant.mark.shape, tf.int64),
+            tf.TensorSpec([], tf.string),
+        ]
+        private, mark, refusal = on_host(answer, columns, [held, faults], specs)
         if tf.executing_eagerly():
             self.check()
-        is_accepted = tf.size(refusal) == 0
-        require(is_accepted, tf.strings.unicode_encode(tf.reshape(refusal, [-1]), "UTF-8"))
+        is_accepted = refusal == ""
+        require(is_accepted, refusal)
         with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=mark)]):
             return tf.ensure_shape(private, spec.shape), is_accepted & (faults == 0)
 

@@ -14,10 +14,10 @@ from tf_labelguard.guards._host import row_name_columns
 from tf_labelguard.guards._keyed_guard import KeyedGuard
 from tf_labelguard.guards._step_parts import Target
 from tf_labelguard.ops._inputs import as_tensor, per_row
-from tf_labelguard.pooling import SoftLabeller
+from tf_labelguard.ops._replicas import replica_count
 from tf_labelguard.pooling._choice import GroupChoice, choose_groups
 from tf_labelguard.pooling._counting import Batch
-from tf_labelguard.pooling._pool import Terms, release_and_fit
+from tf_labelguard.pooling._pool import Labeller, Terms, release_and_fit
 from tf_labelguard.privacy._account import Account
 from tf_labelguard.privacy._opening import PathLike
 from tf_labelguard.privacy._statement import PrivacyStatement
@@ -75,7 +75,7 @@ class PooledLabels(KeyedGuard):
             **kwargs,
         )
         self._terms = terms
-        self._labeller: SoftLabeller | None = None
+        self._labeller: Labeller | None = None
         self._choice: GroupChoice | None = None  # Unless the user named the groups.
 
     @property
@@ -128,7 +128,9 @@ class PooledLabels(KeyedGuard):
             raise ValueError("looks= is for label DP. To count the same rows again, raise revision=.")
         if row_names.get("groups") is not None or not (inputs := _partners_inputs(row_names)):
             return _group_columns(row_names, labels)
-        return inputs if self._choice is None else {name: inputs[name] for name in self._choice.inputs}
+        if self._choice is None or replica_count() > 1:  # Only the chief knows the choice.
+            return inputs
+        return {name: inputs[name] for name in self._choice.inputs}
 
     def _tokens(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return arrays if self._choice is None else self._choice(arrays)
@@ -146,16 +148,20 @@ class PooledLabels(KeyedGuard):
         (labels,), valid = self._true_classes(targets)
         self._count_positives(self._guarded(targets)[0].task, labels)
 
-        def soft_labels(account: Account, groups: dict[str, np.ndarray]) -> np.ndarray:
+        def soft_labels(account: Account, arrays: dict[Any, np.ndarray]) -> np.ndarray:
             if self._labeller is None:
                 raise ValueError(
                     "Pooled labels count all training rows before the first step. Use fit, or call prepare."
                 )
-            return self._labeller(self._tokens(groups))[:, None]
+            return self._labeller(self._tokens({name: arrays["group", name] for name in groups}), arrays)[
+                :, None
+            ]
 
         groups = self._group_tensors(row_names, labels)
+        columns: dict[Any, tf.Tensor] = {("group", name): column for name, column in groups.items()}
+        columns |= row_name_columns({**row_names, "features": None}, labels)
         soft, sendable = self._private_labels(
-            soft_labels, groups, valid, tf.TensorSpec([None, 1], tf.float32)
+            soft_labels, columns, valid, tf.TensorSpec([None, 1], tf.float32)
         )
         return [soft[:, 0]], sendable
 

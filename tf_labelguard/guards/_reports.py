@@ -47,7 +47,9 @@ def reports_in_pipeline(
         return [reports]
 
     columns = {"labels": numbers[:, None], **row_name_columns(names, numbers)}
-    return tf.reshape(on_host(answer, columns, [valid], [tf.int64])[0], tf.shape(numbers))
+    return tf.reshape(
+        on_host(answer, columns, [valid], [tf.TensorSpec([None, 1], tf.int64)])[0], tf.shape(numbers)
+    )
 
 
 def report_loss(

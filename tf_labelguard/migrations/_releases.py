@@ -13,7 +13,7 @@ from tf_labelguard._base._ids import id_numbers
 from tf_labelguard.migrations._account import read_document
 from tf_labelguard.pooling._counting import TokenSpool
 from tf_labelguard.pooling._noise import GRID
-from tf_labelguard.pooling._pool import Terms
+from tf_labelguard.pooling._pool import TOKEN_HASH, Terms
 from tf_labelguard.pooling._release import TOKEN, CountRelease, Header, ReleaseWriter
 from tf_labelguard.pooling._tokens import row_hashes
 from tf_labelguard.privacy import _entries
@@ -23,7 +23,6 @@ from tf_labelguard.privacy._history import EXAMPLES, History
 
 _OLD_TOKEN = np.dtype([("token", "<i8"), ("rows", "<i8"), ("noisy", "<i8")])
 _OLD_EXAMPLE = np.dtype([("id", "<i8"), ("tokens", "<u8"), ("label", "u1")])
-_TOKEN_HASH = np.uint64(2**_entries.REPORT_BITS - 1)  # An entry keeps this much, in place of a report.
 _SAMPLED_ROWS = 2**20
 
 
@@ -75,7 +74,7 @@ def _import_release(account: Account, folder: Path, stored: dict[str, Any], is_r
     past, everyone = History.read(account, EXAMPLES, ids, "no setting"), np.arange(len(ids))
     spent = past.spent_after(everyone, charge.cost, np.inf)
     account.update(charges=[*account.summary.charges, charge], spent=spent, by_user=False)
-    payloads = examples["tokens"][places % len(old)] & _TOKEN_HASH
+    payloads = examples["tokens"][places % len(old)] & TOKEN_HASH
     account.record(past.next_names(everyone), _entries.values_for(number, _entries.PAYS, payloads))
 
 
@@ -84,7 +83,7 @@ def _written(
 ) -> str:
     writer = ReleaseWriter(account.store.folder)
     writer.write_rows(rows)
-    writer.finish(tokens, header)
+    writer.finish(tokens, header, np.empty(0, np.uint64))
     return writer.name
 
 
@@ -100,7 +99,7 @@ def name_columns(account: Account, spool: TokenSpool, terms: Terms) -> None:
     for given in (spool.given_columns, spool.columns):
         names = [given[int(position)] for position in numbered]
         hashes = row_hashes(tokens[:, [spool.columns.index(name) for name in names]])
-        if np.count_nonzero((hashes ^ values[values != 0]) & _TOKEN_HASH == 0) > len(tokens) / 2:
+        if np.count_nonzero((hashes ^ values[values != 0]) & TOKEN_HASH == 0) > len(tokens) / 2:
             old = [charge.release for charge in account.summary.charges if charge.setting == setting]
             renamed = {name: terms.charge(spool.columns, _renamed(account, name, names)) for name in old}
             account.update(

@@ -97,7 +97,8 @@ class TokenSpool:
         tokens = np.empty(offsets[-1], TOKEN)
         tokens["token"], tokens["noisy"] = np.concatenate(vocabularies), np.concatenate(noisy)
         tokens["rows"] = rows / _noise.GRID
-        writer.finish(tokens, Header(self.columns, all_rows, sizes, variances, int(total[0])))
+        header = Header(self.columns, all_rows, sizes, variances, int(total[0]))
+        writer.finish(tokens, header, self.names.ids[shares > 0])
 
     def _vocabularies(self, shares: np.ndarray) -> list[np.ndarray]:
         """Each column's tokens among the counted rows, sorted."""

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from tf_labelguard.pooling._counting import Batch, TokenSpool, binary, shares_of
 from tf_labelguard.pooling._fit import SoftLabeller, fit
 from tf_labelguard.pooling._noise import GRID
 from tf_labelguard.pooling._release import BATCH_CELLS, CountRelease, ReleaseWriter
-from tf_labelguard.pooling._tokens import token_columns
+from tf_labelguard.pooling._tokens import find, token_columns
 from tf_labelguard.privacy import _entries
 from tf_labelguard.privacy._account import Account, Charge
 from tf_labelguard.privacy._cost import Cost, cap_for
@@ -28,11 +28,12 @@ from tf_labelguard.privacy._history import (
 )
 from tf_labelguard.privacy._key import digest
 from tf_labelguard.privacy._opening import PathLike, open_account
-from tf_labelguard.privacy._rows import NEEDS_IDS, IdCheck
+from tf_labelguard.privacy._rows import NEEDS_IDS, IdCheck, Rows
 
 RECENT_RELEASES = 30
 _LEAST_SUM_KL = 1e-9
 _ROWS_AT_ONCE = 2**20
+TOKEN_HASH = np.uint64(2**_entries.REPORT_BITS - 1)  # An entry keeps this much, where a report would be.
 _NOT_YET_RELEASED = Charge("", Cost(), "", 0)
 
 
@@ -58,6 +59,33 @@ class Terms:
         return Charge(setting, self.cost, self.task, int(self.revision), release)
 
 
+@dataclass(frozen=True, eq=False)
+class Labeller:
+    """Gives soft labels. An example that comes with other tokens gets the soft label of its first ones."""
+
+    by_tokens: SoftLabeller
+    moved_ids: np.ndarray
+    moved_labels: np.ndarray
+
+    @classmethod
+    def of(cls, releases: list[CountRelease], moved_ids: np.ndarray) -> "Labeller":
+        by_tokens = fit(releases)
+        if not len(moved_ids):
+            return cls(by_tokens, moved_ids, np.empty(0, np.float32))
+        ids, tokens = map(np.concatenate, zip(*(each.tokens_of(moved_ids) for each in releases), strict=True))
+        order = np.argsort(ids)
+        return cls(
+            by_tokens, ids[order], by_tokens(dict(zip(by_tokens.columns, tokens[order].T, strict=True)))
+        )
+
+    def __call__(self, groups: Any, names: Mapping[str, Any]) -> np.ndarray:
+        soft = self.by_tokens(groups)
+        if len(self.moved_ids):
+            places, has_moved = find(self.moved_ids, Rows.named(names, len(soft)).ids)
+            soft[has_moved] = self.moved_labels[places[has_moved]]
+        return soft
+
+
 class _Plan:
     """Which rows a new release counts, and what the account must record of it.
 
@@ -65,6 +93,7 @@ class _Plan:
         shares: Each row's weight in the release, in steps of the grid.
         holders: The earlier releases that hold some of the rows, by the numbers of their charges.
         spent: What the account will have spent.
+        moved: The IDs that were counted with other tokens.
     """
 
     def __init__(self, account: Account, spool: TokenSpool, charge: Charge, cap: float) -> None:
@@ -72,6 +101,7 @@ class _Plan:
         self.shares = np.zeros(len(spool.weights), np.int64)
         self.holders: set[int] = set()
         self.spent: list[Cost] = []
+        self.moved: list[np.ndarray] = []
         self._example_names = np.zeros(len(spool.weights), np.uint64)
         self._user_names = np.zeros(0, np.uint64)
         firsts, owners = spool.names.first_of_each_id()
@@ -88,6 +118,8 @@ class _Plan:
         past = History.read(self._account, EXAMPLES, rows.ids, self._charge.setting)
         self._check.see_earlier(rows, _entries.payloads_of(past.value) >> _entries.REPORT_BITS)
         self.holders.update(np.unique(_entries.charges_of(past.value[past.value != 0])).tolist())
+        has_other_tokens = (past.value ^ self._spool.token_hashes[places]) & TOKEN_HASH != 0
+        self.moved.append(rows.ids[(past.value != 0) & has_other_tokens])
         (new,) = np.nonzero(past.value == 0)
         if rows.users is None:
             self.spent += past.spent_after(new, self._charge.cost, self._cap)
@@ -119,6 +151,7 @@ class _Plan:
             self._account.record(part, _entries.values_for(number, _entries.PAYS, np.zeros(len(part))))
         for part in _parts(np.flatnonzero(self.shares)):
             values = _entries.values_for(number, flags, names.samples[part] << _entries.REPORT_BITS)
+            values |= self._spool.token_hashes[part] & TOKEN_HASH
             self._account.record(self._example_names[part], values)
 
 
@@ -126,7 +159,7 @@ def _parts(values: np.ndarray) -> list[np.ndarray]:
     return [values[start : start + _ROWS_AT_ONCE] for start in range(0, len(values), _ROWS_AT_ONCE)]
 
 
-def release_and_fit(account: Account, batches: Iterable[Batch], terms: Terms, cap: float) -> SoftLabeller:
+def release_and_fit(account: Account, batches: Iterable[Batch], terms: Terms, cap: float) -> Labeller:
     """Releases the rows that are new, and fits to the releases that hold any row and to recent ones."""
     with tempfile.TemporaryFile() as scratch:
         spool = TokenSpool(batches, scratch)
@@ -147,9 +180,10 @@ def release_and_fit(account: Account, batches: Iterable[Batch], terms: Terms, ca
         raise InputError(f"No row has a weight of at least 1/{GRID}, so none was counted. Scale the weights.")
     # Later releases are left out, so that a resumed run gets the soft labels that it began with.
     recent = alike[: alike.index(max(plan.holders, default=alike[-1])) + 1][-RECENT_RELEASES:]
-    return fit(
-        [CountRelease(account.store.folder, charges[n].release) for n in sorted({*plan.holders, *recent})]
-    )
+    releases = [
+        CountRelease(account.store.folder, charges[n].release) for n in sorted({*plan.holders, *recent})
+    ]
+    return Labeller.of(releases, np.concatenate(plan.moved))
 
 
 def _release(account: Account, spool: TokenSpool, plan: _Plan, charge: Charge) -> int:
@@ -205,7 +239,7 @@ class Pool:
             (groups, labels, dict(zip(("ids", "users"), rest, strict=False)))
             for groups, labels, *rest in batches
         )
-        return release_and_fit(open_account(self._key_file, self._account_dir), named, terms, cap)
+        return release_and_fit(open_account(self._key_file, self._account_dir), named, terms, cap).by_tokens
 
 
 def pool_labels(
@@ -240,25 +274,21 @@ def pool_labels(
     """
     if ids is None or key_file is None:
         raise InputError(NEEDS_IDS)
-    columns = token_columns(groups)
-    rows, size = len(next(iter(columns.values()))), BATCH_CELLS // len(columns)
-    per_row = [
-        binary(labels, rows),
-        *(_column(name, each, rows) for name, each in (("ids", ids), ("users", users)) if each is not None),
-    ]
-    parts = [slice(start, start + size) for start in range(0, rows, size)]
+    terms, columns = Terms(sum_kl, str(task), revision), token_columns(groups)
+    cap, rows = cap_for(terms.cost, max_epsilon), len(next(iter(columns.values())))
+    values, size = binary(labels, rows), BATCH_CELLS // len(columns)
+    given = {"ids": ids} if users is None else {"ids": ids, "users": users}
+    names = {role: _column(role, each, rows) for role, each in given.items()}
 
-    def groups_in(part: slice) -> dict[str, np.ndarray]:
-        return {name: column[part] for name, column in columns.items()}
+    def batch(start: int) -> Batch:
+        def part(named: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+            return {name: column[start : start + size] for name, column in named.items()}
 
-    labeller = Pool(key_file, account_dir).soft_labeller(
-        ((groups_in(part), *(each[part] for each in per_row)) for part in parts),
-        sum_kl=sum_kl,
-        max_epsilon=max_epsilon,
-        task=task,
-        revision=revision,
-    )
-    return np.concatenate([labeller(groups_in(part)) for part in parts])
+        return part(columns), values[start : start + size], part(names)
+
+    batches = [batch(start) for start in range(0, rows, size)]
+    labeller = release_and_fit(open_account(key_file, account_dir), batches, terms, cap)
+    return np.concatenate([labeller(own_groups, own_names) for own_groups, _, own_names in batches])
 
 
 def _column(name: str, values: Any, rows: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tf_labelguard._base._files import sync_folder
+from tf_labelguard._base._ids import ID_NUMBER
 from tf_labelguard._base._store import Store
 from tf_labelguard.pooling._noise import GRID
 from tf_labelguard.privacy._account import CURE, FORMAT
@@ -59,6 +60,16 @@ class CountRelease:
                 batch = cells[: rows * width].reshape(rows, width)  # The checksum follows the last row.
                 yield batch[:, :-1], batch[:, -1] / GRID
 
+    def tokens_of(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those of these hashed IDs that it counted, and their tokens as [rows, columns]."""
+        stored = np.frombuffer(self._store.read("ids"), ID_NUMBER)
+        is_wanted, tokens = np.isin(stored, ids), np.concatenate(self.tokens())["token"]
+        found, start = [np.empty((0, len(self.header.columns)), np.int64)], 0
+        for places, _ in self.rows() if is_wanted.any() else ():
+            found.append(tokens[places[is_wanted[start : start + len(places)]]])
+            start += len(places)
+        return stored[is_wanted], np.concatenate(found)
+
 
 class ReleaseWriter:
     """A release counts only once the account lists its `name`. What a crash leaves was never used."""
@@ -73,7 +84,9 @@ class ReleaseWriter:
         """As `CountRelease.rows` gives them, but with the weights in steps of the grid."""
         self._store.write("rows", (np.column_stack(batch).astype(_INDEX).tobytes() for batch in batches))
 
-    def finish(self, tokens: np.ndarray, header: Header) -> None:
+    def finish(self, tokens: np.ndarray, header: Header, ids: np.ndarray) -> None:
+        """`ids` are the rows' hashed IDs, or empty if they are not known."""
+        self._store.write("ids", [ids.tobytes()])
         self._store.write("tokens", [tokens.tobytes()])
         self._store.save_document("release.json", asdict(header))
 

@@ -66,5 +66,5 @@ def read_key(key_file: str | Path) -> Key:
     if is_newer:
         raise InputError(f"The key file {path} is from a newer tf_labelguard. Upgrade the package.")
     if len(secret) != SECRET_BYTES:
-        raise InputError(f"{path} is not a readable key file. Restore it, or name a new path for a new key.")
+        raise InputError(f"{path} is not a readable key file. Restore it from a backup.")
     return Key(secret, document["format"], document.get("throwaway", False))
