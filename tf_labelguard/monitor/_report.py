@@ -74,7 +74,7 @@ class Report:
 def worst_of(reports: Sequence[Report]) -> Report:
     """One report for several cuts, with each figure from the cut where it is worst."""
 
-    def known(name: str) -> list[Any]:
+    def known(name: str) -> list[float]:
         return [value for report in reports if (value := getattr(report, name)) is not None]
 
     leaks: dict[str, Leak] = {}
@@ -92,5 +92,7 @@ def worst_of(reports: Sequence[Report]) -> Report:
         batches=max(report.batches for report in reports),
         path=max(report.path for report in reports),
         includes_features=all(report.includes_features for report in reports),
-        **{name: max(known(name), default=None) for name in ("proven_auc", "epsilon", "total_sum_kl")},
+        proven_auc=max(known("proven_auc"), default=None),
+        epsilon=max(known("epsilon"), default=None),
+        total_sum_kl=max(known("total_sum_kl"), default=None),
     )

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard._base import _checks
-from tf_labelguard.ops._cell import Cell, replica_id
+from tf_labelguard._base._compat import replica_id_in_cluster
+from tf_labelguard.ops._cell import Cell
 
 _secret_keys: "weakref.WeakSet[KeyStream]" = weakref.WeakSet()
 
@@ -37,7 +38,7 @@ def check_seed(seed: int | None) -> int | None:
 
 
 def seeded_words(seed: int, replica: int | None = None) -> np.ndarray:
-    parts = (seed, replica_id() if replica is None else replica)
+    parts = (seed, replica_id_in_cluster() if replica is None else replica)
     return np.frombuffer(hashlib.sha256(repr(parts).encode()).digest(), "<u4")
 
 

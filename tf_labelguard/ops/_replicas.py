@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_labelguard.ops._cell import replica_id
+from tf_labelguard._base._compat import replica_id_in_cluster
 
 
 def replica_count() -> int:
@@ -16,4 +16,5 @@ def summed(values: tf.Tensor) -> tf.Tensor:
 
 def stacked(vector: tf.Tensor) -> tf.Tensor:
     """A row for each replica."""
-    return summed(tf.pad(vector[None], [[replica_id(), replica_count() - replica_id() - 1], [0, 0]]))
+    place = replica_id_in_cluster()
+    return summed(tf.pad(vector[None], [[place, replica_count() - place - 1], [0, 0]]))
