@@ -70,10 +70,14 @@ def _on_first_replica(
     shared: Sequence[tf.Tensor],
     specs: Sequence[tf.TensorSpec],
 ) -> list[tf.Tensor]:
-    context, replica = tf.distribute.get_replica_context(), _compat.replica_id_in_cluster()
+    replica, rows = _compat.replica_id_in_cluster(), tf.shape(next(iter(columns.values())))[0]
+    counts = summed(rows * tf.one_hot(replica, replica_count(), dtype=tf.int32))
+    before, after = tf.reduce_sum(counts[:replica]), tf.reduce_sum(counts[replica + 1 :])
     texts = {name for name, column in columns.items() if column.dtype == tf.string}
-    joined = {name: context.all_gather(_as_numbers(column), axis=0) for name, column in columns.items()}
-    counts = context.all_gather(tf.shape(next(iter(columns.values())))[:1], axis=0)
+    joined = {}
+    for name, column in columns.items():
+        numbers = _as_numbers(column)
+        joined[name] = summed(tf.pad(numbers, [[before, after], *[[0, 0]] * (numbers.shape.rank - 1)]))
 
     def with_texts(arrays: dict[Any, np.ndarray], *more: np.ndarray) -> Sequence[np.ndarray]:
         for name in texts:
@@ -87,8 +91,7 @@ def _on_first_replica(
         shapes = [[tf.reduce_sum(counts), *specs[0].shape[1:]], *(spec.shape for spec in specs[1:])]
         own = [tf.zeros(shape, spec.dtype) for shape, spec in zip(shapes, specs, strict=True)]
     results = [_shared_message(x) if x.dtype == tf.string else summed(x) for x in own]
-    start = tf.reduce_sum(counts[:replica])
-    return [results[0][start : start + counts[replica]], *results[1:]]
+    return [results[0][before : before + rows], *results[1:]]
 
 
 def _shared_message(message: tf.Tensor) -> tf.Tensor:
