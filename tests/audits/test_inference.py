@@ -246,3 +246,18 @@ def test_on_adult_one_batch_shows_race(data_dir, tmp_path):
     rows = result["tables"]["Membership through embedding rows"]
     # A few rows are predicted so surely that their gradient is 0 in float32.
     assert min(row["recall"] for row in rows) > 0.99 and rows[0]["precision"] > rows[-1]["precision"] + 0.2
+
+
+@pytest.mark.long
+def test_the_property_audit_runs_under_a_proof_and_leaves_no_key(tmp_path, monkeypatch):
+    for name in ("_STEPS", "_EXTRACTOR_STEPS"):
+        monkeypatch.setattr(f"tf_labelguard.audits._property_table.{name}", 3)
+    for name, batches in (("_TRAINING_BATCHES", 20), ("_SCORED_BATCHES", 20), ("_DATA_SET_BATCHES", 1)):
+        monkeypatch.setattr(f"tf_labelguard.audits._property.{name}", batches)
+    monkeypatch.chdir(tmp_path)
+    rows = np.column_stack([X[:800, :2], X[:800, 1] > 0, Y[:800]])
+    np.savetxt("t.csv", rows, "%.3g", ",", header="a,b,p,y", comments="")
+    flags = ["--label=y", "--property=p", "--batch-size=8", "--guard=label-dp:1", "--json=r.json"]
+    assert main(["audit", "property", "t.csv", *flags]) == 0
+    assert json.loads((tmp_path / "r.json").read_text())["attacks"]["embeddings"]["auc"] > 0.9
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["r.json", "t.csv"]

@@ -35,7 +35,7 @@ def test_an_export_holds_the_extractor_alone_with_only_text_on_the_host(tmp_path
         assert rows["noise_seed"][0].tobytes() not in file.read_bytes()
 
 
-def every_kind(mixed_precision):
+def every_kind(mixed_precision, key):
     yield table_release()
     seeds = tiprdc.new_seeds(4)
     paper = tiprdc.Recipe.paper()
@@ -51,7 +51,7 @@ def every_kind(mixed_precision):
     }
     yield tiprdc.Transport.learn(columns, "group", steps=1), {**columns, "noise_seed": tiprdc.new_seeds(80)}
 
-    model = dp_model(guard := lg.LabelDP(make_head(), epsilon=1, seed=0))
+    model = dp_model(guard := lg.LabelDP(make_head(), epsilon=1, key_file=key))
     yield model, [X, OWN, IDS]
     yield guard.head, [np.hstack([X, X]), OWN]
     mixed_precision("mixed_float16")
@@ -62,7 +62,7 @@ def every_kind(mixed_precision):
 
 
 @pytest.mark.long
-def test_every_kind_of_export_runs_in_cpp_without_python(tmp_path, mixed_precision):
+def test_every_kind_of_export_runs_in_cpp_without_python(tmp_path, mixed_precision, key):
     library = Path(tf.sysconfig.get_lib())
     command = ["c++", "-w", TESTS / "serving" / "load_saved_model.cc", *tf.sysconfig.get_compile_flags()]
     command += ["-Wl,--no-as-needed", f"-Wl,-rpath,{library}", "-o", tmp_path / "load"]
@@ -70,7 +70,7 @@ def test_every_kind_of_export_runs_in_cpp_without_python(tmp_path, mixed_precisi
         [*command, *(library / f"libtensorflow_{n}.so.2" for n in ("cc", "framework"))]
     )
     expected = {}
-    for index, (model, rows) in enumerate(every_kind(mixed_precision)):
+    for index, (model, rows) in enumerate(every_kind(mixed_precision, key)):
         folder = tmp_path / str(index)
         serving.export(model, folder, rows, run="first").rename(folder / "model")
         card = json.loads((folder / "model/assets.extra/model_card.json").read_text())

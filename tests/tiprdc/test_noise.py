@@ -25,12 +25,15 @@ def silent(kind=tiprdc.Release, deviation=1.0, preprocessing=None):
     return kind(zero, deviation, preprocessing)
 
 
-class Unread(keras.layers.Identity):
+class Unread(keras.layers.Layer):
     """Only the digest reads its weight."""
 
     def __init__(self):
         super().__init__()
         self.weight = self.add_weight((1000,), "ones")
+
+    def call(self, x):
+        return x
 
 
 def noise(release, x=X, seeds=SEEDS):
@@ -113,8 +116,10 @@ def test_seeds_as_text_give_the_same_noise_in_python_and_in_an_export(tmp_path):
 def test_an_export_digests_its_weights_once_and_draws_the_same_noise(tmp_path):
     release, rows = silent(preprocessing=Unread()), {"x": X[:9], "noise_seed": SEEDS[:9]}
     path = serving.export(release, tmp_path, rows)
-    assert [1000] not in [shape for _, shape in tf.train.list_variables(str(path / "variables/variables"))]
-    served = Loaded(path).predict(rows)["features"]
+    loaded = tf.saved_model.load(path)
+    for weight in (weight for weight in loaded.weights if weight.shape == [1000]):
+        weight.assign_add(tf.ones(1000))  # A digest at each request would notice this.
+    served = loaded.signatures["serving_default"](**rows)["features"]
     np.testing.assert_allclose(served, release(rows)["features"], atol=1e-5)
     release.preprocessing.weight.assign_add(tf.ones(1000))
     assert np.std(served - release(rows)["features"]) > 1

@@ -80,7 +80,7 @@ class Loaded:
         except tf.errors.OpError as error:  # Its message may quote the values.
             code = next(code for code in Code if code.value[0] == error.error_code)
             own = re.search(re.escape(OWN_MESSAGE) + r"([^\]\n]*)", error.message)
-            raise ServingError(code, own[1] if own else _FAILED) from None
+            raise ServingError(code, own[1].replace("\\'", "'") if own else _FAILED) from None
         response = predict_pb2.PredictResponse()
         response.model_spec.signature_name = name
         for key, result in zip(sorted(definition.outputs), results, strict=True):

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard._base import _checks
+from tf_labelguard._base._compat import replica_id_in_cluster
 from tf_labelguard._base._saving import read_format, register, require_tensorflow, with_format
 from tf_labelguard.migrations import _extractor
-from tf_labelguard.ops._cell import replica_id
 from tf_labelguard.ops._inputs import require
 from tf_labelguard.tiprdc._release import Release, SeedOnlyRelease
 
@@ -178,7 +178,10 @@ class TIPRDC(keras.Model):
             return z
         if draw is None:
             return z + tf.random.normal(tf.shape(z), 0, self.recipe.noise)
-        seed = [tf.cast(self.extractor_optimizer.iterations.value, tf.int32), draw + 1000 * replica_id()]
+        seed = [
+            tf.cast(self.extractor_optimizer.iterations.value, tf.int32),
+            draw + 1000 * replica_id_in_cluster(),
+        ]
         return z + tf.random.stateless_normal(tf.shape(z), seed, 0, self.recipe.noise)
 
     def _one_hot(self, data: Any) -> tuple[Any, tf.Tensor]:
