@@ -5,7 +5,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard cc_ops/*/*)
 
 .PHONY: demo test test-long test-install test-lowest test-guards test-versions lint bench protocol reference install
 
-demo: install
+demo: .venv/runs
 	$(BIN)/labelguard evaluate --max-leak 0.75
 
 test: install
@@ -41,4 +41,9 @@ install: .venv/installed
 .venv/installed: $(BUILD_INPUTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[test,dev]"
+	touch $@ .venv/runs
+
+.venv/runs: $(BUILD_INPUTS)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
 	touch $@

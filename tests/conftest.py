@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(items):
 def data_dir():
     folder = os.environ.get("LABELGUARD_DATA")
     if not folder or not Path(folder).is_dir():
-        pytest.skip("set LABELGUARD_DATA to the folder of public data sets (docs/development.md)")
+        pytest.skip("set LABELGUARD_DATA to the folder of public data sets (docs/contributing.md)")
     return Path(folder)
 
 

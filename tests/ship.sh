@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks the package as users get it, in new environments outside the checkout.
-#   install    the main job, from a wheel built from the sdist, from a git URL, and beside tensorflow-cpu
+#   install    the main job, from a wheel beside an older TensorFlow, from a git URL, and beside tensorflow-cpu
 #   lowest     the suite, with every dependency at its declared lower bound
 #   guards     the guard suite, with the newest dependencies
 # PYTHON names the interpreter to test. Further arguments go to pytest.
@@ -23,7 +23,7 @@ install() {
 
 main_job() {
   LABELGUARD_PATH=native env/bin/labelguard evaluate --guard sum-kl --epochs 1 --report report.html
-  env/bin/python -c "import tf_labelguard.parties._protocol"
+  env/bin/python -c "import tf_labelguard.parties.wire._protocol"
   test -f env/lib/*/site-packages/tf_labelguard/py.typed
 }
 
@@ -37,14 +37,23 @@ run_tests() {
 
 case "$1" in
   install)
-    install "$wheel"
+    install 'tensorflow==2.19.*' pydantic
+    env/bin/pip list --format=freeze > installed.txt  # As the README says.
+    env/bin/pip install --quiet --constraint installed.txt "$wheel"
+    env/bin/pip list --format=freeze > afterwards.txt
+    if grep -vxFf afterwards.txt installed.txt; then
+      echo "Installing changed the packages above." >&2
+      exit 1
+    fi
+    env/bin/pip check
+    env/bin/python -c "import pydantic; pydantic.create_model('Row', id=(int, ...))(id=1)"
     main_job
     env/bin/pip uninstall --quiet --yes tf_labelguard
     env/bin/pip install --quiet "git+file://$root"
     main_job
-    install tensorflow-cpu  # Now both are there, as after installing beside it. The README's cure follows.
+    install 'tensorflow-cpu==2.19.*'  # Now both are there, as after installing beside it. The README's cure follows.
     env/bin/pip uninstall --quiet --yes tensorflow
-    env/bin/pip install --quiet --no-compile --force-reinstall --no-deps tensorflow-cpu
+    env/bin/pip install --quiet --no-compile --force-reinstall --no-deps 'tensorflow-cpu==2.19.*'
     main_job
     ;;
   lowest)

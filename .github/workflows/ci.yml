@@ -30,3 +30,18 @@ jobs:
       - if: matrix.target == 'test-long'
         run: sudo apt-get update && sudo apt-get install -y --no-install-recommends prometheus
       - run: make ${{ matrix.target }}
+
+  # Our exports in the real server, against the client's tests.
+  tf-serving:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    env:
+      LABELGUARD_SERVING_IMAGE: tensorflow/serving:2.20.0
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: docker pull "$LABELGUARD_SERVING_IMAGE"
+      - run: pip install --editable '.[test]'
+      - run: pytest tests/serving tests/tiprdc -k docker

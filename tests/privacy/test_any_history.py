@@ -69,37 +69,25 @@ def through_a_pipeline(guard, data, labels, options):
 
 def through_serve(guard, data, labels, options):
     (partner, tap), ports = tapped_partner(), queue.Queue()
-    ours = {"id": data["id"], "y": labels} | ({"user": data["user"]} if "user" in data else {})
-    names = {
-        role: column
-        for role, column in (("users", "user"), ("groups", ["token"]))
-        if np.ravel(column)[0] in data
-    }
-    both = {"ids": "id", "plaintext": True, "timeout": 20}
+    users, groups = (
+        {"users": "user"} if "user" in data else {},
+        {"groups": ["token"]} if "token" in data else {},
+    )
+    model = lg.SplitModel(
+        tapped_partner()[0], unit_head(), guard=guard, ids="id", **users, **groups, **options
+    )
+
+    def arguments(folder):
+        still = keras.optimizers.SGD(0.0)
+        return {"ids": "id", "plaintext": True, "timeout": 20, "optimizer": still, "out": folder, **groups}
+
     with without_exports(), tempfile.TemporaryDirectory() as out, ThreadPoolExecutor() as pool:
-        served = pool.submit(
-            lg.parties.serve,
-            *(unit_head(), ours),
-            **{"label": "y", "guard": guard, "epochs": 1, "optimizer": keras.optimizers.SGD(0.0)},
-            **{
-                "address": "127.0.0.1:0",
-                "on_listen": ports.put,
-                "out": f"{out}/a",
-                **both,
-                **names,
-                **options,
-            },
-        )
+        ours = {"label": "y", "epochs": 1, "address": "127.0.0.1:0", "on_listen": ports.put, **users}
+        served = pool.submit(lg.parties.serve, model, {**data, "y": labels}, **ours, **arguments(f"{out}/a"))
         served.add_done_callback(lambda _: ports.put(None))
         if port := ports.get():
             with contextlib.suppress(ValueError):
-                theirs, still = (
-                    {name: data[name] for name in data if name != "user"},
-                    keras.optimizers.SGD(0.0),
-                )
-                lg.parties.connect(
-                    partner, theirs, address=f"127.0.0.1:{port}", out=f"{out}/p", optimizer=still, **both
-                )
+                lg.parties.connect(partner, data, address=f"127.0.0.1:{port}", **arguments(f"{out}/p"))
         if not tap.heard():
             served.result()
     return tap.received(BLOCK)
