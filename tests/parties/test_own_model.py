@@ -201,3 +201,21 @@ def test_the_commands_on_folders_of_parts(tmp_path, monkeypatch, capsys):
 
     assert main(command("active", "127.0.0.1:0", "--label=y", "--match=partner", "--shadow-inputs=town")) == 2
     assert "With --match partner" in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_the_commands_export_text_columns_when_keras_turns_xla_on(tmp_path):
+    code = f"""
+import os, tensorflow as tf
+real, card = tf.config.list_physical_devices, tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+tf.config.list_physical_devices = lambda kind=None: [*real(kind), *([card] if kind in (None, "GPU") else [])]
+tf.config.get_visible_devices = tf.config.list_physical_devices
+from party_support import run_both
+os.chdir({str(tmp_path)!r})
+print(*run_both(["--label=y", "--epochs=1"]))"""
+    (tmp_path / "active.csv").write_text(
+        "id,town,y\n" + "".join(f"o{i},t{i % 3},{i % 2}\n" for i in range(200))
+    )
+    (tmp_path / "passive.csv").write_text("id,site\n" + "".join(f"o{i},s{i % 5}\n" for i in range(200)))
+    assert run_python(code, PYTHONPATH=f"{TESTS}:{TESTS.parent}").split()[-2:] == ["0", "0"]
+    assert len(list(tmp_path.glob("*/*/1/saved_model.pb"))) == 3

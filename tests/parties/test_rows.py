@@ -1,5 +1,7 @@
 """Rows reach the steps through the disk, in an order that both sides derive."""
 
+import resource
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -113,3 +115,15 @@ def test_tfrecords_with_lists_of_any_length(tmp_path):
 def test_bad_rows_are_named_before_any_training(tmp_path, data, message):
     with pytest.raises(InputError, match=message), spooled(data, COLUMNS, tmp_path):
         pass
+
+
+@pytest.mark.parametrize("room", [100, 50_000])
+def test_a_disk_that_fills_while_rows_are_sorted_is_named(tmp_path, room):
+    limits, data = resource.getrlimit(resource.RLIMIT_FSIZE), batch(np.arange(5000))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(InputError, match="Free ") as error, spooled(data, COLUMNS, tmp_path):
+            pass
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert str(tmp_path) in str(error.value)

@@ -126,7 +126,13 @@ def register(commands: Commands) -> None:
         help="another number draws all private labels anew, and spends the budget again (default: the last)",
     )
     add("--users", metavar="COL", help="names each row's user, so that the guarantee is for users")
-    add("--rows-per-user", metavar="N", type=COUNT, help="how many of them label DP reports (default: 1)")
+    add(
+        "--rows-per-user",
+        metavar="N",
+        type=COUNT,
+        default=1,
+        help="how many of them label DP reports (default: 1)",
+    )
     add(
         "--looks", metavar="COL", help="how often each row's label was looked at before, for late conversions"
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -79,5 +80,7 @@ def connect(
         side = PassiveSide(caller, runs, spool, spec, match=match, warm_start=warm_start, groups=groups)
         plan, store = side.join()
         upgrade_passive(side, plan, source, ids)
+        if plan.finished:
+            (on_notice or warnings.warn)("Nothing is trained: this run had finished already.")
         run = PassiveRun(side, plan, store, _arguments.optimizer_for(model, optimizer))
         return {"format": FORMAT, **run.finish(on_step or (lambda *_: None))}

@@ -34,9 +34,10 @@ class Chunk(NamedTuple):
 def open_spool(chunks: Iterable[Chunk], folder: Path, *, merge_repeats: bool = False) -> Iterator["Spool"]:
     """With `merge_repeats`, an ID that comes several times keeps its largest label."""
     with contextlib.ExitStack() as stack:
-        with draft(folder) as scratch:
-            spool = Spool(stack.enter_context(tempfile.TemporaryFile(dir=folder)), IdSet(folder))
+        with draft(folder) as scratch, contextlib.ExitStack() as on_failure:  # A full disk fails `close` too.
+            spool = Spool(on_failure.enter_context(tempfile.TemporaryFile(dir=folder)), IdSet(folder))
             spool.fill(chunks, scratch, merge_repeats)
+            stack.push(on_failure.pop_all())
         yield spool
 
 

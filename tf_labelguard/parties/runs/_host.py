@@ -214,7 +214,9 @@ class Host:
 
     def _run_for(self, partner: str, request: Message) -> ActiveRun:
         if self.run is None or request.run != self.run.id or partner not in self.run.seats:
-            raise Refusal("The active party is in another run. Start the passive party again.")
+            raise Refusal(
+                "The request names another run than the active party's. Start the passive party again."
+            )
         if self.run.failure or self._is_dry_run:
             self.dismissed.add(partner)
             raise RunFailed(_FAILED if self.run.failure else _DRY)
