@@ -118,7 +118,7 @@ def load_backbone(name: str, *, reads_images: bool) -> tf.Module:
         import huggingface_hub
         import safetensors.numpy
     except ImportError:
-        raise InputError("A pretrained backbone needs: pip install 'tf_labelguard[pretrained]'") from None
+        raise InputError("A pretrained backbone needs, in the clone: pip install '.[pretrained]'") from None
     kind, network = ("dinov2", _Dinov2) if reads_images else ("bert", _Bert)
     try:
         folder = Path(name)
