@@ -45,7 +45,7 @@ def ports(request, exported):
     elif not shutil.which(request.param):
         pytest.skip("tensorflow_model_server is not on the PATH")
     elif [name for _, name in socket.if_nameindex()] != ["lo"]:
-        pytest.skip("tensorflow_model_server listens on every interface; see docs/development.md")
+        pytest.skip("tensorflow_model_server listens on every interface; see docs/contributing.md")
     else:
         command = [request.param, "--model_name=people", f"--model_base_path={exported[0]}"]
         command += [f"--port={ports['grpc']}", f"--rest_api_port={ports['rest']}"]
