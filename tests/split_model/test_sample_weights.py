@@ -49,7 +49,7 @@ def test_conversions_among_clicks_need_no_label_where_there_was_no_click(guard):
 @pytest.mark.long
 @PROOFS
 def test_a_row_of_weight_zero_is_reported_only_once_its_label_has_come(guard):
-    model = protected(guard, sample_weights="public")
+    model = protected(guard, sample_weights="public", groups="ad")  # At first only one ad has labels.
     fit(model, np.where(AD, -1, 0), sample_weight=1.0 - AD)
     fit(model, AD, sample_weight=np.ones(ROWS), epochs=8)
     assert shared_rates(model)[1] > 0.9
