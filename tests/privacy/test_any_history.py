@@ -178,7 +178,7 @@ class History(RuleBasedStateMachine):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
             self.is_whole = False
 
-    @precondition(lambda self: not self.is_whole and hasattr(lg.privacy, "start_account"))
+    @precondition(lambda self: not self.is_whole)
     @rule()
     def start_anew(self):
         shutil.rmtree(self.account)

@@ -189,10 +189,12 @@ class KeyedGuard(ShadowGuard):
             raise InputError(NEEDS_IDS)
 
         def answer(arrays: dict[Any, np.ndarray], held: np.ndarray, faults: np.ndarray) -> list[Any]:
-            books = self._books
+            books, mark = self._books, Mark.from_bytes(held)
+            books.refusal = None
             try:
                 if not faults:
-                    with self._open(Mark.from_bytes(held)).locked() as account:
+                    with (books.account or self._open(mark)).locked() as account:
+                        account.require(mark)
                         private = function(account, arrays)
                         if books.syncs_each_step:
                             account.sync()

@@ -124,7 +124,7 @@ def covers_old_mark(account: Account, mark: Mark) -> bool:
                 by_user=False,
             )
         account.carry(REPORTS, mark.cost)
-    return account.mark().cost.covers(mark.cost)
+    return account.summary.most.covers(mark.cost)
 
 
 def was_served(key_file: PathLike, account_dir: PathLike | None = None) -> None:

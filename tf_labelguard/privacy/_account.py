@@ -1,6 +1,7 @@
 """The one home of all that was spent with a key. It only grows, and is on disk before a gradient leaves."""
 
 import contextlib
+import functools
 import os
 import secrets
 import struct
@@ -103,6 +104,15 @@ class Summary:
     group_choices: dict[str, Any] = field(default_factory=dict)
     earlier: dict[str, Any] | None = None
 
+    @functools.cached_property
+    def carried_cost(self) -> Cost:
+        return functools.reduce(Cost.plus, self.carried.values(), Cost())
+
+    @functools.cached_property
+    def most(self) -> Cost:
+        """No label has cost more, in either part."""
+        return self.carried_cost.plus(Cost(*map(max, zip(Cost(), *self.spent, strict=True))))
+
     @classmethod
     def read(cls, store: Store) -> "Summary":
         stored = store.document(SUMMARY)
@@ -156,6 +166,7 @@ class Account:
     def __init__(self, key: Key, folder: Path, mark_file: MarkFile) -> None:
         self.key, self.store, self._mark_file = key, store_in(folder), mark_file
         self._thread_lock, self._is_locked = threading.RLock(), False
+        self._summary_file = folder / SUMMARY
         self._summary_bytes: bytes | None = None
         self._has_stretch = False
         self._latest = self._marked = mark_file.read(key)
@@ -167,20 +178,21 @@ class Account:
             if self._is_locked:
                 yield self
                 return
-            if not self.store.has(SUMMARY):
+            if not self._summary_file.exists():
                 raise self.store.damage(SUMMARY, "missing, so what this key's account has spent is not known")
             with locked(self.store.folder, wait=True):
                 self._is_locked = True
                 try:
                     self._catch_up()
-                    self.require(self._latest)
+                    if self._latest != self._mark():
+                        self.require(self._latest)
                     yield self
-                    self._latest = self.mark()
+                    self._latest = self._mark()
                 finally:
                     self._is_locked = False
 
     def _catch_up(self) -> None:
-        stored = (self.store.folder / SUMMARY).read_bytes()
+        stored = self._summary_file.read_bytes()
         if stored != self._summary_bytes:
             summary = Summary.read(self.store)
             if summary.key != self.key.fingerprint:
@@ -201,7 +213,7 @@ class Account:
         summary = replace(self.summary, **changes)
         summary.write(self.store)
         self.summary, self._has_stretch = summary, True
-        self._summary_bytes = (self.store.folder / SUMMARY).read_bytes()
+        self._summary_bytes = self._summary_file.read_bytes()
 
     def record(self, names: np.ndarray, values: np.ndarray) -> None:
         """Adds entries to the ledger."""
@@ -225,10 +237,6 @@ class Account:
     def examples_by_charge(self) -> Counter[int]:
         return Counter(self.summary.examples) + _entries.count_examples(self.ledger.journal_entries()[:, 1])
 
-    def carried(self) -> Cost:
-        costs = [Cost(), *self.summary.carried.values()]
-        return Cost(*map(sum, zip(*costs, strict=True)))
-
     def carry(self, name: str, cost: Cost) -> None:
         """Charges every label with what was spent elsewhere. The same name is charged once."""
         with self.locked():
@@ -238,7 +246,7 @@ class Account:
     def spent(self) -> list[Cost]:
         """What the most exposed labels have cost in all."""
         with self.locked():
-            return [self.carried().plus(cost) for cost in self.summary.spent or [Cost()]]
+            return [self.summary.carried_cost.plus(cost) for cost in self.summary.spent or [Cost()]]
 
     def spent_with(self, costs: Iterable[Cost]) -> list[Cost]:
         """`summary.spent` once labels have these costs too."""
@@ -254,9 +262,13 @@ class Account:
 
     def mark(self) -> Mark:
         with self.locked():
-            epsilon, sum_kl = map(max, zip(*self.spent(), strict=True))
-            stretch, by_user = self.summary.stretches[-1][0], int(bool(self.summary.by_user))
-            return Mark(self.summary.key, stretch, len(self.ledger), epsilon, sum_kl, by_user)
+            return self._mark()
+
+    def _mark(self) -> Mark:
+        summary = self.summary
+        return Mark(
+            summary.key, summary.stretches[-1][0], len(self.ledger), *summary.most, bool(summary.by_user)
+        )
 
     def require(self, mark: Mark) -> None:
         """Refuses to go on if this account has not come as far as `mark`."""
@@ -272,7 +284,7 @@ class Account:
             else:
                 was_started_anew = bool(self.summary.salt)
                 is_covered = self._has_reached(mark) or (
-                    was_started_anew and self.carried().covers(mark.cost)
+                    was_started_anew and self.summary.carried_cost.covers(mark.cost)
                 )
             if not is_covered:
                 raise InputError(
@@ -284,7 +296,7 @@ class Account:
         end = len(self.ledger)
         for number, start in reversed(self.summary.stretches):
             if number == mark.stretch:
-                return mark.entries <= end and self.mark().cost.covers(mark.cost)
+                return mark.entries <= end and self.summary.most.covers(mark.cost)
             end = start
         return False
 

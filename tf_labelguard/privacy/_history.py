@@ -87,7 +87,7 @@ class History:
         return [cost.plus(Cost(pair.real, pair.imag)) for pair in pairs.tolist()], places
 
     def _epsilon(self, total: Cost) -> float:
-        return self.account.carried().plus(total).bounds().epsilon
+        return self.account.summary.carried_cost.plus(total).bounds().epsilon
 
 
 def require_unit(account: Account, by_user: bool) -> None:
