@@ -8,7 +8,7 @@ from support import leaky_batch
 
 import tf_labelguard as lg
 from tf_labelguard.guards._step_parts import Crossing
-from tf_labelguard.monitor._counts import count_batch
+from tf_labelguard.monitor._recorder import count_batch
 
 RNG = np.random.default_rng(0)
 HONEST = RNG.normal(size=(1024, 16)).astype("f")

@@ -20,9 +20,8 @@ import keras  # noqa: F401
 
 from tf_labelguard.guards._pipeline import randomize_labels
 from tf_labelguard.keras2._insert import insert_guard
-from tf_labelguard.keras2._layers import LeakageTap, MaxNormAlignment, SumKLNoise
+from tf_labelguard.keras2._layers import LeakageMonitor, LeakageTap, MaxNormAlignment, SumKLNoise
 from tf_labelguard.keras2._losses import DebiasedCrossentropy, with_labels
-from tf_labelguard.keras2._monitor import LeakageMonitor
 
 __all__ = [
     "DebiasedCrossentropy",

@@ -2,9 +2,8 @@
 
 from tf_labelguard.monitor._budget import Breach, LeakBudgetExceeded
 from tf_labelguard.monitor._monitor import LeakageMonitor
-from tf_labelguard.monitor._prometheus import PrometheusSink
 from tf_labelguard.monitor._report import Report
-from tf_labelguard.monitor._sinks import JsonLinesSink, TensorBoardSink
+from tf_labelguard.monitor._sinks import JsonLinesSink, PrometheusSink, TensorBoardSink
 
 __all__ = [
     "Breach",

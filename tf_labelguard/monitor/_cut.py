@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tf_labelguard._base._compat import under_xla
 from tf_labelguard.attacks import AttackSuite, Batch, Leak
 from tf_labelguard.attacks._auc import chance_level
 from tf_labelguard.attacks._crafted import OutlierAttack
 from tf_labelguard.attacks._history import Window
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._step_parts import Crossing
-from tf_labelguard.monitor._counts import Counts
-from tf_labelguard.monitor._recorder import SAMPLE_ROWS, Recorder, Sample
+from tf_labelguard.monitor._recorder import SAMPLE_ROWS, Counts, Recorder, Sample
 from tf_labelguard.monitor._report import Report
 from tf_labelguard.ops._cell import PerReplica
-from tf_labelguard.ops._path import under_xla
 from tf_labelguard.privacy._statement import PrivacyStatement
 
 CRAFTED = "crafted"  # The attack on rows that the partner's embeddings single out.

@@ -1,14 +1,26 @@
-"""Sinks that write files."""
+"""The places that reports go: a file of JSON lines, TensorBoard and Prometheus."""
 
+import contextlib
 import json
+import math
 import os
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+from tf_labelguard._base import _checks
 from tf_labelguard.monitor._report import Report
+
+_PER_ATTACK = {
+    "auc": ("leak_auc", "AUC of the attack on the gradient that was sent."),
+    "chance": ("leak_chance_auc", "AUC that random scores stay under at this sample size."),
+    "tpr_at_1pct_fpr": ("leak_tpr", "Share of positives found at 1% false positives."),
+    "tpr_at_0_1pct_fpr": ("leak_strict_tpr", "Share of positives found at 0.1% false positives."),
+    "epsilon_lower": ("leak_epsilon_lower", "Lower bound on epsilon, with what features predict included."),
+}
 
 
 class JsonLinesSink:
@@ -42,3 +54,83 @@ class TensorBoardSink:
                 tf.summary.write(name, tf.constant(value), step=report.step, metadata=metadata)
         writer.flush()
         self._writer = writer
+
+
+class PrometheusSink:
+    """Serves the latest report at `http://address:port/metrics`, until `close` or the process ends.
+
+    Args:
+        port: 0 picks a free one, which `port` then holds.
+        address: Loopback by default. The endpoint has no authentication.
+    """
+
+    def __init__(self, port: int = 9464, *, address: str = "127.0.0.1") -> None:
+        self.port, self._address = _checks.count("port", port, least=0), address
+        self._collector = _Collector()
+        self._server: Any = None
+        with contextlib.suppress(OSError):  # Each report tries again, and the monitor then warns.
+            self._listen()
+
+    def __call__(self, report: Report) -> None:
+        self._collector.latest = report, time.time()
+        self._listen()
+
+    def close(self) -> None:
+        if server := self._server:
+            self._server = None
+            server.shutdown()
+            server.server_close()
+
+    def _listen(self) -> None:
+        import prometheus_client
+
+        if self._server is None:
+            registry = prometheus_client.CollectorRegistry()
+            registry.register(self._collector)
+            self._server, _ = prometheus_client.start_http_server(self.port, self._address, registry)
+            self.port = self._server.server_port
+
+
+class _Collector:
+    """Builds the metrics anew at each scrape, so that a figure with no value has no series."""
+
+    latest: tuple[Report, float] | None = None
+
+    def collect(self) -> Iterator[Any]:
+        if self.latest is None:
+            return
+        report, when = self.latest
+        for field, (name, text) in _PER_ATTACK.items():
+            marks = {"includes_features": "true"} if report.includes_features else {}
+            values = [
+                ({"attack": attack, **marks}, getattr(leak, field)) for attack, leak in report.leaks.items()
+            ]
+            yield _metric(name, text, values)
+        yield _metric("path", "The path that the guard runs on.", [({"path": report.path}, 1)])
+        for name, text, value in (
+            ("clean_norm_auc", "AUC of the norm attack before the guard.", report.clean_norm_auc),
+            ("noise_power", "Noise power over the clean gradient's power.", report.noise_power),
+            ("sum_kl", "The sumKL that the guard reached.", report.sum_kl),
+            ("sum_kl_spent", "The sumKL of all passes or releases so far.", report.total_sum_kl),
+            ("proven_auc", "The AUC that the guard's proof allows an attack.", report.proven_auc),
+            ("epsilon", "The epsilon spent so far.", report.epsilon),
+            ("budget_auc", "The leak budget.", report.budget),
+            ("over_budget", "1 while an attack, or the proof, is above the budget.", report.over_budget),
+            ("last_report_timestamp_seconds", "When the monitor last reported.", when),
+            ("steps_total", "Training steps.", report.step),
+            ("batches_total", "Batches over all replicas.", report.batches),
+            ("fallback_batches_total", "Batches guarded from running statistics.", report.fallback_batches),
+            ("crafted_batches_total", "Batches whose embeddings singled out rows.", report.crafted_batches),
+        ):
+            yield _metric(name, text, [({}, value)])
+
+
+def _metric(name: str, text: str, values: Sequence[tuple[dict[str, str], float | None]]) -> Any:
+    from prometheus_client.core import Metric
+
+    kind = "counter" if name.endswith("_total") else "gauge"
+    family = Metric(f"labelguard_{name.removesuffix('_total')}", text, kind)
+    for labels, value in values:
+        if value is not None and not math.isnan(value):
+            family.add_sample(f"labelguard_{name}", labels, float(value))
+    return family

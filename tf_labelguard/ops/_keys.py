@@ -37,8 +37,8 @@ def check_seed(seed: int | None) -> int | None:
     return _checks.count("seed", seed, least=0)
 
 
-def seeded_words(seed: int, replica: int | None = None) -> np.ndarray:
-    parts = (seed, replica_id_in_cluster() if replica is None else replica)
+def seeded_words(seed: int) -> np.ndarray:
+    parts = (seed, replica_id_in_cluster())
     return np.frombuffer(hashlib.sha256(repr(parts).encode()).digest(), "<u4")
 
 
