@@ -9,19 +9,27 @@ import tensorflow as tf
 from tf_labelguard._base._saving import register
 
 
+class _MaskLayer(keras.layers.Layer):
+    """Leaves its input's type alone, and by default gives its output no mask."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.supports_masking = True
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return None
+
+
 @register
-class MaskOf(keras.layers.Layer):
+class MaskOf(_MaskLayer):
     """Turns a tensor's mask into a tensor that can cross the cut."""
 
     def __init__(self, mask_shape: Sequence[int | None], **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "autocast": False})
-        self.mask_shape, self.supports_masking = tuple(mask_shape), True
+        super().__init__(**kwargs)
+        self.mask_shape = tuple(mask_shape)
 
     def call(self, inputs: tf.Tensor, mask: Any = None) -> tf.Tensor:
         return tf.identity(tf.cast(mask, tf.bool))
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
-        return None
 
     def compute_output_spec(self, inputs: Any, mask: Any = None) -> keras.KerasTensor:
         return keras.KerasTensor((None, *self.mask_shape), "bool")
@@ -31,12 +39,8 @@ class MaskOf(keras.layers.Layer):
 
 
 @register
-class WithMask(keras.layers.Layer):
+class WithMask(_MaskLayer):
     """Takes `[tensor, mask]`, and gives the tensor its mask back."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "autocast": False})
-        self.supports_masking = True
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         return tf.identity(inputs[0])
@@ -49,23 +53,16 @@ class WithMask(keras.layers.Layer):
 
 
 @register
-class WithoutMask(keras.layers.Layer):
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "autocast": False})
-        self.supports_masking = True
-
+class WithoutMask(_MaskLayer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.identity(inputs)
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
-        return None
 
     def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
         return keras.KerasTensor(inputs.shape, inputs.dtype)
 
 
 @register
-class StandIn(keras.layers.Layer):
+class StandIn(_MaskLayer):
     """Takes the place, in the shadow, of what the head computes from inputs that the shadow may not see.
 
     It is the same for every row, and is called on the cut only to learn the batch's size. Floats are learnt
@@ -73,8 +70,8 @@ class StandIn(keras.layers.Layer):
     """
 
     def __init__(self, row_shape: Sequence[int | None], value_dtype: str, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "autocast": False})
-        self.row_shape, self.value_dtype, self.supports_masking = tuple(row_shape), value_dtype, True
+        super().__init__(**kwargs)
+        self.row_shape, self.value_dtype = tuple(row_shape), value_dtype
         if "float" in value_dtype:
             shape = (1, 1, *(size or 1 for size in self.row_shape))
             self.value = self.add_weight(shape=shape, initializer=keras.initializers.RandomUniform(0.1, 0.5))
@@ -91,9 +88,6 @@ class StandIn(keras.layers.Layer):
         else:
             values = (tf.ones if self.value_dtype == "bool" else tf.zeros)(shape, self.value_dtype)
         return tf.ensure_shape(values, (None, *self.row_shape))
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
-        return None
 
     def compute_output_spec(self, cut: Any) -> keras.KerasTensor:
         return keras.KerasTensor((None, *self.row_shape), self.value_dtype)

@@ -52,11 +52,6 @@ class PassiveParty:
 
     def apply(self, gradient: Any) -> None:
         """`gradient` has the structure of the cut. What it holds for a mask is not read."""
-        gradients = self._weight_gradients(gradient)
-        if gradients:
-            self._update(gradients)
-
-    def _weight_gradients(self, gradient: Any) -> list[Any]:
         if self._open is None:
             raise ValueError("No embedding is waiting for a gradient. Call embed first, and apply once.")
         tape, cut, penalty = self._open
@@ -70,7 +65,8 @@ class PassiveParty:
             if output.dtype.is_floating
         ]
         self._open = None
-        return partner_gradients(tape, cut, penalty, received, self.model.trainable_variables, self.optimizer)
+        if variables := self.model.trainable_variables:
+            self._update(partner_gradients(tape, cut, penalty, received, variables, self.optimizer))
 
     def predict(self, features: Any) -> Any:
         """Embeddings for evaluation or serving. No gradient is expected."""
