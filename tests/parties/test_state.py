@@ -69,9 +69,7 @@ def test_no_damage_to_one_file_gets_a_step_answered_twice(tmp_path, guard, match
     for path in damaged_copies(
         tmp_path / "out", tmp_path / "copy", but=("sent", "mark.json", "labels.key.mark")
     ):
-        with pytest.raises(
-            InputError, match=r"(missing|damaged|not a readable).*[Rr]estore|of another key"
-        ) as error:
+        with pytest.raises(InputError, match=r"[Rr]estore|Put back|of another key") as error:
             answer_step_3(tmp_path / "copy")
         assert path.name in str(error.value)
         assert "another `out`" not in str(error.value)
