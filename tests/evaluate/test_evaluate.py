@@ -58,9 +58,10 @@ def test_the_result_keeps_every_released_key(log, tmp_path):
         "--canaries=0.2",
     ]
     document, _ = evaluate(tmp_path, log, *options, guards=["none", "frozen", "label-dp:1"])
-    assert not lost_keys(document, "evaluate")
+    lost = lost_keys(document, "evaluate")
+    assert all("/norm_histograms" in key for key in lost)  # The changelog names this one.
     del document["settings"]["epochs"]
-    assert lost_keys(document, "evaluate") == ["/settings/epochs"]
+    assert set(lost_keys(document, "evaluate")) - set(lost) == {"/settings/epochs"}
 
 
 @pytest.mark.long
@@ -264,7 +265,7 @@ def test_the_report_is_self_contained_and_escapes_names(log, tmp_path):
     page = (tmp_path / "out.html").read_text()
     assert "<script" not in page and "\x1b" not in page
     assert "&lt;script&gt;alert(1)" in page
-    assert page.count("src=") == page.count('src="data:image/svg+xml') == 5
+    assert page.count("src=") == page.count('src="data:image/svg+xml') == 2
     assert "http:" not in page and "https:" not in page
     assert document["recommended"] == "sum-kl:0.16"
     assert "Use sum-kl:0.16" in page

@@ -122,26 +122,3 @@ def leak_over_training(comparison: "Comparison", *, narrow: bool = False) -> str
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
     _legend(figure, narrow)
     return svg(figure)
-
-
-def _histogram(axes: Axes, histograms: dict[str, list[float]], stage: str) -> None:
-    edges = 10 ** np.array(histograms["log10_edges"])
-    for name, colour in (("negative", "#0072B2"), ("positive", "#D55E00")):
-        axes.stairs(
-            histograms[f"{stage}_{name}"], edges, fill=True, alpha=0.55, color=colour, label=f"{name}s"
-        )
-    axes.set(xscale="log", yticks=[])
-    axes.tick_params(which="minor", labelbottom=False)
-
-
-def norm_histograms(run: Run) -> str | None:
-    histograms = run.trials[0].norm_histograms
-    if not histograms or run.spec.name == "frozen":
-        return None
-    figure = Figure(figsize=(4.2, 1.7), layout="constrained")
-    before, after = figure.subplots(1, 2)
-    for axes, stage, title in ((before, "clean", "Before the guard"), (after, "sent", "Sent")):
-        _histogram(axes, histograms, stage)
-        axes.set_title(title, fontsize=9)
-        axes.tick_params(labelsize=8)
-    return svg(figure)

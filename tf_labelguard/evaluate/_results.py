@@ -77,7 +77,6 @@ class Trial:
     leaks: dict[str, Leak]
     canary_leaks: dict[str, Leak] = field(default_factory=dict)
     leak_by_epoch: list[dict[str, float]] = field(default_factory=list)
-    norm_histograms: dict[str, list[float]] = field(default_factory=dict)
     canary_leaks_by_epoch: list[dict[str, Leak]] = field(default_factory=list)
     feature_leaks: dict[str, FeatureLeak] = field(default_factory=dict)
     own_features_cross: bool = False  # Whether they shape the gradient.

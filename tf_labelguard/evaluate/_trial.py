@@ -73,7 +73,6 @@ class Experiment:
             leaks=watch.leaks(),
             canary_leaks=canary_leaks,
             leak_by_epoch=watch.by_epoch,
-            norm_histograms=watch.norm_histograms(),
             canary_leaks_by_epoch=canary_watch.canaries_by_epoch,
             feature_leaks=feature_leaks,
             own_features_cross=bool(set(trained.statement.inputs) & set(trained.model.own_inputs)),

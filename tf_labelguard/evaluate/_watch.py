@@ -11,8 +11,6 @@ from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS
 from tf_labelguard.evaluate._results import Settings
 from tf_labelguard.evaluate._task import Split
 
-_HISTOGRAM_BATCHES = 8
-_BINS = 40
 _LEAST_BATCHES_AN_EPOCH = 4
 _RARER_AN_EPOCH = 100  # Rows of the rarer class that each attack should score in an epoch.
 _RARER_FOLLOWED = 600
@@ -60,7 +58,6 @@ class Watch:
         self.by_epoch: list[dict[str, float]] = []
         self.canaries_by_epoch: list[dict[str, Leak]] = []
         self._step = self._epoch_start = 0
-        self._norms: list[np.ndarray] = []
         self._latest, self._latest_canaries = _LatestRows(), _LatestRows()
 
     def observe(self, rows: np.ndarray, traffic: Traffic) -> None:
@@ -69,11 +66,6 @@ class Watch:
             self._suite.observe(self._batch(rows[followed], traffic.take(followed)), only=self._accumulated)
         if self._step % self._stride == 0:
             self._suite.observe(self._batch(rows, traffic), only=self._single_batch)
-            norms = [np.linalg.norm(matrix, axis=1) * len(rows) for matrix in (traffic.clean, traffic.sent)]
-            self._norms = [
-                *self._norms[1 - _HISTOGRAM_BATCHES :],
-                np.stack([*norms, self._split.labels[rows]]),
-            ]
         self._step += 1
         self._latest.add(rows, traffic, slice(None))
         self._latest_canaries.add(rows, traffic, self._split.canaries[rows])
@@ -107,21 +99,6 @@ class Watch:
     def label_leak_through_features(self, true_labels: np.ndarray) -> dict[str, FeatureLeak]:
         """A canary's true label never entered training, so only our own features can have carried it."""
         return self._latest_canaries.probe({LABEL_THROUGH_FEATURES: true_labels}, self._seed)
-
-    def norm_histograms(self) -> dict[str, list[float]]:
-        """The share of each class per bin of log10 length, before and after the guard, late in training."""
-        clean, sent, labels = np.concatenate(self._norms, axis=1)
-        both = np.concatenate([clean, sent])
-        both = both[np.isfinite(both) & (both > 0)]
-        if not len(both):
-            return {}
-        edges = np.histogram_bin_edges(np.log10(np.quantile(both, [0.001, 0.999])), _BINS)
-        histograms = {"log10_edges": edges.tolist()}
-        for stage, norms in (("clean", clean), ("sent", sent)):
-            for name, rows in (("negative", norms[labels == 0]), ("positive", norms[labels == 1])):
-                counts = np.histogram(np.log10(rows[rows > 0]), edges)[0]
-                histograms[f"{stage}_{name}"] = (counts / max(len(rows), 1)).tolist()
-        return histograms
 
 
 def _rarer_count(split: Split) -> int:
