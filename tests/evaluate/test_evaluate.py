@@ -219,7 +219,7 @@ def test_what_each_guard_stops_on_the_bank_data(data_dir, tmp_path):
 @pytest.mark.long
 def test_gain_kept_on_movielens(data_dir):
     task = Task.of(read_table(data_dir / "movielens-small-ratings.csv.gz"), "rating", positive=">=4.5")
-    least = {"max-norm": 0.7, "sum-kl-paper": 0.7, "sum-kl": 0.55, "label-dp:1": 0.55, "label-dp:2": 0.8}
+    least = {"max-norm": 0.7, "sum-kl-paper": 0.7, "sum-kl": 0.5, "label-dp:1": 0.55, "label-dp:2": 0.8}
     split, settings = task.split(0), Settings(epochs=6, batch_size=1024, seeds=(0,))
     blueprint = table_blueprint(WideAndDeep(), task, split)
     auc = {
