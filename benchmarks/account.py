@@ -71,7 +71,13 @@ def in_a_new_process(work: Callable[[Path, int], None], key: Path, day: int) -> 
 
 def year() -> None:
     def compare(name: str, early: np.ndarray, late: np.ndarray) -> None:
-        print_row(name, *(f"{a:.3g}, {b:.3g} ({b / a:.2f}x)" for a, b in zip(early, late, strict=True)))
+        print_row(
+            name,
+            *(
+                f"{float(f'{a:.3g}'):,g}, {float(f'{b:.3g}'):,g} ({b / a:.2f}x)"
+                for a, b in zip(early, late, strict=True)
+            ),
+        )
 
     print_header("A day's work", "Processor seconds", "Peak memory, MB")
     with throwaway_key(0) as key:

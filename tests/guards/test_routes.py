@@ -83,9 +83,17 @@ def test_max_norm_finds_a_skip_connection_without_any_labels():
         fit(split_model(lg.MaxNormAlignment(), loss="mse"), X, Y)
 
 
-@pytest.mark.parametrize("traced", ["nothing", "forward", "all"])
-def test_a_persistent_tape_gets_one_draw_of_noise(traced):
-    guard, top = lg.SumKLNoise(), built_head()
+class TwoDraws(lg.NoiseGuard):
+    def perturb(self, gradients, labels):
+        return gradients + self.normal_like(gradients) - self.normal_like(gradients)
+
+
+@pytest.mark.parametrize(
+    ("traced", "kind"),
+    [*((each, lg.SumKLNoise) for each in ("nothing", "forward", "all")), ("forward", TwoDraws)],
+)
+def test_a_persistent_tape_gets_one_draw_of_noise(traced, kind):
+    guard, top = kind(), built_head()
 
     def forward(cut):
         return top(guard(cut, labels=Y, training=True))

@@ -1,8 +1,10 @@
 """The guards that change the true gradient. As bare layers they are an identity going forward."""
 
+import contextvars
 import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,12 +19,14 @@ from tf_labelguard.guards._step_parts import Boundary, Crossing, HeadPass, Reply
 from tf_labelguard.guards._tensors import dense, is_float, joined, split_like
 from tf_labelguard.ops._batch import Guarded, double
 from tf_labelguard.ops._cell import Cell
-from tf_labelguard.ops._chacha import ELEMENTS, normals
+from tf_labelguard.ops._chacha import normals
 from tf_labelguard.ops._distance_correlation import penalty as distance_correlation_penalty
 from tf_labelguard.ops._inputs import as_rows, as_tensor, binary_labels, nan_unless, require, shaped_like
 from tf_labelguard.ops._replicas import replica_count
 
 _WIDEST = 2**20
+# While `perturb` runs: its key, and the streams of that key which it has not used.
+_draws: contextvars.ContextVar[tuple[tf.Tensor, Iterator[int]]] = contextvars.ContextVar("draws")
 _TRACED_FOR_INFERENCE = (
     "This graph was traced for inference, so it has no label guard and must not be trained. "
     "Call the Keras model with training=True. To resume training, load a .keras file, not an export."
@@ -57,7 +61,8 @@ class NoiseGuard(Guard):
 
     def normal_like(self, tensor: tf.Tensor) -> tf.Tensor:
         """Standard normals from the secret stream. Those of `tf.random` can be predicted."""
-        draws = normals(self._key("portable"), ELEMENTS, tf.size(tensor))
+        key, streams = _draws.get(None) or (self._key("portable"), itertools.count())
+        draws = normals(key, next(streams), tf.size(tensor))
         return tf.cast(tf.reshape(draws, tf.shape(tensor)), tensor.dtype)
 
     def _memory_size(self, width: int | None) -> int:
@@ -71,7 +76,12 @@ class NoiseGuard(Guard):
         wide = rows if rows.dtype == tf.float64 else tf.cast(rows, tf.float32)
         if labels is not None:
             labels = binary_labels(labels, rows, "portable")
-        sent = tf.ensure_shape(self.perturb(wide, labels), rows.shape)
+        # Its draws follow from `key`, so that a tape which asks again gets the same ones.
+        before = _draws.set((key if key.shape[0] else self._key("portable"), itertools.count()))
+        try:
+            sent = tf.ensure_shape(self.perturb(wide, labels), rows.shape)
+        finally:
+            _draws.reset(before)
         sendable = tf.math.is_finite(tf.reduce_sum(wide))
         if labels is not None:
             sendable &= tf.math.is_finite(tf.reduce_sum(labels))

@@ -26,8 +26,8 @@ FORMAT = 2
 SUMMARY = "account.json"
 CURE = (
     "Put back the account's folder as it was when the key was last used; an older copy will not do. If there "
-    "is none, move away what is left and call lg.privacy.start_account, after which every label is charged "
-    "again."
+    "is none, move away what is left, call lg.privacy.start_account(key_file, epsilon=..., sum_kl=...) with "
+    "what label DP and pooled labels had spent, and raise `max_epsilon`: every label is then charged again."
 )
 OTHER_KEY = (
     "This model or run was trained with another key, and a new key would randomise every label afresh. Set "

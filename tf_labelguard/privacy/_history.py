@@ -74,7 +74,8 @@ class History:
             raise InputError(
                 f"Some of these {self.kind} would then have spent an epsilon of {needed:.4g}, which is over "
                 f"max_epsilon={cap:.4g}, so nothing is sent. Each new strength, task, revision, look or set "
-                "of groups is charged again. Keep the earlier settings, or raise `max_epsilon`."
+                "of groups is charged again, as is all after a lost account. Keep the earlier settings, or "
+                "raise `max_epsilon`."
             )
         return self.account.spent_with(totals)
 

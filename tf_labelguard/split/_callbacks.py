@@ -81,7 +81,8 @@ def private_callbacks(callbacks: Sequence[Any]) -> Iterator[list[Any]]:
             ):
                 raise ValueError(
                     f"{type(callback).__name__} would end training at a step that true labels decide, which "
-                    "breaks the guarantee. Leave that out, and look at the figures afterwards."
+                    "breaks the guarantee. Leave out TerminateOnNaN, and a monitor's on_breach='stop', and "
+                    "look at the figures afterwards."
                 )
         histories = [each for each in callbacks if isinstance(each, keras.callbacks.History)]
         yield [each if _is_keras_own(each) else _Fenced(each, histories) for each in callbacks]
