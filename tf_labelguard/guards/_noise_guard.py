@@ -26,7 +26,9 @@ from tf_labelguard.ops._replicas import replica_count
 
 _WIDEST = 2**20
 # While `perturb` runs: its key, and the streams of that key which it has not used.
-_draws: contextvars.ContextVar[tuple[tf.Tensor, Iterator[int]]] = contextvars.ContextVar("draws")
+_draws: contextvars.ContextVar[tuple[tf.Tensor, Iterator[int]] | None] = contextvars.ContextVar(
+    "draws", default=None
+)
 _TRACED_FOR_INFERENCE = (
     "This graph was traced for inference, so it has no label guard and must not be trained. "
     "Call the Keras model with training=True. To resume training, load a .keras file, not an export."
@@ -61,7 +63,7 @@ class NoiseGuard(Guard):
 
     def normal_like(self, tensor: tf.Tensor) -> tf.Tensor:
         """Standard normals from the secret stream. Those of `tf.random` can be predicted."""
-        key, streams = _draws.get(None) or (self._key("portable"), itertools.count())
+        key, streams = _draws.get() or (self._key("portable"), itertools.count())
         draws = normals(key, next(streams), tf.size(tensor))
         return tf.cast(tf.reshape(draws, tf.shape(tensor)), tensor.dtype)
 
