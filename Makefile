@@ -33,8 +33,7 @@ protocol: install
 	$(BIN)/python -m grpc_tools.protoc -I tf_labelguard/parties/wire -o tf_labelguard/parties/wire/party.binpb party.proto
 
 reference: install
-	$(BIN)/pdoc --docformat google --no-show-source --output-directory $(REFERENCE) \
-		tf_labelguard tf_labelguard.tabular tf_labelguard.keras2
+	$(BIN)/python docs/build_reference.py $(REFERENCE)
 
 install: .venv/installed
 

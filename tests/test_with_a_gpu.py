@@ -24,12 +24,12 @@ def run(*arguments):
 def table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
-    towns, heights = rng.integers(3, size=1500), rng.normal(size=1500)
+    towns, heights = rng.integers(3, size=4500), rng.normal(size=4500)
     rows = [
         f"order-{n},{'abc'[town]},{height:.3f},{'xy'[n % 2]},{int(town + height > 1.5)}"
         for n, (town, height) in enumerate(zip(towns, heights, strict=True))
     ]
-    for name, part in (("people", rows[:1000]), ("others", rows[1000:])):
+    for name, part in (("people", rows[:1000]), ("others", rows[1000:1500]), ("many", rows)):
         (tmp_path / f"{name}.csv").write_text("\n".join(["id,town,height,group,bought", *part]))
 
 
@@ -50,7 +50,7 @@ def test_both_parties():
             "extractor train people.csv --private group --task bought --drop id --lambda 0.3 --out made",
             "made",
         ),
-        ("audit property people.csv --label bought --property group --drop id", "AUC"),
+        ("audit property many.csv --label bought --property group --drop id", "AUC"),
         ("audit membership people.csv others.csv --label bought --drop id --train network", "AUC"),
     ],
     ids=lambda words: "-".join(words.split()[:2]),

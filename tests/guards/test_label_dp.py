@@ -234,7 +234,7 @@ def test_the_key_is_in_its_own_file_only_and_must_be_there_to_resume(tmp_path):
     assert key_file.stat().st_mode & 0o777 == 0o600
     text = json.loads(key_file.read_text())["key"]
     model.save(tmp_path / "model.keras")
-    lg.serving.export(model.shareable(), tmp_path / "export")
+    lg.serving.export(model.shareable(), tmp_path / "export", {"x": X[:4], "own": OWN[:4]})
     with zipfile.ZipFile(tmp_path / "model.keras") as archive:
         stored = [archive.read(name) for name in archive.namelist()]
     stored += [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file() and path != key_file]
