@@ -122,3 +122,12 @@ def test_a_sample_is_uniform_in_file_order_and_blind_to_the_labels(log):
     np.testing.assert_array_equal(sample(rows % 7 == 0, max_rows=4000).columns["n"].values, drawn)
     assert (sample(rows % 2, max_rows=4000, seed=1).columns["n"].values != drawn).any()
     assert sample(rows % 2, max_rows=40_000).sampled_from is None
+
+
+@pytest.mark.parametrize(
+    "blank", [gzip.compress(b"", mtime=0), b"\r\n", b"\xef\xbb\xbf"], ids=["gzip", "line", "mark"]
+)
+def test_a_part_with_no_text_is_skipped(blank, tmp_path):
+    (tmp_path / "0.csv").write_text("v,y\n1.5,0\n2.5,1\n")
+    (tmp_path / "1.csv").write_bytes(blank)
+    assert read_table(tmp_path).rows == 2

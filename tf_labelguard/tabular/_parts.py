@@ -1,8 +1,11 @@
 """From a file, folder or glob to the files that hold one table, and their `key=value` folders."""
 
+import codecs
 import glob
+import gzip
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +15,7 @@ from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular._table import listing
 
 _WILDCARD = re.compile(r"[*?\[]")
+_LARGEST_BLANK_PART = 1024
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -35,7 +39,7 @@ def find_parts(path: Path, notes: list[str]) -> list[Part]:
             raise InputError(f"{path} does not exist, and as a pattern it matches no file. Check the path.")
     _refuse_versioned_table(root)
     files = sorted({file for match in matches for file in _files_in(match)}, key=_natural_order)
-    parts = [Part(file, _partitions(file.relative_to(root))) for file in files if file.stat().st_size]
+    parts = [Part(file, _partitions(file.relative_to(root))) for file in files if _has_data(file)]
     if not parts:
         raise InputError(f"{path} holds no file with data. Give a folder of CSV or Parquet parts.")
     for part in parts:
@@ -50,6 +54,18 @@ def find_parts(path: Path, notes: list[str]) -> list[Part]:
         f"Read {len(parts):,} part(s)" + (f", and skipped {empty:,} empty one(s)." if empty else ".")
     )
     return parts
+
+
+def _has_data(file: Path) -> bool:
+    """A writer with no rows may still leave a gzip header, a byte order mark or a line end."""
+    if not 0 < (size := file.stat().st_size) <= _LARGEST_BLANK_PART:
+        return size > 0
+    try:
+        data = file.read_bytes()
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    except (OSError, EOFError, zlib.error):
+        return True  # Reading it names the fault.
+    return bool(data.removeprefix(codecs.BOM_UTF8).strip())
 
 
 def _is_hidden(name: str) -> bool:
