@@ -51,7 +51,7 @@ def test_equal_reports_send_identical_bits(way, mixed_precision):
             fitting = {"class_weight": {0: 1.0, 1: 1 / labels.mean()}}
         if way == "float16":  # This scale overflows at first, and would keep the served head overflowing.
             compiling["optimizer"] = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(), 2.0**23)
-            fitting = {"sample_weight": 1 + 1e4 * labels.mean() * labels[:, 0], "epochs": 8}
+            fitting = {"sample_weight": 1 + 1e4 * labels.mean() * labels[:, 0], "epochs": 40}
         with throwaway_key(0) as key:
             options = {"distance_correlation": 0.1 * (way == "penalty"), "sample_weights": "private"}
             model = protected(key, head, compiling, **options)
@@ -62,7 +62,7 @@ def test_equal_reports_send_identical_bits(way, mixed_precision):
     (first, served), (second, other_served) = run(Y), run(twin_labels(Y))
     assert np.isfinite(first[-1]).all() and first[-1].any() and (first[-1] != first[-2]).any()
     assert first.tobytes() == second.tobytes()
-    assert served != other_served or way == "float16"  # There the served head may skip every step.
+    assert served != other_served
 
 
 def test_the_same_check_fails_for_a_shadow_that_copies_the_served_head():
@@ -253,6 +253,15 @@ def test_the_key_is_in_its_own_file_only_and_must_be_there_to_resume(tmp_path):
     other.set_weights(model.get_weights())  # After the step was traced.
     with pytest.raises(ValueError, match="another key"):
         other.train_on_batch(FEATURES, Y)
+
+
+@pytest.mark.long
+def test_the_monitor_reads_the_bound(key):
+    keras.utils.set_random_seed(0)
+    logs = fit(
+        protected(key), FEATURES, np.arange(ROWS)[:, None] % 2, callbacks=[lg.LeakageMonitor()]
+    ).history
+    assert logs["leak_auc/direction"][0] == pytest.approx(0.731, abs=0.05)
 
 
 def test_bad_settings_are_named(key):
