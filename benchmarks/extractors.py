@@ -2,6 +2,7 @@
 
 python benchmarks/extractors.py adult RECIPES SEED...   # Hide sex, predict income.
 python benchmarks/extractors.py backbones SEED...       # Reviews and faces. It draws docs/trade-off.svg.
+python benchmarks/extractors.py commands                # The wall clock, from a file to an export.
 
 Embeddings are kept in build/, since they take longer than all the rest.
 """
@@ -9,9 +10,12 @@ Embeddings are kept in build/, since they take longer than all the rest.
 import csv
 import gzip
 import os
+import shutil
+import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -191,9 +195,31 @@ def backbones(seeds: list[int], folder: str) -> None:
     (ROOT / "docs" / "trade-off.svg").write_text(svg(figure))
 
 
+def commands(folder: str) -> None:
+    """The faces are copied to make 5,000 files, so only the time means anything."""
+    paths, glasses, left = (np.resize(column, 5000) for column in faces(folder))
+    paths = [shutil.copy(path, f"{folder}/{row}.pgm") for row, path in enumerate(paths)]
+    adult_columns = {name: column.array.to_pylist() for name, column in public_data.adult().columns.items()}
+    runs = {
+        "5,000 reviews": (dict(zip("xuy", reviews(folder), strict=True)), "--text x --private u --task y"),
+        "5,000 images": ({"x": paths, "u": glasses, "y": left}, "--image x --private u --task y"),
+        "Adult": (adult_columns, "--private sex --task income"),
+    }
+    print_header("File", "Seconds")
+    for name, (columns, flags) in runs.items():
+        with open(f"{folder}/rows.csv", "w", newline="") as file:
+            csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+        command = f"-m tf_labelguard extractor train {folder}/rows.csv --out {folder}/out {flags}"
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *command.split()], check=True, stdout=sys.stderr)
+        print_row(name, f"{time.perf_counter() - start:.0f}")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if sys.argv[1] == "adult":
             adult(sys.argv[2], [*map(int, sys.argv[3:])], scratch)
+        elif sys.argv[1] == "commands":
+            commands(scratch)
         else:
             backbones([*map(int, sys.argv[2:])], scratch)
