@@ -16,12 +16,12 @@ import tf_labelguard as lg
 from tf_labelguard._base._ids import id_numbers
 from tf_labelguard.cli import main
 from tf_labelguard.parties.matching._intersection import Intersection
-from tf_labelguard.parties.matching._matching import intersect_as_partner, without_dropped
+from tf_labelguard.parties.matching._matching import without_dropped
 from tf_labelguard.parties.rows._ids import IdSet
 from tf_labelguard.parties.rows._schedule import Schedule, Use
 from tf_labelguard.parties.wire import _protocol
 from tf_labelguard.parties.wire._caller import Caller
-from tf_labelguard.parties.wire._cut import CutSpec, CutTensor, pack_rows
+from tf_labelguard.parties.wire._cut import pack_rows
 from tf_labelguard.parties.wire._listener import Listener
 
 WIDTH = 4
@@ -75,7 +75,7 @@ def numbers_of(ids):
 
 
 def cut_of(name="", width=WIDTH, dtype="float32"):
-    return CutSpec((CutTensor(name, (width,), dtype),)).messages()
+    return [{"name": name, "shape": [width], "dtype": dtype}]
 
 
 @contextlib.contextmanager
@@ -177,7 +177,7 @@ class Partner:
             self.chunk("Match", offer=numbers.tobytes())
         else:
             side = Intersection(numbers, self.plan.rows, b"s" * 32)
-            self.examples = id_set(intersect_as_partner(side, lambda **fields: self.chunk("Match", **fields)))
+            self.examples = id_set(side.call_through(lambda **fields: self.chunk("Match", **fields)))
 
     def call(self, method, request):
         if hasattr(request, "partner"):

@@ -173,7 +173,10 @@ def test_thirty_days_of_kills_odd_data_and_full_disks(tmp_path):
         fsync(descriptor)
 
     def note_rows(self, step):
-        local.numbers, parents[self._plan.run] = self._batches[step].numbers.tolist(), self._plan.parent
+        local.numbers, parents[self._plan.run] = (
+            self._batches.of_step(step).numbers.tolist(),
+            self._plan.parent,
+        )
         take_step(self, step)
 
     def tap(self, method, request):

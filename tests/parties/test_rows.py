@@ -1,5 +1,6 @@
 """Rows reach the steps through the disk, in an order that both sides derive."""
 
+import contextlib
 import resource
 
 import numpy as np
@@ -10,13 +11,17 @@ from party_support import numbers_of
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties.rows import _schedule, _spool
 from tf_labelguard.parties.rows._ids import is_test, is_validation
-from tf_labelguard.parties.rows._reading import Columns, Files, spooled
+from tf_labelguard.parties.rows._reading import Columns, Files, read_rows
 from tf_labelguard.parties.rows._schedule import Batches, Use
 from tf_labelguard.parties.wire import _protocol
 from tf_labelguard.tabular import InputSpec, model_inputs
 
 INPUTS = {"id": InputSpec("int64"), "word": InputSpec("string"), "items": InputSpec("int32", (3,))}
 COLUMNS = Columns(ids="id", inputs=INPUTS, label="y", is_labelled=True)
+
+
+def spooled(data, columns, folder):
+    return contextlib.closing(read_rows(data, columns, folder))
 
 
 def batch(ids):
@@ -36,7 +41,7 @@ def test_each_epoch_holds_every_row_once_with_its_own_values(tmp_path, small_pag
     with spooled(map(batch, np.array_split(ids, 17)), COLUMNS, tmp_path) as spool:
         schedule = _schedule.Schedule(plan, spool.ids)
         batches = Batches(spool, schedule, lambda rows: model_inputs(rows, INPUTS))
-        steps = [batches[step] for step in range(schedule.steps)]
+        steps = [batches.of_step(step) for step in range(schedule.steps)]
         assert [path.name for path in tmp_path.iterdir()] == [".lock"]
     assert len({schedule.batch(step)[1] for step in range(schedule.steps)}) == 8
     for each in steps:

@@ -126,7 +126,7 @@ def test_three_partners_learn_as_the_joined_model_does_and_cannot_pool_more(tmp_
     position = dict(zip(numbers_of(ids).tolist(), ids, strict=True))
 
     def note_rows(self, step):
-        self._party.rows = [position[number] for number in self._batches[step].numbers.tolist()]
+        self._party.rows = [position[number] for number in self._batches.of_step(step).numbers.tolist()]
         take_step(self, step)
 
     def tap(self, gradient):

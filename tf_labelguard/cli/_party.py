@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -16,15 +17,13 @@ from tf_labelguard.cli._model_options import add_model_options, load_guard_files
 from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list
 
 if TYPE_CHECKING:
+    import keras
+
+    from tf_labelguard.evaluate import TableModel
     from tf_labelguard.monitor import LeakageMonitor
 
 _LIST: dict[str, Any] = {"type": comma_list, "action": "extend", "default": []}
-# The flags that are keywords of the same name.
-_OF_BOTH = "address out plaintext match warm_start groups timeout"
-_OF_ACTIVE = (
-    "label positive partners dry_run max_epsilon revision users rows_per_user passes looks shadow_inputs "
-    "public weight sample_weights run_name epochs patience batch_size checkpoint_every seed"
-)
+_COUNT: dict[str, Any] = {"metavar": "N", "type": COUNT}
 
 
 def _address(text: str) -> str:
@@ -33,91 +32,17 @@ def _address(text: str) -> str:
     return text
 
 
-def _side(sides: Commands, name: str, purpose: str) -> argparse.ArgumentParser:
-    parser = sides.add_parser(
-        name, help=purpose, description=f"The party that {purpose}. Run it again to resume."
-    )
-    add = parser.add_argument
-    add("file", metavar="FILE", help=FILE_HELP)
-    add("--id", metavar="COL", required=True, help="the column that names each example")
-    add(
-        "--match",
-        choices=("exact", "intersect", "partner"),
-        default="exact",
-        help="train on IDs that must be the same, on the common IDs, or on all the partner's, with the "
-        "active party's FILE as a log of conversions (default: exact)",
-    )
-    add("--warm-start", action="store_true", help="train on from the last published run in --out")
-    add(
-        "--groups",
-        metavar="COLS",
-        help="for --guard pooled, the passive party's columns to count by",
-        **_LIST,
-    )
-    add(
-        "--out",
-        metavar="DIR",
-        default=f"labelguard-{name}",
-        help="state and exports; use the same one every day (default: %(default)s)",
-    )
-    add("--seed", metavar="N", type=SEED, help="fixes the first weights and the batches, and no noise")
-    add("--json", metavar="PATH", help="also write the result as JSON")
-
-    add = parser.add_argument_group("the connection").add_argument
-    add(
-        "--listen" if name == "active" else "--connect",
-        dest="address",
-        metavar="HOST:PORT",
-        type=_address,
-        required=True,
-    )
-    add("--cert", metavar="PEM", help="this party's certificate")
-    add("--key", metavar="PEM", help="its private key")
-    add("--ca", metavar="PEM", help="who signed the other party's certificate")
-    if name == "active":
-        add(
-            "--peer",
-            metavar="NAME[=TENSORS]",
-            action="append",
-            help="a name in the partner's certificate; for several, give each with its part of --cut",
-        )
-        add(
-            "--partners",
-            metavar="N",
-            type=COUNT,
-            default=1,
-            help="how many parties send the cut (default: 1)",
-        )
-    else:
-        add("--peer", metavar="NAME", help="a name in its certificate (default: the host in --connect)")
-    add("--plaintext", action="store_true", help="no encryption, and no check of who the partner is")
-    add(
-        "--timeout",
-        metavar="S",
-        type=within(float, 0.1, 10**7),
-        default=300,
-        help="of any wait (default: 300)",
-    )
-    add_model_options(parser, active=name == "active")
-    add_table_options(parser, label=name == "active")
-    return parser
-
-
 def register(commands: Commands) -> None:
+    """A flag is the keyword of its name. One that is left out is None, and leaves the keyword's default."""
     parent = commands.add_parser("party", help="train one side of a split model over the network")
     sides = parent.add_subparsers(metavar="SIDE", required=True)
     (active := _side(sides, "active", "holds the labels")).set_defaults(run=_run_active)
     _side(sides, "passive", "holds only features").set_defaults(run=_run_passive)
 
     add = active.add_argument_group("the guard").add_argument
+    add("--guard", metavar="NAME[:STRENGTH]", default="label-dp:1", help="default: label-dp:1")
     add(
-        "--guard",
-        metavar="NAME[:STRENGTH]",
-        default="label-dp:1",
-        help="as in evaluate (default: label-dp:1)",
-    )
-    add(
-        "--max-epsilon", metavar="E", type=float, help="the most to spend (default: that of the guard's name)"
+        "--max-epsilon", metavar="E", type=float, help="the most to spend (default: as the guard's name says)"
     )
     add(
         "--revision",
@@ -126,43 +51,108 @@ def register(commands: Commands) -> None:
         help="another number draws all private labels anew, and spends the budget again (default: the last)",
     )
     add("--users", metavar="COL", help="names each row's user, so that the guarantee is for users")
-    add(
-        "--rows-per-user",
-        metavar="N",
-        type=COUNT,
-        default=1,
-        help="how many of them label DP reports (default: 1)",
-    )
-    add(
-        "--looks", metavar="COL", help="how often each row's label was looked at before, for late conversions"
-    )
-    add(
-        "--passes",
-        metavar="N",
-        type=COUNT,
-        help="for sum-kl, how often a row is sent in all (default: --epochs)",
-    )
+    add("--rows-per-user", **_COUNT, help="how many of them label DP reports (default: 1)")
+    add("--looks", metavar="COL", help="counts the earlier looks at each row's label, for late conversions")
+    add("--passes", **_COUNT, help="for sum-kl, how often a row is sent in all (default: --epochs)")
 
     add = active.add_argument_group("training").add_argument
     add("--dry-run", action="store_true", help="match and count, and train nothing")
-    add("--run-name", metavar="NAME", default="", help="another name begins another run, with the same key")
-    add("--epochs", metavar="N", type=COUNT, default=6, help="default: 6")
-    add("--patience", metavar="N", type=COUNT, help="stop after so many epochs with no lower validation loss")
-    add("--batch-size", metavar="N", type=within(int, 64, 2**19), default=1024, help="default: 1024")
-    add("--checkpoint-every", metavar="STEPS", type=COUNT, default=100, help="default: 100")
-    add("--public", metavar="OUTPUTS", help="outputs of --model whose labels the partner has", **_LIST)
+    add("--run-name", metavar="NAME", help="another name begins another run, with the same key")
+    add("--epochs", **_COUNT, help="default: 6")
+    add("--patience", **_COUNT, help="stop after so many epochs with no lower validation loss")
+    add("--batch-size", metavar="N", type=within(int, 64, 2**19), help="default: 1024")
+    add("--checkpoint-every", metavar="STEPS", type=COUNT, help="default: 100")
+    add("--public", metavar="OUTPUTS", **_LIST, help="outputs of --model whose labels the partner has")
     add("--weight", metavar="COL", help="each row's weight")
     add("--sample-weights", choices=("public", "private"), help="whether the partner knows those weights")
 
     add = active.add_argument_group("the monitor").add_argument
-    add(
-        "--max-leak",
-        metavar="AUC",
-        type=float,
-        help="the highest acceptable leak; a breach fails the run, unless the guard has a proof",
-    )
+    add("--max-leak", metavar="AUC", type=float, help="a higher leak fails a run whose guard has no proof")
     add("--prometheus", metavar="HOST:PORT", type=_address, help="serve the latest report at /metrics")
     add("--json-lines", metavar="PATH", help="append each report to this file")
+
+
+def _side(sides: Commands, name: str, purpose: str) -> argparse.ArgumentParser:
+    """The flags that both sides have."""
+    description, is_active = f"The party that {purpose}. Run it again to resume.", name == "active"
+    parser = sides.add_parser(name, help=purpose, description=description)
+    add = parser.add_argument
+    add("file", metavar="FILE", help=FILE_HELP)
+    add("--id", metavar="COL", required=True, help="the column that names each example")
+    add(
+        "--match",
+        choices=("exact", "intersect", "partner"),
+        help="train on IDs that must be the same, on the common IDs, or on all the partner's, with the "
+        "active party's FILE as a log of conversions (default: exact)",
+    )
+    add("--warm-start", action="store_true", help="train on from the last published run in --out")
+    add("--groups", metavar="COLS", **_LIST, help="the passive party's columns that pooled labels count by")
+    add("--out", metavar="DIR", help=f"state and exports, the same every day (default: labelguard-{name})")
+    add("--seed", metavar="N", type=SEED, help="fixes the first weights and the batches, and no noise")
+    add("--json", metavar="PATH", help="also write the result as JSON")
+
+    add = parser.add_argument_group("the connection").add_argument
+    add(
+        "--listen" if is_active else "--connect",
+        dest="address",
+        metavar="HOST:PORT",
+        type=_address,
+        required=True,
+    )
+    add("--cert", metavar="PEM", help="this party's certificate")
+    add("--key", metavar="PEM", help="its private key")
+    add("--ca", metavar="PEM", help="who signed the other party's certificate")
+    if is_active:
+        add(
+            "--peer",
+            metavar="NAME[=TENSORS]",
+            action="append",
+            help="a name in the partner's certificate; for several, give each with its part of --cut",
+        )
+        add("--partners", **_COUNT, help="how many parties send the cut (default: 1)")
+    else:
+        add("--peer", metavar="NAME", help="a name in its certificate (default: the host in --connect)")
+    add("--plaintext", action="store_true", help="no encryption, and no check of who the partner is")
+    add("--timeout", metavar="S", type=within(float, 0.1, 10**7), help="of any wait (default: 300)")
+    add_model_options(parser, active=is_active)
+    add_table_options(parser, label=is_active)
+    return parser
+
+
+def _run_active(arguments: argparse.Namespace) -> None:
+    options = _shared_options(arguments)
+    load_guard_files(arguments)
+    guard = guards.parse(arguments.guard)
+    from tf_labelguard import monitor, parties
+
+    def on_listen(port: int) -> None:
+        print(f"Listening on {arguments.address.rpartition(':')[0]}:{port}", flush=True)
+
+    with _as_input_errors(), contextlib.ExitStack() as stack:
+        options |= {"peer": _peers(arguments.peer), "monitor": _monitor(arguments, guard.has_proof, stack)}
+        try:
+            result = _call(
+                parties.serve, arguments, model=_half(arguments, "head"), on_listen=on_listen, **options
+            )
+        except monitor.LeakBudgetExceeded as breach:
+            raise LimitExceeded(f"{breach} No side published the run.") from None
+    _print_result(result)
+    _finish(result, arguments)
+
+
+def _run_passive(arguments: argparse.Namespace) -> None:
+    options = _shared_options(arguments)
+    from tf_labelguard import parties
+
+    with _as_input_errors():
+        result = _call(parties.connect, arguments, model=_half(arguments, "partner"), **options)
+    _finish(result, arguments)
+
+
+def _call(side: Callable[..., dict[str, Any]], arguments: argparse.Namespace, **made: Any) -> dict[str, Any]:
+    """Calls `serve` or `connect` with the flags that it takes, and with what was `made` of the others."""
+    keywords, given = inspect.signature(side).parameters, vars(arguments) | made
+    return side(**{name: value for name, value in given.items() if name in keywords and value is not None})
 
 
 @contextlib.contextmanager
@@ -173,8 +163,8 @@ def _as_input_errors() -> Iterator[None]:
         raise InputError(str(error)) from error
 
 
-def _options(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
-    """The keywords of `serve` or `connect` that both make in the same way."""
+def _shared_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `serve` and `connect` that are no flags."""
     quiet_tensorflow()
     from tf_labelguard import parties
 
@@ -185,21 +175,18 @@ def _options(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
         raise InputError(
             "Give --cert, --key and --ca for mutual TLS, or --plaintext alone on a trusted network."
         )
-
-    def notify(message: str) -> None:
-        print(f"Warning: {with_flags(message, arguments)}", file=sys.stderr, flush=True)
-
     return {
-        **{name: getattr(arguments, name) for name in names.split()},
         "data": parties.Files(arguments.file, arguments.columns, arguments.drop, arguments.categorical),
         "ids": arguments.id,
         "tls": None if arguments.plaintext else parties.Tls(**files),
         "on_step": _progress(),
-        "on_notice": notify,
+        "on_notice": lambda text: print(
+            f"Warning: {with_flags(text, arguments)}", file=sys.stderr, flush=True
+        ),
     }
 
 
-def _half(arguments: argparse.Namespace, name: str) -> Any:
+def _half(arguments: argparse.Namespace, name: str) -> "keras.Model | TableModel":
     """The "head" or "partner" of the user's model, or else the reference model."""
     import keras
 
@@ -277,31 +264,3 @@ def _print_result(result: dict[str, Any]) -> None:
     print(f"Leak AUC: {leaks}. That is on true labels, so it includes what the features predict.")
     names = {field.name for field in dataclasses.fields(PrivacyStatement)}
     print(PrivacyStatement(**{name: value for name, value in result["privacy"].items() if name in names}))
-
-
-def _run_active(arguments: argparse.Namespace) -> None:
-    options = _options(arguments, f"{_OF_BOTH} {_OF_ACTIVE}")
-    load_guard_files(arguments)
-    guard = guards.parse(arguments.guard)
-    from tf_labelguard import monitor, parties
-
-    def on_listen(port: int) -> None:
-        print(f"Listening on {arguments.address.rpartition(':')[0]}:{port}", flush=True)
-
-    with _as_input_errors(), contextlib.ExitStack() as stack:
-        options |= {"peer": _peers(arguments.peer), "monitor": _monitor(arguments, guard.has_proof, stack)}
-        try:
-            result = parties.serve(_half(arguments, "head"), guard=guard, on_listen=on_listen, **options)
-        except monitor.LeakBudgetExceeded as breach:
-            raise LimitExceeded(f"{breach} No side published the run.") from None
-    _print_result(result)
-    _finish(result, arguments)
-
-
-def _run_passive(arguments: argparse.Namespace) -> None:
-    options = _options(arguments, f"{_OF_BOTH} peer")
-    from tf_labelguard import parties
-
-    with _as_input_errors():
-        result = parties.connect(_half(arguments, "partner"), **options)
-    _finish(result, arguments)

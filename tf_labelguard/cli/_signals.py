@@ -5,10 +5,9 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
 REPEAT_SECONDS = 0.5
-_REPEAT = signal.SIGURG  # Ignored by default, so one that arrives late does no harm.
 
 
 class Stopped(BaseException):
@@ -22,44 +21,33 @@ class Stopped(BaseException):
 def stop_on_signals() -> Iterator[None]:
     """After a signal the block raises `Stopped`, whatever a library has turned that into on the way.
 
-    A destructor or a bare `except` drops the exception, so it is raised again until the block ends.
+    A destructor or a bare `except` drops the exception, so a timer raises it again until the block ends.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     received: list[int] = []
-    ended, main_thread, report = threading.Event(), threading.get_ident(), sys.unraisablehook
 
-    def stop(number: int, _: Any) -> None:
+    def stop(number: int, _: FrameType | None) -> None:
         received.append(number)
+        sys.unraisablehook = lambda _: None  # Half-built objects fail in their destructors.
+        before.setdefault(signal.SIGALRM, signal.signal(signal.SIGALRM, stop_again))
+        signal.setitimer(signal.ITIMER_REAL, REPEAT_SECONDS, REPEAT_SECONDS)
         raise Stopped(number)
 
-    def stop_again(*_: Any) -> None:
-        cleaning_up = sys.exc_info()[1] is not None
-        if received and not cleaning_up and not ended.is_set():
+    def stop_again(*_: object) -> None:
+        if sys.exc_info()[1] is None:  # Otherwise it is cleaning up.
             raise Stopped(received[0])
 
-    def repeat() -> None:
-        while not ended.wait(REPEAT_SECONDS):
-            if received:
-                signal.pthread_kill(main_thread, _REPEAT)
-
-    def report_until_stopped(unraisable: Any) -> None:
-        if not received:
-            report(unraisable)
-
-    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) is not signal.SIG_IGN]
-    repeater = threading.Thread(target=repeat, daemon=True)
-    repeater.start()
-    sys.unraisablehook = report_until_stopped
-    before = {_REPEAT: signal.signal(_REPEAT, stop_again)} | {n: signal.signal(n, stop) for n in numbers}
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
+        for number in [number for number, handler in before.items() if handler is not signal.SIG_IGN]:
+            signal.signal(number, stop)
         yield
     finally:
-        ended.set()
-        repeater.join()
+        if received:
+            signal.setitimer(signal.ITIMER_REAL, 0)
         for number, handler in before.items():
             signal.signal(number, handler)
-        if received:  # The hook stays, since half-built objects fail in their destructors.
+        if received:
             raise Stopped(received[0]) from None
-        sys.unraisablehook = report

@@ -5,6 +5,7 @@ IDs' text, and those that 89a01bb began had a key each, and a shadow that saw al
 run is closed, and the command that would have resumed it begins a new one from its last checkpoint.
 """
 
+import copy
 import dataclasses
 import hashlib
 import json
@@ -27,16 +28,17 @@ from tf_labelguard.evaluate._halves import Encoding
 from tf_labelguard.guards import parse
 from tf_labelguard.migrations._account import was_served
 from tf_labelguard.migrations._reports import _charge_name
-from tf_labelguard.parties.matching._matching import Matched
 from tf_labelguard.parties.matching._seats import Seat
-from tf_labelguard.parties.rows._reading import Files
+from tf_labelguard.parties.rows._reading import as_files
+from tf_labelguard.parties.rows._schedule import shuffled
 from tf_labelguard.parties.rows._spool import Spool
-from tf_labelguard.parties.runs._active import ActiveRuns, RunSettings
-from tf_labelguard.parties.runs._folder import ANSWERED, CHECKPOINT, ENCODER, RESULT, RUN, RunStore, readable
-from tf_labelguard.parties.runs._history import KEY
+from tf_labelguard.parties.runs._active import RunSettings, begin_run
+from tf_labelguard.parties.runs._folder import ANSWERED, CHECKPOINT, ENCODER, RESULT, RUN, RunStore
+from tf_labelguard.parties.runs._history import KEY, History
 from tf_labelguard.parties.runs._learner import Learner
 from tf_labelguard.parties.runs._passive import PassiveSide
 from tf_labelguard.parties.runs._record import has_answers
+from tf_labelguard.parties.runs._terms import ActiveTerms, Terms
 from tf_labelguard.parties.wire._protocol import Message
 from tf_labelguard.privacy._cost import Cost
 from tf_labelguard.privacy._key import read_key
@@ -51,71 +53,72 @@ _OLD = "protocol_1.json"
 _CLOSED = {"failed": "It is of protocol 1."}
 
 
-def upgrade_active(runs: ActiveRuns, source: Any, id_column: str) -> None:
-    if earlier := [store for store in runs.stored.all() if readable(store, RUN).get("protocol") in (1, 2)]:
-        revision = _upgrade_key(earlier, runs)
+def upgrade_active(history: History) -> None:
+    runs = history.runs
+    if earlier := [store for store in runs.all() if store.readable(RUN).get("protocol") in (1, 2)]:
+        revision = _upgrade_key(earlier, history)
         for store in earlier:
-            _rewrite_settings(store, runs, revision)
-    for folder in sorted(runs.stored.folder.iterdir()):
+            _rewrite_settings(store, history, revision)
+    for folder in sorted(runs.folder.iterdir()):
         if re.fullmatch(r"[0-9a-f]{16}", folder.name):
-            _import_format_1(folder, runs)
-    if old := [store for store in runs.stored.all() if store.has(_OLD)]:
-        optimizer = fresh_copy(keras.optimizers.get(runs.terms.optimizer), follows_rate=False)
-        terms = dataclasses.replace(runs.terms, optimizer=optimizer, monitor=None)  # Those are for the run.
-        _convert(old, ActiveRuns(runs.stored, runs.spool, runs.head, terms), source, id_column)
+            _import_format_1(folder, history)
+    if old := [store for store in runs.all() if store.has(_OLD)]:
+        _convert(old, history)
 
 
-def _convert(old: Sequence[RunStore], runs: ActiveRuns, source: Any, id_column: str) -> None:
-    resumed = next((store for store in reversed(old) if _would_resume(store, runs, source, id_column)), None)
-    if resumed and resumed.has(KEY) and not runs.history.key_file.exists():
-        create_secret(runs.history.key_file, (resumed.folder / KEY).read_text())
+def _convert(old: Sequence[RunStore], history: History) -> None:
+    resumed = next((store for store in reversed(old) if _would_resume(store, history)), None)
+    if resumed and resumed.has(KEY) and not history.key_file.exists():
+        create_secret(history.key_file, (resumed.folder / KEY).read_text())
     for store in old:
-        _settle_key(store, runs)
+        if store.has(KEY):
+            _settle_key(store, history)
     if resumed:
-        _go_on_from(resumed, runs, source, id_column)
+        _go_on_from(resumed, history)
+    parent = history.runs.last_published() if history.terms.warm_start else None
     for store in old:
-        is_parent = runs.terms.warm_start and store.name == getattr(runs.stored.last_published(), "name", "")
-        if "privacy" in readable(store, RESULT) and (is_parent or store.name.endswith(runs.tag)):
-            step, state = store.checkpoint()
-            store.save_checkpoint(step, _learner_at(state, store.document(ENCODER), runs).party.state())
+        is_wanted = store.name.endswith(history.tag) or (parent and store.name == parent.name)
+        if is_wanted and "privacy" in store.readable(RESULT):
+            _rewrite_checkpoint(store, history)
             (store.folder / _OLD).unlink()
 
 
-def upgrade_passive(side: PassiveSide, plan: Message, source: Any, id_column: str) -> None:
+def upgrade_passive(side: PassiveSide, plan: Message) -> None:
     """Makes a parent of the run that the plan goes on from, if 89a01bb stored that."""
     for folder in side.runs.folder.glob(f"{plan.parent}-*") if plan.parent else ():
         if side.runs.latest(plan.parent) is None:
-            numbers = _numbers_in_text_order(source, id_column)
             with side.runs.new_run(0, plan.parent) as draft:
-                draft.save_document(
-                    ENCODER,
-                    _encoding("partner", side.spool, side.spool.feature_names, numbers, plan.order_seed),
-                )
+                draft.save_document(ENCODER, _encoding("partner", side.terms, side.spool, plan.order_seed))
                 draft.save_checkpoint(*_checkpoint_of(folder))
         _publish.discard(folder)
 
 
-def _settings(old: Mapping[str, Any], runs: ActiveRuns, *, has_proof: bool) -> dict[str, Any]:
+def _only_seat(terms: Terms, groups: Sequence[str] = ()) -> dict[str, Seat]:
+    return {"": Seat(list(range(len(terms.spec.cut))), list(groups))}
+
+
+def _settings(
+    old: Mapping[str, Any], terms: ActiveTerms, has_proof: bool, revision: int = 0
+) -> dict[str, Any]:
     """The epochs and the cut were not stored. They are right for the one command that can resume the run."""
     settings = RunSettings(
         run=old["run"],
         parent=old.get("parent", ""),
         order_seed=old["order_seed"],
-        epochs=runs.terms.epochs,
+        epochs=terms.epochs,
         checkpoint_every=old["checkpoint_every"],
         rows=old.get("rows", 0),
-        seats={"": Seat(list(range(len(runs.head.cut.tensors))), old.get("groups", []))},
+        seats=_only_seat(terms, old.get("groups", ())),
         has_proof=has_proof,
-        revision=0,
-        sum_kl=None,
+        revision=revision,
         labels_digest=old.get("labels_digest", ""),
     )
     return dataclasses.asdict(settings)
 
 
-def _upgrade_key(earlier: Sequence[RunStore], runs: ActiveRuns) -> int:
+def _upgrade_key(earlier: Sequence[RunStore], history: History) -> int:
     """Returns the latest revision, which only the account recorded."""
-    key_file, account_dir = runs.history.key_file, runs.terms.account_dir
+    key_file, account_dir = history.key_file, history.account_dir
     keyed = [store for store in earlier if (old := store.document(RUN))["key"] and not old["is_released"]]
     for needed in (key_file, Path(account_dir or f"{key_file.resolve()}.account")):
         if any(map(has_answers, keyed)) and not needed.exists():
@@ -123,46 +126,48 @@ def _upgrade_key(earlier: Sequence[RunStore], runs: ActiveRuns) -> int:
     if not key_file.exists():
         return 0
     was_served(key_file, account_dir)
-    account, epsilon = open_account(key_file, account_dir), getattr(runs.terms.guard, "strength", 0.0)
-    if runs.terms.needs_groups:
+    account, epsilon = (
+        open_account(key_file, account_dir),
+        getattr(history.terms.chosen_guard, "strength", 0.0),
+    )
+    if history.terms.needs_groups:
         return account.latest_revision()
     # Label DP named a charge by a hash of its settings, so its revision is found by trying.
-    names = {
-        _charge_name(account, Mechanism(epsilon, ((1, 2),), "label", number), 0): number
-        for number in range(10_000)
+    revisions = {
+        _charge_name(account, Mechanism(epsilon, ((1, 2),), "label", n), 0): n for n in range(10_000)
     }
-    return [0, *(names[name] for name in (account.summary.earlier or {}).get("paid", ()) if name in names)][
-        -1
-    ]
+    paid = (account.summary.earlier or {}).get("paid", ())
+    return next((revisions[name] for name in reversed(paid) if name in revisions), 0)
 
 
-def _rewrite_settings(store: RunStore, runs: ActiveRuns, revision: int) -> None:
+def _rewrite_settings(store: RunStore, history: History, revision: int) -> None:
     old = store.document(RUN)
     if old["protocol"] == 1 and (old["is_released"] or not store.has(RESULT)):
         store.save_document(_OLD, {"epsilon": old["epsilon_apart"], "is_first": old["is_released"]})
         if not store.has(RESULT):
             store.save_document(RESULT, _CLOSED)
-    store.save_document(RUN, _settings(old, runs, has_proof=old["has_proof"]) | {"revision": revision})
+    store.save_document(RUN, _settings(old, history.terms, old["has_proof"], revision))
 
 
-def _import_format_1(folder: Path, runs: ActiveRuns) -> None:
+def _import_format_1(folder: Path, history: History) -> None:
+    runs, terms, has_key = history.runs, history.terms, (folder / KEY).exists()
     if (folder / CHECKPOINT).exists() or any(folder.glob("*.step")):
         old, (step, state) = _document_of(folder, RUN), _checkpoint_of(folder)
         epsilon = _epsilon_of(folder, state)
-        if not epsilon and (folder / KEY).exists():  # It stopped before its second checkpoint.
-            epsilon = getattr(runs.terms.guard, "strength", 1.0) if runs.terms.has_proof else 1.0
-        if epsilon and not (folder / KEY).exists():
+        if has_key and not epsilon:  # It stopped before its second checkpoint.
+            epsilon = getattr(terms.chosen_guard, "strength", 1.0) if terms.has_proof else 1.0
+        if epsilon and not has_key:
             raise _damage(folder / KEY)
-        if runs.stored.latest(folder.name) is None:
-            with runs.stored.new_run(runs.stored.next_sequence(), folder.name) as draft:
-                draft.save_document(RUN, _settings(old, runs, has_proof=(folder / KEY).exists()))
+        if runs.latest(folder.name) is None:
+            with runs.new_run(runs.next_sequence(), folder.name) as draft:
+                draft.save_document(RUN, _settings(old, terms, has_proof=has_key))
                 draft.save_document(
                     _OLD, {"epsilon": epsilon, "is_first": True, **_document_of(folder, "labels.json")}
                 )
                 draft.save_document(RESULT, _CLOSED)
                 draft.save_checkpoint(step, state)
                 draft.write(ANSWERED, [max(step, 1).to_bytes(8, "little")])
-                if (folder / KEY).exists():
+                if has_key:
                     shutil.copy(folder / KEY, draft.folder)
     _publish.discard(folder)
 
@@ -176,31 +181,26 @@ def _epsilon_of(folder: Path, state: Mapping[str, np.ndarray]) -> float:
     return float(totals[0]) if totals else 0.0
 
 
-def _would_resume(store: RunStore, runs: ActiveRuns, source: Any, id_column: str) -> bool:
-    terms, old, latest = runs.terms, store.document(_OLD), runs.stored.latest(runs.tag)
-    if readable(store, RESULT) != _CLOSED or (latest and latest.name != store.name):
+def _would_resume(store: RunStore, history: History) -> bool:
+    terms, spool, latest = history.terms, history.spool, history.runs.latest(history.tag)
+    if store.readable(RESULT) != _CLOSED or (latest and latest.name != store.name):
         return False
     if latest:
-        return not store.has(KEY) or store.document(RUN)["labels_digest"] == runs.spool.labels_digest
+        return not store.has(KEY) or store.document(RUN)["labels_digest"] == spool.labels_digest
     asks_for_more = terms.warm_start or terms.run_name or terms.looks or terms.users or terms.revision
     is_plain = terms.match == "exact" and terms.partners == 1 and not (asks_for_more or terms.needs_groups)
-    is_reference = isinstance(source, Files) and runs.head.feed is None and not runs.head.shadow_columns
-    if not (
-        is_plain and is_reference and "digest" in old and terms.has_proof == store.document(RUN)["has_proof"]
-    ):
+    is_reference = as_files(terms.data) and terms.spec.feed is None and not terms.spec.shadow_columns
+    if not (is_plain and is_reference and terms.has_proof == store.document(RUN)["has_proof"]):
         return False
-    numbers = _numbers_in_text_order(source, id_column)
-    labels = runs.spool.labels(ascending := np.sort(numbers))[np.searchsorted(ascending, numbers), 0]
-    return bool(hashlib.sha256(labels.astype(np.uint8).tobytes()).hexdigest() == old["digest"])
+    labels = spool.labels(spool.ids.read())[_text_order(terms, spool), 0]
+    return hashlib.sha256(labels.astype(np.uint8).tobytes()).hexdigest() == store.document(_OLD).get("digest")
 
 
-def _settle_key(store: RunStore, runs: ActiveRuns) -> None:
+def _settle_key(store: RunStore, history: History) -> None:
     """A run's own key has become that of `out`, or else what it spent is charged to that one."""
-    if not store.has(KEY):
-        return
-    account = open_account(runs.history.key_file, runs.terms.account_dir)
+    account = open_account(history.key_file, history.account_dir)
     if read_key(store.folder / KEY).secret == account.key.secret:
-        was_served(runs.history.key_file, runs.terms.account_dir)
+        was_served(history.key_file, history.account_dir)
     else:
         account.carry(
             f"the key of the run {store.document(RUN)['run']}", Cost(store.document(_OLD)["epsilon"])
@@ -208,43 +208,46 @@ def _settle_key(store: RunStore, runs: ActiveRuns) -> None:
     (store.folder / KEY).unlink()
 
 
-def _go_on_from(store: RunStore, runs: ActiveRuns, source: Any, id_column: str) -> None:
+def _go_on_from(store: RunStore, history: History) -> None:
     """For at least one whole epoch, in which every row's report is drawn again, and now recorded."""
-    old, (step, state), terms, spool = store.document(RUN), store.checkpoint(), runs.terms, runs.spool
-    if store.has(ENCODER):
-        fitted = store.document(ENCODER)
-    else:
-        numbers = _numbers_in_text_order(source, id_column)
-        fitted = _encoding("own", spool, runs.feature_names, numbers, bytes.fromhex(old["order_seed"]))
-    steps_per_epoch = -(-int(0.8 * len(spool.ids)) // terms.batch_size)
-    run = hashlib.sha256(old["run"].encode()).hexdigest()[:16]
-    settings = dataclasses.replace(
-        runs.new_settings(run, {"": Seat(list(range(len(runs.head.cut.tensors))), [])}, len(spool.ids)),
-        parent=old["run"],
-        order_seed=old["order_seed"],
-        epochs=max(terms.epochs - step // steps_per_epoch, 1),
-    )
+    old, terms, spool = store.document(RUN), history.terms, history.spool
+    if not store.has(ENCODER):
+        store.save_document(ENCODER, _encoding("own", terms, spool, bytes.fromhex(old["order_seed"])))
     if store.document(_OLD)["is_first"]:
-        learner = _learner_at(state, fitted, runs)
-    else:
-        (learner := runs.learner(fitted)).restore(state)
-    runs.create(settings, Matched(spool.ids, {}), fitted, learner)
+        _rewrite_checkpoint(store, history)
+    settings = RunSettings.new(
+        history, hashlib.sha256(old["run"].encode()).hexdigest()[:16], _only_seat(terms)
+    )
+    steps_per_epoch = -(-int(0.8 * len(spool.ids)) // terms.batch_size)
+    settings.epochs = max(terms.epochs - store.checkpoint()[0] // steps_per_epoch, 1)
+    settings.order_seed = old["order_seed"]
+    begin_run(_apart(history), settings, {"": spool.ids}, parent=store)
 
 
-def _learner_at(state: Mapping[str, np.ndarray], fitted: Mapping[str, Any], runs: ActiveRuns) -> Learner:
-    """A state has the head's variables, the guard's, and then the optimizer's, with the head's slots first.
+def _apart(history: History) -> History:
+    """For a learner that only converts. The user's own optimizer and monitor are left for the run."""
+    terms = copy.copy(history.terms)
+    terms.optimizer, terms.monitor = (
+        fresh_copy(keras.optimizers.get(terms.optimizer), follows_rate=False),
+        None,
+    )
+    return History(terms, history.runs, history.spool)
+
+
+def _rewrite_checkpoint(store: RunStore, history: History) -> None:
+    """It has the head's variables, the guard's, and then the optimizer's, with the head's slots first.
 
     The shadow is kept only if it saw no input of ours, and so has the same shapes.
     """
-    learner, values = runs.learner(fitted), _values(state)
+    (step, state), learner = store.checkpoint(), Learner(_apart(history), store.document(ENCODER))
     learner.party.state()  # Builds the optimizers.
-    if not _assign_first_fit(learner.half.model.variables, values[: len(learner.half.model.variables)]):
+    head, values = learner.half.model.variables, _values(state)
+    if not _assign_first_fit(head, values[: len(head)]):
         raise InputError("The run of an earlier release in `out` had other columns. Give the same as then.")
-    rest = values[len(learner.half.model.variables) :]
-    _assign_first_fit(learner.party.optimizer.variables, rest)
+    _assign_first_fit(learner.party.optimizer.variables, values[len(head) :])
     if learner.shareable and not learner.half.names:
-        _assign_first_fit(learner.shareable.model.variables, rest)
-    return learner
+        _assign_first_fit(learner.shareable.model.variables, values[len(head) :])
+    store.save_checkpoint(step, learner.party.state())
 
 
 def _assign_first_fit(variables: Sequence[keras.Variable], values: Sequence[np.ndarray]) -> bool:
@@ -262,21 +265,25 @@ def _values(state: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     return [state[f"variable/{index}"] for index in range(count)]
 
 
-def _numbers_in_text_order(files: Files, id_column: str) -> np.ndarray:
-    with open_table(files.path, columns=files.columns, categorical=[id_column]) as source:
+def _text_order(terms: Terms, spool: Spool) -> np.ndarray:
+    """The rows' places in the spool, in the order of their IDs' text."""
+    files = as_files(terms.data)
+    if files is None:
+        raise InputError("An earlier release began this run on a file. Give the same file as `data`.")
+    with open_table(files.path, columns=files.columns, categorical=[terms.ids]) as source:
         texts = [
-            text.encode() for batch in source.batches([id_column]) for text in batch.column(0).to_pylist()
+            text.encode() for batch in source.batches([terms.ids]) for text in batch.column(0).to_pylist()
         ]
-    return id_numbers(sorted(texts))
+    return np.searchsorted(spool.ids.read(), id_numbers(sorted(texts)))
 
 
-def _encoding(
-    group: str, spool: Spool, names: Sequence[str], numbers: np.ndarray, seed: bytes
-) -> dict[str, Any]:
+def _encoding(group: str, terms: Terms, spool: Spool, seed: bytes) -> dict[str, Any]:
     """89a01bb stored none, and fitted it at each start to the four fifths of the rows that it trained on."""
-    keys = np.frombuffer(hashlib.shake_128(seed + b"split").digest(8 * len(numbers)), "<u8")
-    trained = np.sort(numbers[np.argsort(keys, kind="stable")[: int(0.8 * len(numbers))]])
-    encoder = Encoder.fit(spool.features(trained), names, np.arange(len(trained)))
+    numbers = spool.ids.read()
+    trained = np.sort(
+        _text_order(terms, spool)[shuffled(len(numbers), seed, "split")[: int(0.8 * len(numbers))]]
+    )
+    encoder = Encoder.fit(spool.features(numbers[trained]), spool.feature_names, np.arange(len(trained)))
     return Encoding({group: encoder}, len(trained)).to_dict()
 
 

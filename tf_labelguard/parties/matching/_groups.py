@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tf_labelguard._base._store import Store
+from tf_labelguard.parties.matching._seats import Seat
 from tf_labelguard.parties.rows._ids import CHUNK_IDS, IdSet, ScratchFile, is_test
 from tf_labelguard.parties.rows._spool import Spool
 from tf_labelguard.parties.wire._protocol import GreetAgain, Malformed, Message
@@ -35,13 +36,14 @@ def token_chunks(spool: Spool, examples: IdSet, names: Sequence[str], key: bytes
 
 
 class ReceivedTokens:
-    """The active party's copy. Once it is whole it is stored as `name`, and the partner cannot change it."""
+    """The active party's copy. Once it is whole it is stored, and the partner cannot change it."""
 
-    def __init__(self, store: Store, name: str, rows: int, columns: int, *, must_exist: bool) -> None:
-        self._store, self._name, self._row_bytes = store, name, _TOKEN.itemsize * columns
-        self._chunk_bytes, self._all_bytes = CHUNK_IDS // columns * self._row_bytes, rows * self._row_bytes
-        self._file = ScratchFile(store.folder)
-        for part in store.stream(name) if must_exist or store.has(name) else ():
+    def __init__(self, store: Store, seat: Seat, rows: int, *, must_exist: bool) -> None:
+        self._store, self._name, self._groups = store, seat.own("groups"), [*map(seat.own, seat.groups)]
+        self._row_bytes, self._file = _TOKEN.itemsize * len(seat.groups), ScratchFile(store.folder)
+        self._chunk_bytes = CHUNK_IDS // len(seat.groups) * self._row_bytes
+        self._all_bytes = rows * self._row_bytes
+        for part in store.stream(self._name) if must_exist or store.has(self._name) else ():
             self._file.append(part)
 
     @property
@@ -61,6 +63,7 @@ class ReceivedTokens:
             starts = range(0, self._all_bytes, self._chunk_bytes)
             self._store.write(self._name, (self._file.read(at, at + self._chunk_bytes) for at in starts))
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        data = self._file.read(start * self._row_bytes, stop * self._row_bytes)
-        return np.frombuffer(data, _TOKEN).reshape(-1, self._row_bytes // _TOKEN.itemsize)
+    def read(self, start: int, stop: int) -> dict[str, np.ndarray]:
+        """The tokens of a span of the examples, by group."""
+        tokens = np.frombuffer(self._file.read(start * self._row_bytes, stop * self._row_bytes), _TOKEN)
+        return dict(zip(self._groups, tokens.reshape(stop - start, -1).T, strict=True))

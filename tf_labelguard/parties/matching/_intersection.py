@@ -1,4 +1,4 @@
-"""Private set intersection by Diffie-Hellman, on libsodium's Curve25519. The caller carries the messages.
+"""Private set intersection by Diffie-Hellman, on libsodium's Curve25519.
 
 Each side hashes its IDs to points, multiplies them by its secret, and offers them in a secret order. The
 other side multiplies them by its own secret and answers with a hash of each product. The multiplications
@@ -9,12 +9,16 @@ A side that lists IDs which it does not hold learns whether the other holds them
 count that it declared.
 """
 
+import contextlib
 import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from nacl import bindings, exceptions
 
-from tf_labelguard._base._errors import InputError
+from tf_labelguard.parties.rows._schedule import shuffled
+from tf_labelguard.parties.wire._protocol import ChunkReply, Disagreement, Malformed, Message, Refusal
 
 CHUNK = 4096
 MOST_IDS = 10**8
@@ -33,15 +37,14 @@ class Intersection:
 
     def __init__(self, numbers: np.ndarray, peer_count: int, secret: bytes) -> None:
         if not 0 < min(len(numbers), peer_count) <= max(len(numbers), peer_count) <= MOST_IDS:
-            raise InputError(
+            raise Disagreement(
                 f"`match=intersect` takes 1 to {MOST_IDS:,} IDs a side, and the sides have {len(numbers):,} "
                 f"and {peer_count:,}. Split the rows."
             )
         self._numbers, self._peer_count, self._secret = numbers, peer_count, secret
         self.chunks, self.peer_chunks = -(-len(numbers) // CHUNK), -(-peer_count // CHUNK)
         # In sorted order, the places of the common IDs would show how many others lie between them.
-        keys = hashlib.shake_128(secret + b"order").digest(8 * len(numbers))
-        self._order = np.argsort(np.frombuffer(keys, "<u8"), kind="stable").astype(np.uint32)
+        self._order = shuffled(len(numbers), secret, "order").astype(np.uint32)
         self._own_tags: dict[int, bytes] = {}
         self._peer_tags: dict[int, bytes] = {}
 
@@ -59,7 +62,7 @@ class Intersection:
             try:
                 products = [bindings.crypto_scalarmult(self._secret, point) for point in points]
             except exceptions.RuntimeError:
-                raise InputError(
+                raise Malformed(
                     "The other party offered a point that is no blinded ID. Use one release on both sides."
                 ) from None
             self._peer_tags[chunk] = b"".join(map(_tag, products))
@@ -70,10 +73,40 @@ class Intersection:
         _check_length(answer, _chunk_size(chunk, len(self._numbers)) * _TAG_BYTES)
         self._own_tags[chunk] = answer
 
+    def exchange(self, chunk: Message) -> Message:
+        """The active party's end of a call of `Match`."""
+        if chunk.answer:
+            self.accept(chunk.answer_index, chunk.answer)
+        answer = self.answer(chunk.index, chunk.offer) if chunk.offer else b""
+        return ChunkReply(answer=answer, offer=self._offer_if_any(chunk.index))
+
+    def call_through(self, match: Callable[..., Message]) -> np.ndarray:
+        """The partner's end of all calls, which returns `common`. `match` sends a `Chunk` of its keywords.
+
+        While the active party works on chunk i, this side answers its chunk i - 1 and blinds its own i + 1.
+        """
+        offer, answer, peer_offer = self.offer(0), b"", b""
+        with contextlib.ExitStack() as stack:
+            pool = ThreadPoolExecutor(1)
+            stack.callback(pool.shutdown, wait=False)  # On Ctrl-C, closing the connection ends the last call.
+            for index in range(max(self.chunks, self.peer_chunks + 2)):
+                call = pool.submit(
+                    match, index=index, offer=offer, answer_index=max(index - 2, 0), answer=answer
+                )
+                answer = self.answer(index - 1, peer_offer) if 0 < index <= self.peer_chunks else b""
+                offer = self._offer_if_any(index + 1)
+                peer_offer = call.result().offer
+                if index < self.chunks:
+                    self.accept(index, call.result().answer)
+        return self.common()
+
+    def _offer_if_any(self, chunk: int) -> bytes:
+        return self.offer(chunk) if chunk < self.chunks else b""
+
     def common(self) -> np.ndarray:
         """This side's numbers that the other side holds too, in ascending order."""
         if (len(self._own_tags), len(self._peer_tags)) != (self.chunks, self.peer_chunks):
-            raise InputError("The matching ended before all IDs were exchanged. Start both sides again.")
+            raise Refusal("The matching ended before all IDs were exchanged. Start both sides again.")
         own, theirs = _joined(self._own_tags), np.sort(_joined(self._peer_tags))
         nearest = np.searchsorted(theirs, own).clip(max=len(theirs) - 1)
         return self._numbers[np.sort(self._order[theirs[nearest] == own])]
@@ -95,12 +128,12 @@ def _joined(tags: dict[int, bytes]) -> np.ndarray:
 
 def _chunk_size(chunk: int, count: int) -> int:
     if not 0 <= chunk * CHUNK < count:
-        raise InputError(f"There is no chunk {chunk} of {count:,} IDs. Use one release on both sides.")
+        raise Malformed(f"There is no chunk {chunk} of {count:,} IDs. Use one release on both sides.")
     return min(CHUNK, count - chunk * CHUNK)
 
 
 def _check_length(message: bytes, expected: int) -> None:
     if len(message) != expected:
-        raise InputError(
+        raise Malformed(
             f"A chunk of IDs has {len(message):,} bytes, not {expected:,}. Use one release on both sides."
         )

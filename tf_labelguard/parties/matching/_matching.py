@@ -1,67 +1,91 @@
-"""How the parties find their examples when their IDs differ: by intersection, or by the partner's rows."""
+"""How the active party finds a run's examples with its partners."""
 
-import contextlib
 import functools
 import hashlib
 import secrets
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._ids import ID_NUMBER
 from tf_labelguard._base._store import Store
 from tf_labelguard.parties.matching._intersection import Intersection
 from tf_labelguard.parties.rows._ids import CHUNK_IDS, IdSet
 from tf_labelguard.parties.wire import _protocol
-from tf_labelguard.parties.wire._protocol import Disagreement, Malformed, Message, Refusal
+from tf_labelguard.parties.wire._protocol import Disagreement, GreetAgain, Malformed, Message, Refusal
 
 MOST_CHUNK_BYTES = 8 * CHUNK_IDS
+NOT_MATCHING = "The active party is not matching for this run. Greet it again."
+OFFERS_CURE = "Restore it from a backup. If you delete it, the partner may match once more, with other IDs."
 _MOST_PARTNER_ROWS = 2 * 10**9
 _OFFERS = "matching.json"
 
 
-class Matched(NamedTuple):
-    """A run's examples, and for each partner a bitmap of those of its matches that another partner lacks."""
+class Matching:
+    """Matches with each partner for the run that is to begin. `place` tells one partner from another.
 
-    examples: IdSet
-    dropped: dict[str, bytes]
-
-
-class Matching(Protocol):
-    """The active party's side with one partner."""
-
-    rows: int  # As the partner stated them.
-
-    def exchange(self, request: Message) -> Message: ...
-
-    def matches(self) -> IdSet: ...
-
-
-class FirstOffers:
-    """Keeps each partner to the first list that it offered for a run, also across restarts.
-
-    One that could match again with other lists would learn all our IDs.
+    In an intersection a partner is held to the first list that it offered, also across restarts. One that
+    could match again with other lists would learn all our IDs.
 
     Args:
-        purpose: Names the run that is to begin. The offers for any other are forgotten.
+        purpose: Names that run. The offers for any other are forgotten.
+
+    Attributes:
+        run: The ID that it will have.
     """
 
-    def __init__(self, store: Store, purpose: str) -> None:
-        self._store = store
-        self._document = store.document(_OFFERS) if store.has(_OFFERS) else {}
-        if self._document.get("purpose") != purpose:
-            self._document = {"purpose": purpose, "run": secrets.token_hex(8), "offers": {}}
-        self.run: str = self._document["run"]
+    def __init__(self, match: str, ids: IdSet, store: Store, purpose: str) -> None:
+        self._intersects, self._ids, self._store = match == "intersect", ids, store
+        self._first = store.document(_OFFERS) if self._intersects and store.has(_OFFERS) else {}
+        if self._first.get("purpose") != purpose:
+            self._first = {"purpose": purpose, "run": secrets.token_hex(8), "offers": {}}
+        self.run: str = self._first["run"]
+        self._begun: dict[int, Intersection | _PartnersRows] = {}
 
-    def require_first(self, name: str, offer: bytes) -> None:
-        digest, offers = hashlib.sha256(offer).hexdigest()[:32], self._document["offers"]
+    def begin(self, place: int, rows: int, sequence: int) -> Message:
+        """The plan that tells a partner with so many IDs to call `Match`."""
+        if self._intersects:
+            begun = self._begun.get(place) or Intersection(self._ids.read(), rows, secrets.token_bytes(32))
+            self._require_first(f"{place} rows", b"%d" % rows)
+        else:
+            begun = _PartnersRows(rows, self._store.folder)
+        self._begun[place] = begun
+        own_rows = len(self._ids) if self._intersects else 0
+        return _protocol.Plan(
+            protocol=_protocol.VERSION, run=self.run, matching=True, rows=own_rows, sequence=sequence
+        )
+
+    def exchange(self, place: int | None, chunk: Message) -> Message:
+        reply = self._with(place, chunk.run).exchange(chunk)
+        if self._intersects and chunk.offer:
+            self._require_first(f"{place} chunk {chunk.index}", chunk.offer)
+        return reply
+
+    def end(self, place: int, greeting: Message) -> IdSet:
+        """The partner's matches, which its greeting must confirm."""
+        begun = self._with(place, greeting.matched_run)
+        matches = (
+            IdSet(self._store.folder, [begun.common()]) if isinstance(begun, Intersection) else begun.ids()
+        )
+        if matches.digest != greeting.ids_digest:  # It ends the wait, or a partner could test guesses so.
+            raise Disagreement("The parties matched different IDs. Start all sides again.")
+        return matches
+
+    def close(self) -> None:
+        """Once the run has begun, nobody matches for it again."""
+        self._begun.clear()
+
+    def _with(self, place: int | None, run: str) -> "Intersection | _PartnersRows":
+        if place not in self._begun or run != self.run:
+            raise GreetAgain(NOT_MATCHING)
+        return self._begun[place]
+
+    def _require_first(self, name: str, offer: bytes) -> None:
+        digest, offers = hashlib.sha256(offer).hexdigest()[:32], self._first["offers"]
         if name not in offers:
             offers[name] = digest
-            self._store.save_document(_OFFERS, self._document)
+            self._store.save_document(_OFFERS, self._first)
         if offers[name] != digest:
             raise Disagreement(
                 "The partner began matching for this run with another list of IDs, and a run has one "
@@ -69,114 +93,52 @@ class FirstOffers:
             )
 
 
-class ByIntersection:
-    """`place` tells this partner's offers from the others'."""
-
-    def __init__(self, ids: IdSet, rows: int, offers: FirstOffers, place: int, folder: Path) -> None:
-        self.rows, self._offers, self._place, self._folder = rows, offers, place, folder
-        try:
-            self._side = Intersection(ids.read(0, len(ids)), rows, secrets.token_bytes(32))
-        except InputError as error:
-            raise Disagreement(str(error)) from None
-        offers.require_first(f"{place} rows", b"%d" % rows)
-
-    def exchange(self, request: Message) -> Message:
-        side, reply = self._side, _protocol.ChunkReply()
-        try:
-            if request.answer:
-                side.accept(request.answer_index, request.answer)
-            if request.offer:
-                reply.answer = side.answer(request.index, request.offer)
-            if request.index < side.chunks:
-                reply.offer = side.offer(request.index)
-        except InputError as error:
-            raise Malformed(str(error)) from None
-        if request.offer:
-            self._offers.require_first(f"{self._place} chunk {request.index}", request.offer)
-        return reply
-
-    def matches(self) -> IdSet:
-        try:
-            common = self._side.common()
-        except InputError as error:
-            raise Refusal(str(error)) from None
-        return IdSet(self._folder, [common])
-
-
-class ByPartnersRows:
-    """It is not given the conversion log, so nothing that it says can depend on it."""
+class _PartnersRows:
+    """Receives a partner's IDs. It is not given the conversion log, so no reply can depend on that."""
 
     def __init__(self, rows: int, folder: Path) -> None:
         if not 0 < rows <= _MOST_PARTNER_ROWS:
             raise Disagreement(f"`match=partner` takes 1 to {_MOST_PARTNER_ROWS:,} IDs. Split the rows.")
-        self.rows, self._received, self._chunks = rows, IdSet(folder), 0
+        self._rows, self._received, self._chunks = rows, IdSet(folder), 0
 
-    def exchange(self, request: Message) -> Message:
-        if request.index >= self._chunks:  # Otherwise it is a repeat.
-            size = min(CHUNK_IDS, self.rows - len(self._received))
-            if request.index > self._chunks or not size or len(request.offer) != 8 * size:
+    def exchange(self, chunk: Message) -> Message:
+        if chunk.index >= self._chunks:  # Otherwise it is a repeat.
+            size = min(CHUNK_IDS, self._rows - len(self._received))
+            if chunk.index > self._chunks or not size or len(chunk.offer) != 8 * size:
                 raise Malformed(f"Chunk {self._chunks} is due, with {size} IDs.")
-            if not self._received.follows(numbers := np.frombuffer(request.offer, ID_NUMBER)):
+            if not self._received.follows(numbers := np.frombuffer(chunk.offer, ID_NUMBER)):
                 raise Malformed("The IDs must ascend, with none repeated.")
             self._received.extend(numbers)
             self._chunks += 1
         return _protocol.ChunkReply()
 
-    def matches(self) -> IdSet:
-        if len(self._received) != self.rows:
-            raise Refusal(f"Only {len(self._received):,} of {self.rows:,} IDs have arrived.")
+    def ids(self) -> IdSet:
+        if len(self._received) != self._rows:
+            raise Refusal(f"Only {len(self._received):,} of {self._rows:,} IDs have arrived.")
         return self._received
 
 
-def common_to_all(matches: dict[str, IdSet], folder: Path) -> Matched:
+def common_to_all(matches: Mapping[str, IdSet], folder: Path) -> IdSet:
+    """A run's examples, from each partner's matches."""
     first, *others = matches.values()
-    if not others:
-        return Matched(first, {})
+    if all(other is first for other in others):
+        return first
 
     def in_all(numbers: np.ndarray) -> np.ndarray:
         return numbers[functools.reduce(np.logical_and, (other.holds(numbers) for other in others))]
 
-    examples = IdSet(folder, map(in_all, first.chunks()))
-    return Matched(
-        examples,
-        {
-            partner: b"".join(
-                np.packbits(~examples.holds(part), bitorder="little").tobytes() for part in own.chunks()
-            )
-            for partner, own in matches.items()
-        },
-    )
+    return IdSet(folder, map(in_all, first.chunks()))
+
+
+def dropped_from(matches: IdSet, examples: IdSet) -> bytes:
+    """The plan's bitmap of those of a partner's matches that another partner lacks."""
+    bits = (np.packbits(~examples.holds(numbers), bitorder="little") for numbers in matches.chunks())
+    return b"".join(part.tobytes() for part in bits)
 
 
 def without_dropped(matches: IdSet, dropped: bytes, folder: Path) -> IdSet:
-    """The examples, from a partner's own matches and the plan's bitmap."""
+    """The examples, from a partner's own matches and that bitmap."""
     if not dropped:
         return matches
     bits = np.unpackbits(np.frombuffer(dropped, np.uint8), count=len(matches), bitorder="little")
-    return IdSet(folder, [matches.read(0, len(matches))[bits == 0]])
-
-
-def intersect_as_partner(side: Intersection, exchange: Callable[..., Message]) -> np.ndarray:
-    """While the active party works on chunk i, this side answers its chunk i - 1 and blinds its own i + 1.
-
-    `exchange` sends a `Chunk` with the fields that it is given.
-    """
-
-    def offer(index: int) -> bytes:
-        return side.offer(index) if index < side.chunks else b""
-
-    next_offer, answer, peer_offer = offer(0), b"", b""
-    with contextlib.ExitStack() as stack:
-        pool = ThreadPoolExecutor(1)
-        stack.callback(pool.shutdown, wait=False)  # On Ctrl-C, closing the connection ends the last call.
-        for index in range(max(side.chunks, side.peer_chunks + 2)):
-            pending = pool.submit(
-                exchange, index=index, offer=next_offer, answer_index=max(index - 2, 0), answer=answer
-            )
-            answer = side.answer(index - 1, peer_offer) if 0 < index <= side.peer_chunks else b""
-            next_offer = offer(index + 1)
-            reply = pending.result()
-            if index < side.chunks:
-                side.accept(index, reply.answer)
-            peer_offer = reply.offer
-    return side.common()
+    return IdSet(folder, [matches.read()[bits == 0]])

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.parties.wire._cut import CutSpec
+from tf_labelguard.parties.wire._cut import Cut, CutTensor
 from tf_labelguard.parties.wire._protocol import Disagreement, Message, Refusal, Stranger
 from tf_labelguard.tabular._table import listing
 
@@ -19,6 +19,14 @@ class Seat(NamedTuple):
     tensors: list[int]
     groups: list[str]
 
+    @property
+    def place(self) -> int:
+        return min(self.tensors)
+
+    def own(self, name: str) -> str:
+        """This partner's name for a file or a group that others may have too."""
+        return f"{name}.{self.place}" if self.place else name
+
 
 class Seating:
     """A partner goes by its certificate's name, or without TLS by what it calls itself. An only one is "".
@@ -27,25 +35,24 @@ class Seating:
         strangers: The names in the last certificate that was turned away.
     """
 
-    def __init__(self, cut: CutSpec, partners: int, peers: Peers | None) -> None:
-        if partners > len(cut.tensors):
+    def __init__(self, cut: Cut, partners: int, peers: Peers | None) -> None:
+        if partners > len(cut):
             raise InputError(
-                f"`partners` is {partners}, but the cut has {len(cut.tensors)} tensors. Give each partner "
+                f"`partners` is {partners}, but the cut has {len(cut)} tensors. Give each partner "
                 "at least one in `cut`."
             )
         self.cut, self.partners, self.strangers = cut, partners, list[str]()
         self._peers = None if peers is None else self._places_by_peer(peers)
 
     def _places_by_peer(self, peers: Peers) -> dict[str, list[int]]:
-        names, places = [peers] if isinstance(peers, str) else list(peers), range(len(self.cut.tensors))
+        names, places = [peers] if isinstance(peers, str) else list(peers), range(len(self.cut))
         if len({name.casefold() for name in names}) != self.partners or len(names) != self.partners:
             raise InputError(
                 f"Give one `peer` for each of the {self.partners} `partners`, each with its own name."
             )
         if isinstance(peers, Mapping):
             tensors = [
-                tensor.name.removesuffix("_mask") if tensor.is_mask else tensor.name
-                for tensor in self.cut.tensors
+                tensor.name.removesuffix("_mask") if tensor.is_mask else tensor.name for tensor in self.cut
             ]
             given = {name: [own] if isinstance(own, str) else own for name, own in peers.items()}
             found = {
@@ -57,7 +64,7 @@ class Seating:
             found = {name: [place] for place, name in enumerate(names)}
         if not all(found.values()) or sorted(itertools.chain(*found.values())) != list(places):
             raise InputError(
-                f"Each tensor of the cut ({listing([each.name for each in self.cut.tensors])}) must belong "
+                f"Each tensor of the cut ({listing([each.name for each in self.cut])}) must belong "
                 "to one `peer`. Name each peer's tensors."
             )
         return found
@@ -77,24 +84,23 @@ class Seating:
         if partner not in seats and len(seats) == self.partners:
             raise Refusal("The active party has all its `partners`, and this is none of them. Check `out`.")
         taken = {place for other, seat in seats.items() if other != partner for place in seat.tensors}
-        free = [place for place in range(len(self.cut.tensors)) if place not in taken]
+        free = [place for place in range(len(self.cut)) if place not in taken]
         is_fixed = self.partners == 1 or self._peers is not None or partner in seats
         if self._peers is not None and self.partners > 1:
             free = self._peers[partner]
         elif partner in seats:
             free = sorted(seats[partner].tensors)
-        offered, places = CutSpec.from_messages(greeting.cut), list[int]()
-        for tensor in offered.tensors:
-            fitting = [
-                place for place in free if place not in places and self.cut.tensors[place].fits(tensor)
-            ]
-            namesakes = [place for place in fitting if self.cut.tensors[place].name == tensor.name]
+        offered = Cut(CutTensor(each.name, tuple(each.shape), each.dtype) for each in greeting.cut)
+        places: list[int] = []
+        for tensor in offered:
+            fitting = [place for place in free if place not in places and self.cut[place].fits(tensor)]
+            namesakes = [place for place in fitting if self.cut[place].name == tensor.name]
             if len(fitting) > 1 and not namesakes and not is_fixed:
                 raise Disagreement(
                     "Several tensors of the cut have this shape. Name this partner's in `cut`."
                 )
             places += (namesakes or fitting)[:1]
-        if not places or len(places) != len(offered.tensors) or (is_fixed and len(places) != len(free)):
+        if not places or len(places) != len(offered) or (is_fixed and len(places) != len(free)):
             raise Disagreement(
                 f"The parties' cuts differ: {self.cut.part(free)} at the active party, and "
                 f"{ascii(str(offered))[1:-1]:.300} at the passive one. Nothing was trained. Give both the "
@@ -104,5 +110,5 @@ class Seating:
 
     def require_whole_cut(self, seats: Mapping[str, Seat]) -> None:
         sent = {place for seat in seats.values() for place in seat.tensors}
-        if left := [place for place in range(len(self.cut.tensors)) if place not in sent]:
+        if left := [place for place in range(len(self.cut)) if place not in sent]:
             raise Disagreement(f"No partner sends {self.cut.part(left)}. Give it to one of them in `cut`.")

@@ -1,7 +1,6 @@
 """Sets of ID numbers. The numbers order the rows, pick those that are held out, and key the label draws."""
 
 import hashlib
-import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
@@ -17,7 +16,7 @@ CHUNK_IDS = 2**15
 
 
 def buckets_of(numbers: np.ndarray) -> np.ndarray:
-    return (numbers >> np.uint64(56)).astype(np.uint8)
+    return (numbers >> np.uint64(56)).astype(int)
 
 
 def is_test(numbers: np.ndarray) -> np.ndarray:
@@ -35,32 +34,28 @@ class ScratchFile:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.size = folder, 0
-        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.close = weakref.finalize(self, self._file.close)
 
-    def append(self, data: bytes) -> None:
-        left = memoryview(data)
+    def append(self, data: bytes | memoryview) -> None:
         try:
-            while left:
-                left = left[self._file.write(left) :]
+            with open(self._file.fileno(), "ab", closefd=False) as file:
+                self.size += file.write(data)
         except OSError as error:
             raise write_error(self._folder, error) from error
-        self.size += len(data)
 
     def read(self, start: int, stop: int) -> bytes:
-        return os.pread(self._file.fileno(), stop - start, start)
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(start)
+            return file.read(stop - start)
 
 
 class IdSet:
-    """ID numbers in ascending order, on disk.
-
-    Attributes:
-        counts, test_counts, validation_counts: For each bucket.
-    """
+    """ID numbers in ascending order, on disk."""
 
     def __init__(self, folder: Path, chunks: Iterable[np.ndarray] = ()) -> None:
         self._file, self._hash, self._last = ScratchFile(folder), hashlib.sha256(), -1
-        self.counts, self.test_counts, self.validation_counts = np.zeros((3, BUCKETS), np.int64)
+        self._counts = np.zeros(BUCKETS, np.int64)
         for numbers in chunks:
             self.extend(numbers)
 
@@ -80,18 +75,15 @@ class IdSet:
         self._file.append(data)
         self._hash.update(data)
         self._last = int(numbers[-1]) if len(numbers) else self._last
-        buckets = buckets_of(numbers)
-        self.counts += np.bincount(buckets, minlength=BUCKETS)
-        self.test_counts += np.bincount(buckets[is_test(numbers)], minlength=BUCKETS)
-        self.validation_counts += np.bincount(buckets[is_validation(numbers)], minlength=BUCKETS)
+        self._counts += np.bincount(buckets_of(numbers), minlength=BUCKETS)
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return np.frombuffer(self._file.read(8 * start, 8 * stop), ID_NUMBER)
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        return np.frombuffer(self._file.read(8 * start, 8 * (len(self) if stop is None else stop)), ID_NUMBER)
 
     def chunks(self) -> Iterator[np.ndarray]:
         return (self.read(start, start + CHUNK_IDS) for start in range(0, len(self), CHUNK_IDS))
 
     def holds(self, numbers: np.ndarray) -> np.ndarray:
         """Which of these numbers are here. They ascend, so only the buckets that they span are read."""
-        first, last = map(int, buckets_of(numbers[[0, -1]]))
-        return np.isin(numbers, self.read(int(self.counts[:first].sum()), int(self.counts[: last + 1].sum())))
+        first, last = buckets_of(numbers[[0, -1]])
+        return np.isin(numbers, self.read(self._counts[:first].sum(), self._counts[: last + 1].sum()))

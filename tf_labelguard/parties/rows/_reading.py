@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._ids import id_numbers
-from tf_labelguard.parties.rows._spool import Chunk, Spool, open_spool
+from tf_labelguard.parties.rows._spool import Chunk, Spool
 from tf_labelguard.tabular import InputSpec
 from tf_labelguard.tabular._read import open_table
 from tf_labelguard.tabular._table import listing, require_names
@@ -84,18 +84,17 @@ class Columns:
         return {**named, "model": [*(self.inputs or ()), *self.other_labels], **(self.more or {})}
 
 
-def as_source(data: Any) -> Any:
-    return Files(data) if isinstance(data, str | os.PathLike) else data
+def as_files(data: Any) -> Files | None:
+    """None if `data` is the user's own reader."""
+    if isinstance(data, str | os.PathLike):
+        return Files(data)
+    return data if isinstance(data, Files) else None
 
 
-@contextlib.contextmanager
-def spooled(source: Any, columns: Columns, folder: Path) -> Iterator[Spool]:
-    chunks = _file_chunks(source, columns) if isinstance(source, Files) else _own_chunks(source, columns)
-    with (
-        contextlib.closing(chunks),
-        open_spool(chunks, folder, merge_repeats=columns.is_conversion_log) as spool,
-    ):
-        yield spool
+def read_rows(data: Any, columns: Columns, folder: Path) -> Spool:
+    chunks = _file_chunks(files, columns) if (files := as_files(data)) else _own_chunks(data, columns)
+    with contextlib.closing(chunks):
+        return Spool(chunks, folder, merge_repeats=columns.is_conversion_log)
 
 
 def _file_chunks(files: Files, columns: Columns) -> _Chunks:
@@ -157,13 +156,13 @@ def _require_no_label(columns: Columns, names: Sequence[str]) -> None:
 def _chunk(
     columns: Columns, arrays: Mapping[str, pa.Array], features: Sequence[str], labels: list[np.ndarray]
 ) -> Chunk:
-    numbers = numbers_of(arrays[columns.ids], f"`ids`: the column {columns.ids!r}")
+    numbers = _numbers_of(arrays[columns.ids], f"`ids`: the column {columns.ids!r}")
     labels = labels or [np.full(len(numbers), columns.is_conversion_log, np.float32)]
     kept = {name: arrays[name] for name in features}
     if columns.weight is not None:
         labels.append(_weights(arrays[columns.weight], columns.weight))
     if columns.users is not None:
-        kept[USERS] = pa.array(numbers_of(arrays[columns.users], f"`users`: the column {columns.users!r}"))
+        kept[USERS] = pa.array(_numbers_of(arrays[columns.users], f"`users`: the column {columns.users!r}"))
     return Chunk(numbers, labels, kept)
 
 
@@ -176,7 +175,7 @@ def _one_a_row(column: pa.Array) -> pa.Array:
     return column.flatten() if is_wrapped else column
 
 
-def numbers_of(column: pa.Array, what: str) -> np.ndarray:
+def _numbers_of(column: pa.Array, what: str) -> np.ndarray:
     """Each ID's number. Whole numbers of any type read as their digits."""
     column = _one_a_row(column)
     if pa.types.is_floating(column.type):

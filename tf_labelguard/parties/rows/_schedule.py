@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_labelguard.parties.rows._ids import BUCKETS, IdSet, is_test, is_validation
+from tf_labelguard.parties.rows._ids import BUCKETS, IdSet, buckets_of, is_test, is_validation
 from tf_labelguard.parties.rows._spool import Spool
 from tf_labelguard.parties.wire._protocol import Message
 from tf_labelguard.tabular import Table
@@ -22,25 +22,18 @@ _BATCHES_IN_BLOCK = 8
 _ENOUGH_HELD_OUT = 1_000_000
 
 
-class Use(enum.Enum):
-    """What a step is for. Only training gives a gradient."""
+class Use(enum.IntEnum):
+    """What a row or a step is for. Only training gives a gradient."""
 
-    TRAINING = enum.auto()
-    VALIDATION = enum.auto()
-    TEST = enum.auto()
+    TRAINING = 0
+    VALIDATION = 1
+    TEST = 2
 
 
-def _shuffled(count: int, seed: bytes, purpose: str) -> np.ndarray:
-    """By a hash, so that two companies' NumPy versions need not agree."""
+def shuffled(count: int, seed: bytes, purpose: str) -> np.ndarray:
+    """An order of so many items. It comes from a hash, so two companies' NumPy versions need not agree."""
     keys = np.frombuffer(hashlib.shake_128(seed + purpose.encode()).digest(8 * count), "<u8")
     return np.argsort(keys, kind="stable")
-
-
-def _locate(index: int, counts: np.ndarray) -> tuple[int, int]:
-    """Which of several stretches of these lengths holds `index`, and where in it."""
-    ends = np.cumsum(counts)
-    place = int(np.searchsorted(ends, index, "right"))
-    return place, index - int(ends[place] - counts[place])
 
 
 class Schedule:
@@ -51,80 +44,80 @@ class Schedule:
     """
 
     def __init__(self, plan: Message, examples: IdSet) -> None:
-        self.examples, self.epochs = examples, plan.epochs
-        self._seed, self._validates, blocks = plan.order_seed, plan.validates, 1
-        while blocks < BUCKETS and len(examples) > blocks * max(
-            _BLOCK_ROWS, _BATCHES_IN_BLOCK * plan.batch_size
-        ):
-            blocks *= 2
+        self.examples, self.epochs, self._plan = examples, plan.epochs, plan
+        self.blocks, block_rows = 1, max(_BLOCK_ROWS, _BATCHES_IN_BLOCK * plan.batch_size)
+        while self.blocks < BUCKETS and len(examples) > self.blocks * block_rows:
+            self.blocks *= 2
 
-        def by_block(counts: np.ndarray) -> np.ndarray:
-            return counts.reshape(blocks, -1).sum(axis=1)
-
-        def held_out_batches(sizes: np.ndarray) -> np.ndarray:
-            return -(-sizes // plan.batch_size) * (np.cumsum(sizes) - sizes < _ENOUGH_HELD_OUT)
-
-        self._sizes, tested = by_block(examples.counts), by_block(examples.test_counts)
-        validated = by_block(examples.validation_counts) * plan.validates
-        self._training_sizes = self._sizes - tested - validated
-        self._batches = {
-            Use.TRAINING: -(-self._training_sizes // plan.batch_size),
-            Use.VALIDATION: held_out_batches(validated),
-            Use.TEST: held_out_batches(tested),
-        }
-        self._counts = {use: int(batches.sum()) for use, batches in self._batches.items()}
-        self.steps_per_epoch = self._counts[Use.TRAINING] + self._counts[Use.VALIDATION]
-        self.training_rows = int(self._training_sizes.sum())
+        self._rows = np.zeros((len(Use), self.blocks), int)  # By use and block, as the batches are.
+        for numbers in examples.chunks():
+            np.add.at(self._rows, (self._uses(numbers), buckets_of(numbers) * self.blocks // BUCKETS), 1)
+        self._batches = -(-self._rows // plan.batch_size)
+        for use in (Use.VALIDATION, Use.TEST):
+            self._batches[use] *= np.cumsum(self._rows[use]) - self._rows[use] < _ENOUGH_HELD_OUT
+        self._training_batches, validation_batches, self._test_batches = self._batches.sum(axis=1).tolist()
+        self.steps_per_epoch: int = self._training_batches + validation_batches
+        self.training_rows = int(self._rows[Use.TRAINING].sum())
         self._block_batches = functools.lru_cache(1)(self._split_block)
 
     @property
+    def first_test_step(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    @property
     def steps(self) -> int:
-        return self.epochs * self.steps_per_epoch + self._counts[Use.TEST]
+        return self.first_test_step + self._test_batches
 
     @property
     def training_steps(self) -> int:
-        return self.epochs * self._counts[Use.TRAINING]
+        return self.epochs * self._training_batches
 
     @property
     def is_even(self) -> bool:
         """Hashes fill the blocks evenly. Numbers that a partner made up could give tiny batches."""
-        mean = len(self.examples) / len(self._sizes)
-        fits = self._training_sizes.min() > mean / 2 and self._sizes.max() < 2 * mean
-        return bool(fits) and self._counts[Use.TEST] > 0
+        mean = len(self.examples) / self.blocks
+        fits = self._rows[Use.TRAINING].min() > mean / 2 and self._rows.sum(axis=0).max() < 2 * mean
+        return bool(fits) and self._test_batches > 0
 
     def span(self, block: int) -> tuple[int, int]:
         """Where the block starts and stops among the examples."""
-        return int(self._sizes[:block].sum()), int(self._sizes[: block + 1].sum())
+        return int(self._rows[:, :block].sum()), int(self._rows[:, : block + 1].sum())
 
     def numbers(self, block: int) -> np.ndarray:
         return self.examples.read(*self.span(block))
 
-    def is_training(self, numbers: np.ndarray) -> np.ndarray:
-        return ~is_test(numbers) & ~(is_validation(numbers) & self._validates)
+    def positions(self, use: Use, block: int) -> np.ndarray:
+        """Those of the block's rows that have this use."""
+        return np.flatnonzero(self._uses(self.numbers(block)) == use)
 
     def training_numbers(self) -> Iterator[np.ndarray]:
         """Every training row once, in parts."""
-        return (numbers[self.is_training(numbers)] for numbers in map(self.numbers, range(len(self._sizes))))
+        return (self.numbers(block)[self.positions(Use.TRAINING, block)] for block in range(self.blocks))
 
     def batch(self, step: int) -> tuple[Use, int, np.ndarray]:
         """The step's use, its block, and its rows' positions in that block."""
         epoch, index = divmod(step, self.steps_per_epoch)
-        use, blocks = Use.TRAINING, np.arange(len(self._sizes))
-        if epoch >= self.epochs:
-            use, epoch, index = Use.TEST, 0, step - self.epochs * self.steps_per_epoch
-        elif index >= self._counts[Use.TRAINING]:
-            use, index = Use.VALIDATION, index - self._counts[Use.TRAINING]
+        use, blocks = Use.TRAINING, np.arange(self.blocks)
+        if step >= self.first_test_step:
+            use, epoch, index = Use.TEST, 0, step - self.first_test_step
+        elif index >= self._training_batches:
+            use, index = Use.VALIDATION, index - self._training_batches
         else:
-            blocks = _shuffled(len(blocks), self._seed, f"blocks {epoch}")
-        place, index = _locate(index, self._batches[use][blocks])
-        return use, int(blocks[place]), self._block_batches(use, epoch, int(blocks[place]))[index]
+            blocks = shuffled(self.blocks, self._plan.order_seed, f"blocks {epoch}")
+        ends = np.cumsum(self._batches[use, blocks])
+        place = np.searchsorted(ends, index, "right")
+        block, from_the_end = int(blocks[place]), index - ends[place]
+        return use, block, self._block_batches(use, epoch, block)[from_the_end]
+
+    def _uses(self, numbers: np.ndarray) -> np.ndarray:
+        held_out = [is_test(numbers), is_validation(numbers) & self._plan.validates]
+        return np.select(held_out, [Use.TEST, Use.VALIDATION], Use.TRAINING)
 
     def _split_block(self, use: Use, epoch: int, block: int) -> list[np.ndarray]:
-        chosen = {Use.TRAINING: self.is_training, Use.VALIDATION: is_validation, Use.TEST: is_test}[use]
-        positions = np.flatnonzero(chosen(self.numbers(block)))
+        positions, seed = self.positions(use, block), self._plan.order_seed
         if use is Use.TRAINING:
-            positions = positions[_shuffled(len(positions), self._seed, f"epoch {epoch} block {block}")]
-        return np.array_split(positions, self._batches[use][block])
+            positions = positions[shuffled(len(positions), seed, f"epoch {epoch} block {block}")]
+        return np.array_split(positions, self._batches[use, block])
 
 
 class Batch(NamedTuple):
@@ -136,11 +129,6 @@ class Batch(NamedTuple):
     labels: np.ndarray
     groups: dict[str, np.ndarray]
 
-    def take(self, use: Use, positions: np.ndarray) -> "Batch":
-        inputs = {name: values.take(positions, axis=0) for name, values in self.inputs.items()}
-        groups = {name: tokens[positions] for name, tokens in self.groups.items()}
-        return Batch(use, self.numbers[positions], inputs, self.labels[positions], groups)
-
 
 class Batches:
     """Gives each step's rows from the spool. `tokens` gives the groups of a span of the examples."""
@@ -150,17 +138,24 @@ class Batches:
         spool: Spool,
         schedule: Schedule,
         encode: Callable[[Table], dict[str, np.ndarray]],
-        tokens: Callable[[int, int], dict[str, np.ndarray]] | None = None,
+        tokens: Callable[[int, int], dict[str, np.ndarray]] = lambda start, stop: {},
     ) -> None:
-        self.schedule, self._spool, self._encode, self._tokens = schedule, spool, encode, tokens
+        self._spool, self._schedule, self._encode, self._tokens = spool, schedule, encode, tokens
         self._held: dict[int, Batch] = {}
+        self.of_step = functools.lru_cache(1)(lambda step: self._take(*schedule.batch(step)))
 
-    def __getitem__(self, step: int) -> Batch:
-        use, block, positions = self.schedule.batch(step)
+    def training_blocks(self) -> Iterator[Batch]:
+        """Every training row once, in the order of their numbers."""
+        for block in range(self._schedule.blocks):
+            yield self._take(Use.TRAINING, block, self._schedule.positions(Use.TRAINING, block))
+
+    def _take(self, use: Use, block: int, positions: np.ndarray) -> Batch:
         if block not in self._held:
             self._held.clear()  # Frees the last block before the next is read.
-            spool, numbers = self._spool, self.schedule.numbers(block)
-            inputs = self._encode(spool.features(numbers))
-            groups = self._tokens(*self.schedule.span(block)) if self._tokens else {}
-            self._held[block] = Batch(use, numbers, inputs, spool.labels(numbers), groups)
-        return self._held[block].take(use, positions)
+            numbers, groups = self._schedule.numbers(block), self._tokens(*self._schedule.span(block))
+            inputs = self._encode(self._spool.features(numbers))
+            self._held[block] = Batch(use, numbers, inputs, self._spool.labels(numbers), groups)
+        whole = self._held[block]
+        inputs = {name: values.take(positions, axis=0) for name, values in whole.inputs.items()}
+        groups = {name: tokens[positions] for name, tokens in whole.groups.items()}
+        return Batch(use, whole.numbers[positions], inputs, whole.labels[positions], groups)

@@ -2,10 +2,9 @@
 
 import contextlib
 import hashlib
-import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import duckdb
 import numpy as np
@@ -15,7 +14,7 @@ import pyarrow.compute as pc
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._ids import ID_NUMBER
 from tf_labelguard._base._publish import draft
-from tf_labelguard.parties.rows._ids import BUCKETS, IdSet, buckets_of
+from tf_labelguard.parties.rows._ids import BUCKETS, IdSet, ScratchFile, buckets_of
 from tf_labelguard.tabular import Table
 from tf_labelguard.tabular._database import connect, limit_memory
 
@@ -30,19 +29,10 @@ class Chunk(NamedTuple):
     features: dict[str, pa.Array]
 
 
-@contextlib.contextmanager
-def open_spool(chunks: Iterable[Chunk], folder: Path, *, merge_repeats: bool = False) -> Iterator["Spool"]:
-    """With `merge_repeats`, an ID that comes several times keeps its largest label."""
-    with contextlib.ExitStack() as stack:
-        with draft(folder) as scratch, contextlib.ExitStack() as on_failure:  # A full disk fails `close` too.
-            spool = Spool(on_failure.enter_context(tempfile.TemporaryFile(dir=folder)), IdSet(folder))
-            spool.fill(chunks, scratch, merge_repeats)
-            stack.push(on_failure.pop_all())
-        yield spool
-
-
 class Spool:
     """Pages of rows in a file that has no name. A page has the number, the labels, and then the features.
+
+    With `merge_repeats`, an ID that comes several times keeps its largest label.
 
     Attributes:
         ids: Every row's number.
@@ -50,33 +40,32 @@ class Spool:
         features_digest, labels_digest: They do not depend on the order in which the rows came.
     """
 
-    def __init__(self, file: IO[bytes], ids: IdSet) -> None:
-        self._file, self.ids, self.positives, self._label_count = file, ids, 0, 1
+    def __init__(self, chunks: Iterable[Chunk], folder: Path, *, merge_repeats: bool) -> None:
+        self._file, self.ids, self.positives, self._label_count = ScratchFile(folder), IdSet(folder), 0, 1
         self.feature_names: list[str] = []
-        self._last_numbers: list[int] = []
-        self.features_digest = self.labels_digest = hashlib.sha256().hexdigest()
-
-    def fill(self, chunks: Iterable[Chunk], scratch: Path, merge_repeats: bool) -> None:
-        counts = self._write_unsorted(chunks, unsorted := scratch / "unsorted")
-        if not counts.any():
-            return
-        features, labels, writer = hashlib.sha256(), hashlib.sha256(), None
-        with contextlib.closing(_sorted_pages(unsorted, counts)) as pages:
-            for page in pages:
-                page = _without_repeats(page, merge_repeats)
-                numbers, values = page.column(0).to_numpy(), self._labels_of(page)
-                self.ids.extend(numbers)
-                self._last_numbers.append(int(numbers[-1]))
-                self.positives += int(values[:, 0].sum(dtype=int))
-                labels.update(values.tobytes())
-                for column in self._features_of(page).columns:
-                    _hash_column(features, column)
-                writer = writer or pa.ipc.new_file(self._file, page.schema)
-                writer.write_batch(page)
-        assert writer is not None
-        writer.close()
-        self._pages = pa.ipc.open_file(self._file)
+        self._last_numbers: list[int] = []  # Of each page.
+        self._offsets, features, labels = [0], hashlib.sha256(), hashlib.sha256()
+        with draft(folder) as scratch:
+            counts = self._write_unsorted(chunks, unsorted := scratch / "unsorted")
+            with contextlib.closing(_sorted_pages(unsorted, counts)) as pages:
+                for page in pages if counts.any() else ():
+                    self._add(_without_repeats(page, merge_repeats), features, labels)
         self.features_digest, self.labels_digest = features.hexdigest(), labels.hexdigest()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _add(self, page: pa.RecordBatch, features: "hashlib._Hash", labels: "hashlib._Hash") -> None:
+        numbers, values = page.column(0).to_numpy(), self._labels_of(page)
+        self.ids.extend(numbers)
+        self.positives += int(values[:, 0].sum(dtype=int))
+        labels.update(values.tobytes())
+        for column in self._features_of(page).columns:
+            _hash_column(features, column)
+        self._schema = page.schema
+        self._file.append(page.serialize())
+        self._offsets.append(self._file.size)
+        self._last_numbers.append(int(numbers[-1]))
 
     def _write_unsorted(self, chunks: Iterable[Chunk], path: Path) -> np.ndarray:
         """Returns the rows in each bucket. Columns are named by position, as a feature may have any name."""
@@ -112,12 +101,8 @@ class Spool:
         parts = [self._features_of(page).take(places) for page, places, _ in self._find(numbers)]
         return Table.from_arrow(pa.Table.from_batches(parts))
 
-    def first_rows(self, count: int) -> Table:
-        """Features of the rows with the lowest numbers, which are a random sample."""
-        return self.features(self.ids.read(0, count))
-
-    def positives_among(self, examples: IdSet) -> int:
-        return sum(int(self.labels(numbers)[:, 0].sum(dtype=int)) for numbers in examples.chunks())
+    def positives_among(self, parts: Iterable[np.ndarray]) -> int:
+        return sum(int(self.labels(numbers)[:, 0].sum(dtype=int)) for numbers in parts)
 
     def _labels_of(self, page: pa.RecordBatch) -> np.ndarray:
         return np.stack([column.to_numpy() for column in page.columns[1 : 1 + self._label_count]], axis=1)
@@ -130,7 +115,9 @@ class Spool:
         ends = np.searchsorted(numbers, np.array(self._last_numbers, ID_NUMBER), "right")
         for index, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
             if start < end:
-                page = self._pages.get_batch(index)
+                page = pa.ipc.read_record_batch(
+                    self._file.read(*self._offsets[index : index + 2]), self._schema
+                )
                 held = page.column(0).to_numpy()
                 places = np.searchsorted(held, numbers[start:end])
                 is_found = held[places] == numbers[start:end]

@@ -1,51 +1,33 @@
-"""The active party's runs on disk: which one to resume, how one begins, and how it ends."""
+"""The active party's run. Each step is answered once, and the answer is on disk before it leaves."""
 
 import dataclasses
 import functools
-import hashlib
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 
-from tf_labelguard._base._errors import InputError
 from tf_labelguard.parties.matching._groups import ReceivedTokens
-from tf_labelguard.parties.matching._matching import Matched
+from tf_labelguard.parties.matching._matching import common_to_all, dropped_from
 from tf_labelguard.parties.matching._seats import Seat
-from tf_labelguard.parties.rows._ids import CHUNK_IDS, IdSet
-from tf_labelguard.parties.rows._reading import USERS
-from tf_labelguard.parties.rows._schedule import Batch, Batches, Schedule, Use
-from tf_labelguard.parties.rows._spool import Spool
-from tf_labelguard.parties.runs import _result
-from tf_labelguard.parties.runs._answerer import Answerer, party_state
-from tf_labelguard.parties.runs._exports import MODEL, SHAREABLE, Exports
-from tf_labelguard.parties.runs._folder import (
-    CHECKPOINT,
-    DROPPED,
-    ENCODER,
-    EXAMPLES,
-    GROUPS,
-    RESULT,
-    RUN,
-    SENT,
-    Runs,
-    RunStore,
-)
-from tf_labelguard.parties.runs._halves import HalfSpec, flat_argument, is_finite
+from tf_labelguard.parties.rows._ids import IdSet
+from tf_labelguard.parties.rows._schedule import Batches, Schedule
+from tf_labelguard.parties.runs._folder import CHECKPOINT, DROPPED, ENCODER, EXAMPLES, RUN, SENT, RunStore
 from tf_labelguard.parties.runs._history import History
 from tf_labelguard.parties.runs._learner import Learner
-from tf_labelguard.parties.runs._record import Record
-from tf_labelguard.parties.runs._terms import Terms
+from tf_labelguard.parties.runs._record import Answered, Record
+from tf_labelguard.parties.runs._side import MODEL, SHAREABLE, Run, restore
+from tf_labelguard.parties.runs._terms import ActiveTerms
 from tf_labelguard.parties.wire import _protocol
-from tf_labelguard.parties.wire._protocol import Message
+from tf_labelguard.parties.wire._cut import pack_rows
+from tf_labelguard.parties.wire._protocol import Disagreement, Message, Refusal
 
 _DIVERGED = "The head's weights or scores are not finite. Check the features for extreme values."
+SPELLING = "Check that the sides spell their IDs alike: case and leading zeros count."
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class RunSettings:
     """What a run decided as it began. Only `epochs` changes later, when it stops early.
 
@@ -56,179 +38,124 @@ class RunSettings:
 
     protocol: int = _protocol.VERSION
     run: str
-    parent: str
+    parent: str = ""
     order_seed: str
     epochs: int
     checkpoint_every: int
-    rows: int
+    rows: int = 0
     seats: Mapping[str, Sequence[Any]]
     has_proof: bool
     revision: int
-    sum_kl: float | None
+    sum_kl: float | None = None
     labels_digest: str
+
+    @classmethod
+    def new(cls, history: History, run: str, seats: Mapping[str, Seat]) -> "RunSettings":
+        terms = history.terms
+        return cls(
+            run=run,
+            order_seed=secrets.token_hex(16) if terms.seed is None else f"{terms.seed:032x}",
+            epochs=terms.epochs,
+            checkpoint_every=terms.checkpoint_every,
+            seats=dict(sorted(seats.items(), key=lambda item: item[1].place)),
+            has_proof=terms.has_proof,
+            revision=history.revision,
+            sum_kl=terms.sum_kl.of_run if terms.sum_kl else None,
+            labels_digest=history.spool.labels_digest,
+        )
+
+    def plan(self, terms: ActiveTerms) -> Message:
+        return _protocol.Plan(
+            protocol=_protocol.VERSION,
+            run=self.run,
+            parent=self.parent,
+            order_seed=bytes.fromhex(self.order_seed),
+            epochs=self.epochs,
+            batch_size=terms.batch_size,
+            validates=terms.patience is not None,
+            checkpoint_every=self.checkpoint_every,
+        )
 
 
 def seats_of(run: RunStore) -> dict[str, Seat]:
     return {partner: Seat(*seat) for partner, seat in run.document(RUN)["seats"].items()}
 
 
-class ActiveRuns:
-    """A run is known by its terms, its model and the rows' IDs and features. No label enters that."""
-
-    def __init__(self, stored: Runs, spool: Spool, head: HalfSpec, terms: Terms) -> None:
-        self.stored, self.spool, self.head, self.terms = stored, spool, head, terms
-        self.history = History(stored, terms)
-        helpers = {USERS, terms.looks} - set(head.named_columns)
-        self.feature_names = [name for name in spool.feature_names if name not in helpers]
-
-    @functools.cached_property
-    def revision(self) -> int:
-        return self.history.revision()
-
-    @functools.cached_property
-    def tag(self) -> str:
-        spool, is_log = self.spool, self.terms.match == "partner"
-        rows = () if is_log else (spool.ids.digest, spool.feature_names, spool.features_digest)
-        described = self.terms.identity(self.revision), self.head.signature, rows
-        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
-
-    def latest(self) -> "ActiveRun | None":
-        """The last run of these terms and rows."""
-        store = self.stored.latest(self.tag)
-        return ActiveRun(self, store) if store else None
-
-    def parent(self) -> RunStore | None:
-        """Checks its files, so that damage shows before anyone connects."""
-        if not self.terms.warm_start:
-            return None
-        if (parent := self.stored.last_published()) is None:
-            raise InputError(
-                f"`warm_start`: {self.stored.out} holds no finished run. Check `out`, or leave `warm_start` "
-                "out for the first run."
-            )
-        for name in (RUN, ENCODER):
-            parent.document(name)
-        parent.read(CHECKPOINT)
-        return parent
-
-    def new_settings(self, run_id: str, seats: Mapping[str, Seat], rows: int) -> RunSettings:
-        terms = self.terms
-        return RunSettings(
-            run=run_id,
-            parent="",
-            order_seed=secrets.token_hex(16) if terms.seed is None else f"{terms.seed:032x}",
-            epochs=terms.epochs,
-            checkpoint_every=terms.checkpoint_every,
-            rows=rows,
-            seats=dict(sorted(seats.items(), key=lambda item: min(item[1].tensors))),
-            has_proof=terms.has_proof,
-            revision=self.revision,
-            sum_kl=terms.sum_kl.of_run if terms.sum_kl else None,
-            labels_digest=self.spool.labels_digest,
+def begin_run(
+    history: History, settings: RunSettings, matches: Mapping[str, IdSet], parent: RunStore | None
+) -> "ActiveRun":
+    """Stores a new run on the IDs that all partners matched, at its parent's last weights if it has one."""
+    terms, runs, examples = history.terms, history.runs, common_to_all(matches, history.runs.folder)
+    if len(examples) < _protocol.LEAST_ROWS:
+        raise Disagreement(
+            f"Only {len(examples):,} rows matched, and training needs {_protocol.LEAST_ROWS}. {SPELLING}"
         )
-
-    def begin(self, run_id: str, seats: Mapping[str, Seat], matched: Matched) -> "ActiveRun":
-        settings = self.new_settings(run_id, seats, len(matched.examples))
-        schedule = Schedule(self.plan(settings), matched.examples)
-        if not schedule.is_even:
-            raise _protocol.Disagreement("The examples' ID numbers are too uneven to be hashes of real IDs.")
-        self.history.require_passes_left(matched.examples)
-        if parent := self.parent():
-            learner = self.learner(fitted := parent.document(ENCODER))
-            learner.restore(party_state(parent.checkpoint()[1]))
-            settings = dataclasses.replace(settings, parent=parent.document(RUN)["run"])
-        else:
-            learner = self.learner(fitted := self.head.fit(self.spool, schedule, self.feature_names))
-        return self.create(settings, matched, fitted, learner)
-
-    def create(
-        self, settings: RunSettings, matched: Matched, fitted: Mapping[str, Any], learner: Learner
-    ) -> "ActiveRun":
-        """Stores a new run, at the weights that `learner` has."""
-        learner.party.guard.plan_passes(self.terms.epochs)
-        with self.stored.new_run(self.stored.next_sequence(), self.tag) as draft:
-            draft.save_document(RUN, dataclasses.asdict(settings))
-            draft.save_document(ENCODER, fitted)
-            if self.terms.match != "exact":
-                draft.save_ids(EXAMPLES, matched.examples)
-            if not self.terms.has_proof:
-                draft.save_ids(SENT, matched.examples if self.terms.sum_kl else IdSet(draft.folder))
-            for partner, bitmap in matched.dropped.items():
-                draft.write(_of_seat(DROPPED, Seat(*settings.seats[partner])), [bitmap])
-            Record.create(draft, learner.party.state())
-        return ActiveRun(self, RunStore(self.stored.folder / draft.name), learner)
-
-    def learner(self, fitted: Mapping[str, Any]) -> Learner:
-        if self.terms.seed is not None:
-            keras.utils.set_random_seed(self.terms.seed)
-        half = self.head.build(fitted, self.feature_names)
-        return Learner(self.head, half, self.terms, self.history.key_file, self.revision)
-
-    def plan(self, settings: RunSettings) -> Message:
-        return _protocol.Plan(
-            protocol=_protocol.VERSION,
-            run=settings.run,
-            parent=settings.parent,
-            order_seed=bytes.fromhex(settings.order_seed),
-            epochs=settings.epochs,
-            batch_size=self.terms.batch_size,
-            validates=self.terms.patience is not None,
-            checkpoint_every=settings.checkpoint_every,
-        )
+    if not (schedule := Schedule(settings.plan(terms), examples)).is_even:
+        raise Disagreement("The examples' ID numbers are too uneven to be hashes of real IDs.")
+    history.require_passes_left(examples)
+    settings.rows = len(examples)
+    if parent:
+        settings.parent = parent.document(RUN)["run"]
+        learner = Learner(history, fitted := parent.document(ENCODER))
+        restore(learner.party, parent.checkpoint()[1])
+    else:
+        learner = Learner(history, fitted := terms.spec.fit(history.spool, schedule, history.feature_names))
+    learner.party.guard.plan_passes(terms.epochs)
+    with runs.new_run(runs.next_sequence(), history.tag) as draft:
+        draft.save_document(RUN, dataclasses.asdict(settings))
+        draft.save_document(ENCODER, fitted)
+        if terms.match != "exact":
+            draft.save_ids(EXAMPLES, examples)
+        if not terms.has_proof:
+            draft.save_ids(SENT, examples if terms.sum_kl else IdSet(draft.folder))
+        if terms.match == "intersect" and terms.partners > 1:
+            for partner, seat in seats_of(draft).items():
+                draft.write(seat.own(DROPPED), [dropped_from(matches[partner], examples)])
+        Record.create(draft, learner.party.state())
+    return ActiveRun(history, RunStore(runs.folder / draft.name), learner)
 
 
-def _of_seat(name: str, seat: Seat) -> str:
-    """The name of something that each partner has."""
-    return f"{name}.{min(seat.tensors)}" if min(seat.tensors) else name
-
-
-class ActiveRun:
+class ActiveRun(Run):
     """Its files are checked at once. Its model is built and restored only when a step needs it.
 
     Attributes:
-        result: Empty while the run trains. Then it has "failed", or the figures; and at last "export".
+        has_files: False for a run that failed, or that a later one has pruned.
     """
 
-    def __init__(self, runs: ActiveRuns, store: RunStore, learner: Learner | None = None) -> None:
-        self._runs, self.store, self._learner = runs, store, learner
+    def __init__(self, history: History, store: RunStore, learner: Learner | None = None) -> None:
         self.settings, self.seats = RunSettings(**store.document(RUN)), seats_of(store)
-        self.id, self.result = self.settings.run, store.document(RESULT) if store.has(RESULT) else {}
-        self._exports = Exports(runs.stored.out, store, self.id, runs.spool)
-        self._answerer: Answerer | None = None
-        self._is_staged, self._dropped = False, dict[str, bytes]()
+        super().__init__(history.terms, history.spool, store, self.settings.run)
+        self._history, self._terms, self._built = history, history.terms, learner
         self.tokens: dict[str, ReceivedTokens] = {}
-        self.has_files = not self.failure and (not self.result or store.has(CHECKPOINT))  # Unless pruned.
+        self._dropped: dict[str, bytes] = {}
+        self._arrived: dict[str, bytes] = {}  # The next step's embeddings, by partner.
+        self._tensors: dict[int, np.ndarray] = {}  # The same, by their places in the cut.
+        self._has_caught_up = False
+        self.has_files = not self.failure and (not self.is_over or store.has(CHECKPOINT))
         if self.has_files:
             self._open_files()
 
     def _open_files(self) -> None:
-        runs, store = self._runs, self.store
+        store, match = self.store, self._terms.match
         self._record, self._fitted = Record(store, len(self.seats)), store.document(ENCODER)
-        self.examples = runs.spool.ids if runs.terms.match == "exact" else store.ids(EXAMPLES)
-        self._schedule = Schedule(runs.plan(self.settings), self.examples)
+        self._examples = self._spool.ids if match == "exact" else store.ids(EXAMPLES)
+        self._schedule = Schedule(self.settings.plan(self._terms), self._examples)
         for partner, seat in self.seats.items():
             if seat.groups:
                 self.tokens[partner] = ReceivedTokens(
-                    store,
-                    _of_seat(GROUPS, seat),
-                    len(self.examples),
-                    len(seat.groups),
-                    must_exist=self.next_step > 0,
+                    store, seat, len(self._examples), must_exist=self.next_step > 0
                 )
-            if runs.terms.match == "intersect" and len(self.seats) > 1:
-                self._dropped[partner] = store.read(_of_seat(DROPPED, seat))
+            if match == "intersect" and len(self.seats) > 1:
+                self._dropped[partner] = store.read(seat.own(DROPPED))
 
     @property
     def is_open(self) -> bool:
-        return self._learner is not None
+        """Whether this process has begun it, or built its model."""
+        return self._built is not None
 
     @property
     def is_over(self) -> bool:
         return bool(self.result)
-
-    @property
-    def is_published(self) -> bool:
-        return "export" in self.result
 
     @property
     def failure(self) -> str | None:
@@ -236,7 +163,7 @@ class ActiveRun:
 
     @property
     def labels_differ(self) -> bool:
-        return self.settings.labels_digest != self._runs.spool.labels_digest
+        return self.settings.labels_digest != self._spool.labels_digest
 
     @property
     def next_step(self) -> int:
@@ -244,55 +171,59 @@ class ActiveRun:
 
     @property
     def steps(self) -> int:
-        return self._schedule.steps if self.has_files else 0
+        return self._schedule.steps
 
-    @property
+    @functools.cached_property
     def counts(self) -> dict[str, Any]:
-        spool = self._runs.spool
-        positives = spool.positives_among(self.examples)
-        return {
-            "run": self.id,
-            "rows": len(spool.ids),
-            "rows_matched": len(self.examples),
-            "positives": positives,
-        }
+        rows, positives = len(self._spool.ids), self._spool.positives_among(self._examples.chunks())
+        return {"run": self.id, "rows": rows, "rows_matched": len(self._examples), "positives": positives}
 
     def greet(self, partner: str) -> Message:
-        """The plan, for a partner who starts or starts again."""
-        if self._answerer:
-            self._answerer.forget(partner)
-        plan, names = self._runs.plan(self.settings), self._runs.head.cut.served_names
+        """The plan, for a partner who starts or starts again, and so sends its part of the next step anew."""
+        self._arrived.pop(partner, None)
+        plan = self.settings.plan(self._terms)
         plan.next_step, plan.finished, plan.sequence = self.next_step, self.is_over, self.store.sequence
         plan.wants_groups = partner in self.tokens and not self.tokens[partner].is_whole
         plan.dropped = self._dropped.get(partner, b"")
-        plan.outputs.extend(names[place] for place in self.seats[partner].tensors)
+        plan.outputs.extend(self._spec.cut.served_names[place] for place in self.seats[partner].tensors)
         return plan
 
     def step(self, partner: str, request: Message) -> bytes | None:
+        """The partner's reply, or None until every partner has sent its part."""
         if self.is_over:
-            raise _protocol.Refusal("This run is finished, and no step is answered twice.")
+            raise Refusal("This run is finished, and no step is answered twice.")
         if partner in self.tokens and not self.tokens[partner].is_whole:
-            raise _protocol.Refusal("Send the groups' tokens first.")
+            raise Refusal("Send the groups' tokens first.")
         if not all(tokens.is_whole for tokens in self.tokens.values()):
             return None
-        return self._open().step(partner, request)
+        self._catch_up()
+        if request.step >= (step := self.next_step):
+            if request.step > step or step == self.steps:
+                raise Refusal(f"Step {request.step} is out of turn: {step} of {self.steps} are done.")
+            self._receive(partner, step, request.embedding)
+            if len(self._arrived) < len(self.seats):
+                return None
+            return self._answer(step)[list(self.seats).index(partner)]
+        return self._record.repeat(request, list(self.seats).index(partner))
 
     def get_ready(self) -> None:
-        if self._answerer and not self.is_over:
-            self._answerer.get_ready()
+        """Does what it can of the next step while the partners work."""
+        if self._has_caught_up:
+            self._learner.watch()
+            if self.next_step < self.steps:
+                self._batches.of_step(self.next_step)
 
     def conclude(self) -> None:
         """After the last step: stores the figures and stages the exports, or else fails the run."""
         if not self.is_over:
-            answerer, learner = self._open(), self._restored_learner()
-            logits, labels = answerer.tested()
-            self._runs.history.mark_account()
-            if not (np.isfinite(logits).all() and is_finite(learner.half.model.weights)):
+            self._catch_up()
+            self._history.mark_account()
+            if self._learner.has_diverged():
                 self.fail(_DIVERGED)
                 return
-            answerer.save_checkpoint()
-            self._save_result(self._figures(learner, logits, labels))
-        self._stage()
+            self._record.save_checkpoint(self._learner.state())
+            self._save_result(self._figures())
+        self._stage_heads()
 
     def fail(self, cause: str) -> None:
         self._save_result({"failed": cause})
@@ -300,110 +231,99 @@ class ActiveRun:
     def publish(self) -> dict[str, Any]:
         """Publishes a concluded run, unless that has been done, and leaves the model at its last weights."""
         if self.has_files:
-            self._stage()
-            if self._is_staged:
-                names = {"shareable_export": SHAREABLE} if self._restored_learner().shareable else {}
-                paths = {
-                    key: self._exports.publish(name) for key, name in (names | {"export": MODEL}).items()
-                }
-                self._save_result(self.result | paths)
-                self._is_staged = False
-            self._runs.stored.prune_before(self.store)
+            self._stage_heads()
+            if self._staged:
+                self._publish_staged(self.result)
+            self._history.runs.prune_before(self.store)
         return self.result
 
-    def _stage(self) -> None:
-        if self._is_staged or not self.has_files:
-            return
-        learner, head, privacy = self._restored_learner(), self._runs.head, self.result["privacy"]
-        if self._exports.is_published(self.result):
-            return
-        outputs = [f"probability_{name}" for name in head.outputs]
-        outputs[self._runs.terms.label_output] = "probability"
-        if learner.shareable:  # The positive rate comes from true labels, so it stays here.
-            card = {"privacy": {**privacy, "positive_rate": None, "positive_if_reported": None}}
-            shadow = dataclasses.replace(head, arrange=flat_argument)
-            self._exports.stage_head(SHAREABLE, shadow, learner.shareable, outputs, card)
-        self._exports.stage_head(MODEL, head, learner.half, outputs, {"privacy": privacy})
-        self._is_staged = True
+    @property
+    def _learner(self) -> Learner:
+        if self._built is None:
+            self._built = Learner(self._history, self._fitted)
+            self._built.restore(self.store.checkpoint()[1])
+        return self._built
 
-    def _figures(self, learner: Learner, logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-        runs, terms, counts = self._runs, self._runs.terms, self.counts
-        statement = learner.privacy_statement(counts["positives"] / counts["rows_matched"])
-        privacy = runs.history.amended(statement, self.store, self.examples).to_dict()
-        others = [name for place, name in enumerate(runs.head.outputs) if place != terms.label_output]
-        figures = _result.figures(logits, labels, others, learner.leaks())
+    @functools.cached_property
+    def _batches(self) -> Batches:
+        def tokens(start: int, stop: int) -> dict[str, np.ndarray]:
+            return {name: x for each in self.tokens.values() for name, x in each.read(start, stop).items()}
+
+        return Batches(self._spool, self._schedule, self._learner.encode, tokens)
+
+    def _catch_up(self) -> None:
+        """Takes the recorded steps since the checkpoint again, once. The new replies are dropped."""
+        if self._has_caught_up:
+            return
+        learner = self._learner
+        if self.tokens:
+            learner.count(self._batches.training_blocks)
+        for step in range(self._record.first, self.next_step):
+            for partner, embedding in zip(self.seats, self._record.get(step).embeddings, strict=True):
+                self._receive(partner, step, _protocol.Embedding.FromString(embedding))
+            self._take(step)
+        self._arrived, self._has_caught_up = {}, True
+
+    def _receive(self, partner: str, step: int, embedding: Message) -> None:
+        places, rows = self.seats[partner].tensors, len(self._batches.of_step(step).numbers)
+        self._tensors |= zip(places, self._spec.cut.part(places).unpack(embedding, rows), strict=True)
+        self._arrived[partner] = embedding.SerializeToString()
+
+    def _take(self, step: int) -> dict[int, np.ndarray]:
+        cut = [self._tensors[place] for place in range(len(self._spec.cut))]
+        return self._learner.take(cut, self._batches.of_step(step), step // self._schedule.steps_per_epoch)
+
+    def _answer(self, step: int) -> list[bytes]:
+        """Takes a new step and records it. Returns each partner's reply."""
+        is_checkpoint = step % self.settings.checkpoint_every == 0
+        if is_checkpoint and step > self._record.first:
+            self._record.save_checkpoint(self._learner.state())
+        gradients = self._take(step)
+        if is_checkpoint:
+            self._history.mark_account()
+        self._stop_if_no_gain(epochs_done=(step + 1) // self._schedule.steps_per_epoch)
+        replies, ends_training = [], step + 1 == self._schedule.first_test_step
+        for seat in self.seats.values():
+            reply = _protocol.Gradient(epochs=self.settings.epochs if ends_training else 0)
+            if own := [gradients[place] for place in seat.tensors if place in gradients]:
+                pack_rows(own, reply)
+            replies.append(reply.SerializeToString())
+        self._record.add(Answered([self._arrived.pop(partner) for partner in self.seats], replies))
+        return replies
+
+    def _stop_if_no_gain(self, epochs_done: int) -> None:
+        losses, patience = self._learner.losses[:epochs_done], self._terms.patience
+        if patience and 0 < len(losses) < self.settings.epochs and np.argmin(losses) < len(losses) - patience:
+            self.settings.epochs = self._schedule.epochs = len(losses)
+            self.store.save_document(RUN, dataclasses.asdict(self.settings))
+
+    def _figures(self) -> dict[str, Any]:
+        terms, counts, test_steps = (
+            self._terms,
+            self.counts,
+            range(self._schedule.first_test_step, self.steps),
+        )
+        statement = self._learner.privacy_statement(counts["positives"] / counts["rows_matched"])
+        privacy = self._history.amended(statement, self.store, self._examples).to_dict()
+        figures = self._learner.figures(np.concatenate([self._batches.of_step(s).labels for s in test_steps]))
+        given = {name: getattr(terms, name) for name in ("batch_size", "match", "partners", "warm_start")}
         return {
             **counts,
             "steps": self._schedule.training_steps,
-            "own_columns": runs.feature_names,
-            "settings": {
-                "epochs": self.settings.epochs,
-                "batch_size": terms.batch_size,
-                "match": terms.match,
-                "partners": terms.partners,
-                "warm_start": terms.warm_start,
-                "revision": self.settings.revision,
-            },
+            "own_columns": self._history.feature_names,
+            "settings": {"epochs": self.settings.epochs, **given, "revision": self.settings.revision},
             "runs": [{"guard": terms.guard_name, **figures, "privacy": privacy}],
             "privacy": privacy,
         }
 
-    def _restored_learner(self) -> Learner:
-        if self._learner is None:
-            self._learner = self._runs.learner(self._fitted)
-            self._learner.restore(party_state(self.store.checkpoint()[1]))
-        return self._learner
-
-    def _open(self) -> Answerer:
-        if self._answerer is None:
-            runs, learner = self._runs, self._restored_learner()
-            if self.tokens:
-                learner.count(self._rows_to_count)
-            self._answerer = Answerer(
-                learner,
-                runs.head.cut,
-                self.seats,
-                Batches(
-                    runs.spool, self._schedule, learner.encode, self._tokens_between if self.tokens else None
-                ),
-                self._record,
-                self.store.checkpoint()[1],
-                checkpoint_every=self.settings.checkpoint_every,
-                after_step=self._after_step,
-            )
-        return self._answerer
-
-    def _after_step(self, validation_losses: Sequence[float]) -> None:
-        if self.next_step % self.settings.checkpoint_every == 0:
-            self._runs.history.mark_account()
-        epochs, patience = len(validation_losses), self._runs.terms.patience
-        if (
-            patience
-            and 0 < epochs < self.settings.epochs
-            and epochs - 1 - np.argmin(validation_losses) >= patience
-        ):
-            self.settings = dataclasses.replace(self.settings, epochs=epochs)
-            self.store.save_document(RUN, dataclasses.asdict(self.settings))
-            self._schedule.epochs = epochs
-
-    def _tokens_between(self, start: int, stop: int) -> dict[str, np.ndarray]:
-        """By column. Two partners' columns of one name stay apart."""
-        return {
-            _of_seat(name, self.seats[partner]): column
-            for partner, tokens in self.tokens.items()
-            for name, column in zip(self.seats[partner].groups, tokens.read(start, stop).T, strict=True)
-        }
-
-    def _rows_to_count(self) -> Iterator[Batch]:
-        spool, has_users = self._runs.spool, self._runs.terms.users is not None
-        for index, numbers in enumerate(self.examples.chunks()):
-            users = {USERS: spool.features(numbers).columns[USERS].array.to_numpy()} if has_users else {}
-            tokens = self._tokens_between(index * CHUNK_IDS, (index + 1) * CHUNK_IDS)
-            if len(kept := np.flatnonzero(self._schedule.is_training(numbers))):
-                yield Batch(Use.TRAINING, numbers, users, spool.labels(numbers), tokens).take(
-                    Use.TRAINING, kept
-                )
-
-    def _save_result(self, result: dict[str, Any]) -> None:
-        self.store.save_document(RESULT, result)
-        self.result = self.store.document(RESULT)
+    def _stage_heads(self) -> None:
+        if not self.has_files:
+            return
+        learner, privacy = self._learner, self.result["privacy"]
+        if self._lacks_export:
+            outputs = [f"probability_{name}" for name in self._spec.outputs]
+            outputs[self._terms.label_output] = "probability"
+            if learner.shareable:  # The positive rate comes from true labels, so it stays here.
+                shared = {**privacy, "positive_rate": None, "positive_if_reported": None}
+                self._stage(SHAREABLE, learner.shareable, outputs, {"privacy": shared})
+            self._stage(MODEL, learner.half, outputs, {"privacy": privacy})

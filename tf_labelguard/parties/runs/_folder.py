@@ -19,7 +19,7 @@ from tf_labelguard.parties.rows._ids import IdSet
 
 FORMAT = 2
 RUN, RESULT, ENCODER, CHECKPOINT = "run.json", "result.json", "encoder.json", "checkpoint.npz"
-EXAMPLES, GROUPS, DROPPED, ANSWERED, SENT = "examples", "groups", "dropped", "answered", "sent"
+EXAMPLES, DROPPED, ANSWERED, SENT = "examples", "dropped", "answered", "sent"
 _KEPT_FOR_GOOD = (RUN, RESULT, ANSWERED, SENT)
 _RUN_FOLDER = re.compile(r"[0-9]{6,}-[0-9a-f]{16}")
 _NEW_RUN_CURE = (
@@ -44,6 +44,13 @@ class RunStore(Store):
     def as_parent(self) -> "RunStore":
         return RunStore(self.folder, cure=_COLD_START_CURE)
 
+    def readable(self, name: str) -> dict[str, Any]:
+        """A document, or nothing if it is damaged: an earlier run must not stand in the way of a new one."""
+        try:
+            return self.document(name)
+        except InputError:
+            return {}
+
     def checkpoint(self) -> tuple[int, dict[str, np.ndarray]]:
         """The step that comes next, and the party's state before it."""
         with np.load(io.BytesIO(self.read(CHECKPOINT))) as arrays:
@@ -63,26 +70,25 @@ class RunStore(Store):
         self.write(name, (numbers.tobytes() for numbers in ids.chunks()))
 
 
-@contextlib.contextmanager
-def open_runs(out: Path) -> Iterator["Runs"]:
-    runs = Runs(out)
-    try:
-        runs.folder.mkdir(0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise write_error(runs.folder, error) from None
-    with locked(out, wait=False):
-        runs.drop_unfinished_files()
-        try:
-            yield runs
-        finally:
-            runs.drop_unfinished_files()
-
-
 class Runs:
     """A run's folder is named by its sequence number and a tag of 16 hex digits. Errors show these names."""
 
     def __init__(self, out: Path) -> None:
         self.out, self.folder = out, out / "state"
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps other processes out."""
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise write_error(self.folder, error) from None
+        with locked(self.out, wait=False):
+            self._drop_unfinished_files()
+            try:
+                yield
+            finally:
+                self._drop_unfinished_files()
 
     def shared_store(self, cure: str) -> Store:
         """For the files that belong to no one run."""
@@ -122,14 +128,6 @@ class Runs:
                 if path.name not in _KEPT_FOR_GOOD:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
-    def drop_unfinished_files(self) -> None:
+    def _drop_unfinished_files(self) -> None:
         for path in self.folder.glob("*-*/.*.tmp"):
             path.unlink()
-
-
-def readable(run: RunStore, name: str) -> dict[str, Any]:
-    """Another run's document, or nothing if it is damaged: that must not stand in the way of a new run."""
-    try:
-        return run.document(name)
-    except InputError:
-        return {}

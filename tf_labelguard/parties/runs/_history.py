@@ -1,21 +1,24 @@
-"""What the earlier runs in one `out` mean for the next: its key, its revision, and what may be stated."""
+"""What the earlier runs in one `out` mean for the next: where it starts, its key, and what may be stated."""
 
 import dataclasses
+import functools
+import hashlib
 import math
 from pathlib import Path
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.guards._sum_kl import auc_bound
 from tf_labelguard.parties.rows._ids import IdSet
-from tf_labelguard.parties.runs._folder import RUN, SENT, Runs, RunStore, readable
+from tf_labelguard.parties.rows._reading import USERS
+from tf_labelguard.parties.rows._spool import Spool
+from tf_labelguard.parties.runs._folder import CHECKPOINT, ENCODER, RUN, SENT, Runs, RunStore
 from tf_labelguard.parties.runs._record import has_answers
-from tf_labelguard.parties.runs._terms import Terms
+from tf_labelguard.parties.runs._terms import ActiveTerms
 from tf_labelguard.privacy import PrivacyStatement
 from tf_labelguard.privacy._account import Account, Mark
 from tf_labelguard.privacy._opening import open_account
 
 KEY = "labels.key"
-_SLACK = 1 + 1e-9  # For rounding.
 _MARK = "mark.json"
 _MARK_CURE = (
     "Restore it from a backup. Or delete it, if the key's account has not been put back to an older copy."
@@ -32,34 +35,65 @@ _NO_BOUND = "A run in this folder sent gradients that this guard does not count,
 
 
 class History:
-    """The key's account knows what guards with a proof have spent. The rest is known only here."""
+    """The active party's terms and rows, beside its earlier runs.
 
-    def __init__(self, runs: Runs, terms: Terms) -> None:
-        self._runs, self._terms = runs, terms
+    The key's account knows what guards with a proof have spent. The rest is known only here.
+
+    Attributes:
+        feature_names: The columns that the head may read.
+        key_file: The one under `out`, unless the user gave a `SplitModel` its own.
+    """
+
+    def __init__(self, terms: ActiveTerms, runs: Runs, spool: Spool) -> None:
+        self.terms, self.runs, self.spool = terms, runs, spool
+        helpers = {USERS, terms.looks} - set(terms.spec.named_columns)
+        self.feature_names = [name for name in spool.feature_names if name not in helpers]
+        self.key_file = Path(getattr(terms.chosen_guard, "key_file", None) or runs.folder / KEY)
+        self.account_dir: str | None = getattr(terms.chosen_guard, "account_dir", None)
         self._store = runs.shared_store(_MARK_CURE)
         self._account: Account | None = None
-        self.key_file: Path = terms.own_key_file or runs.folder / KEY
 
+    @functools.cached_property
     def revision(self) -> int:
         """The one that was asked for, or else that of the last run under a guard with a proof."""
-        if self._terms.revision is not None or not self._terms.has_proof:
-            return self._terms.revision or 0
-        settings = (readable(run, RUN) for run in reversed(self._runs.all()))
+        if self.terms.revision is not None or not self.terms.has_proof:
+            return self.terms.revision or 0
+        settings = (run.readable(RUN) for run in reversed(self.runs.all()))
         return next((each["revision"] for each in settings if each.get("has_proof")), 0)
+
+    @functools.cached_property
+    def tag(self) -> str:
+        """A run is known by its terms, its model and the rows' IDs and features. No label enters that."""
+        spool, is_log = self.spool, self.terms.match == "partner"
+        rows = () if is_log else (spool.ids.digest, spool.feature_names, spool.features_digest)
+        described = self.terms.identity(self.revision), self.terms.spec.signature, rows
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+    def parent(self) -> RunStore | None:
+        """The run that a warm start goes on from. Its files are checked, so that damage shows early."""
+        if not self.terms.warm_start:
+            return None
+        if (parent := self.runs.last_published()) is None:
+            raise InputError(
+                f"`warm_start`: {self.runs.out} holds no finished run. Check `out`, or leave `warm_start` "
+                "out for the first run."
+            )
+        for name in (RUN, ENCODER):
+            parent.document(name)
+        parent.read(CHECKPOINT)
+        return parent
 
     def require_account(self) -> None:
         """Refuses a key or account that is missing, or older than the runs here."""
-        if not self._terms.has_proof:
+        if not self.terms.has_proof:
             return
-        if not self.key_file.exists() and any(
-            readable(run, RUN).get("has_proof") for run in self._runs.all()
-        ):
+        if not self.key_file.exists() and any(run.readable(RUN).get("has_proof") for run in self.runs.all()):
             raise InputError(
                 f"The label key {self.key_file} is missing. Restore it with its account from a backup. A new "
                 "key would randomise every label afresh, and spend epsilon again."
             )
         mark = Mark(**self._store.document(_MARK)) if self._store.has(_MARK) else Mark()
-        self._account = open_account(self.key_file, self._terms.account_dir, mark)
+        self._account = open_account(self.key_file, self.account_dir, mark)
         self.mark_account()
 
     def mark_account(self) -> None:
@@ -68,9 +102,7 @@ class History:
             self._store.save_document(_MARK, self._account.mark()._asdict())
 
     def require_passes_left(self, examples: IdSet) -> None:
-        if (sum_kl := self._terms.sum_kl) and sum_kl.of_run + self._sum_kl_of(
-            examples
-        ) > sum_kl.limit * _SLACK:
+        if self.terms.sum_kl and not self.terms.sum_kl.allows(earlier=self._sum_kl_of(examples)):
             raise InputError(
                 "Earlier runs in this `out` have sent some of these rows as often as `passes` allowed, and "
                 "more noise would average away. Train on new rows, or use label DP, where a repeat costs "
@@ -79,7 +111,7 @@ class History:
 
     def amended(self, statement: PrivacyStatement, current: RunStore, examples: IdSet) -> PrivacyStatement:
         """The guard's statement, with what only `out` and the terms can tell."""
-        terms, runs = self._terms, [current, *self._answered_runs()]
+        terms, runs = self.terms, [current, *self._answered_runs()]
         more = [_MATCH_ASSUMPTIONS[terms.match]] if terms.match in _MATCH_ASSUMPTIONS else []
         if terms.has_proof:
             if not all(map(_has_proof, runs)):
@@ -88,7 +120,7 @@ class History:
             if terms.partners > 1:
                 more.append(_COLLUSION.format(terms.partners))
         elif terms.sum_kl:
-            if not all(readable(run, RUN).get("sum_kl") for run in runs):
+            if not all(run.readable(RUN).get("sum_kl") for run in runs):
                 return _without_bound(statement)
             total = round(self._sum_kl_of(examples), 12)
             statement = dataclasses.replace(statement, sum_kl=total, max_auc=auc_bound(total))
@@ -98,27 +130,20 @@ class History:
         """The most that the runs so far can have used on any one of these rows."""
         total = 0.0
         for run in self._answered_runs():
-            used = readable(run, RUN).get("sum_kl", math.inf if run.has(SENT) else None)
+            used = run.readable(RUN).get("sum_kl", math.inf if run.has(SENT) else None)
             if used and any(examples.holds(numbers).any() for numbers in run.ids(SENT).chunks()):
                 total += used
         return total
 
     def _answered_runs(self) -> list[RunStore]:
-        return list(filter(has_answers, self._runs.all()))
+        return list(filter(has_answers, self.runs.all()))
 
 
 def _has_proof(run: RunStore) -> bool:
     """Only a run without one keeps the IDs that it sent, which tells if its settings are lost."""
-    return bool(readable(run, RUN).get("has_proof", not run.has(SENT)))
+    return bool(run.readable(RUN).get("has_proof", not run.has(SENT)))
 
 
 def _without_bound(statement: PrivacyStatement) -> PrivacyStatement:
-    return PrivacyStatement(
-        mechanism=statement.mechanism,
-        unit=statement.unit,
-        positive_rate=statement.positive_rate,
-        tensors=statement.tensors,
-        inputs=statement.inputs,
-        public=statement.public,
-        assumptions=(_NO_BOUND,),
-    )
+    facts = "mechanism", "unit", "positive_rate", "tensors", "inputs", "public"
+    return PrivacyStatement(**{name: getattr(statement, name) for name in facts}, assumptions=(_NO_BOUND,))

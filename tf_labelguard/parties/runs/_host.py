@@ -1,26 +1,25 @@
-"""The active party's side of the conversation: the greeting, matching, and which run is served."""
+"""The active party's side of the conversation: how long it listens, and which run it serves to whom."""
 
-import secrets
-from collections.abc import Callable, Mapping
+import time
+from typing import Any
 
+from tf_labelguard._base._errors import InputError
+from tf_labelguard.monitor import LeakBudgetExceeded
 from tf_labelguard.parties.matching._groups import MOST_GROUPS
-from tf_labelguard.parties.matching._matching import (
-    ByIntersection,
-    ByPartnersRows,
-    FirstOffers,
-    Matched,
-    Matching,
-    common_to_all,
-)
-from tf_labelguard.parties.matching._seats import Seat, Seating
+from tf_labelguard.parties.matching._matching import MOST_CHUNK_BYTES, NOT_MATCHING, OFFERS_CURE, Matching
+from tf_labelguard.parties.matching._seats import Seating
 from tf_labelguard.parties.rows._ids import IdSet
-from tf_labelguard.parties.runs._active import ActiveRun, ActiveRuns, seats_of
+from tf_labelguard.parties.runs._active import SPELLING, ActiveRun, RunSettings, begin_run, seats_of
+from tf_labelguard.parties.runs._history import History
+from tf_labelguard.parties.runs._label_checks import note_poor_match
 from tf_labelguard.parties.wire import _protocol
+from tf_labelguard.parties.wire._listener import Listener
 from tf_labelguard.parties.wire._protocol import Disagreement, GreetAgain, Message, Refusal, RunFailed
 from tf_labelguard.tabular._table import listing
 
-_SPELLING = "Check that the sides spell their IDs alike: case and leading zeros count."
-_OFFERS_CURE = "Restore it from a backup. If you delete it, the partner may match once more, with other IDs."
+_LINGER_SECONDS = 10  # After a restart of a published run, for a partner who missed the last receipt.
+_POLL_SECONDS = 0.1
+_OWN_ERROR = "It stopped on an error, which it shows. When that is mended, run the same command to resume."
 _FAILED = (
     "The run failed at the active party, which shows the cause, and no side publishes it. To try the same "
     "rows again, give the active party a new `run_name`."
@@ -32,38 +31,108 @@ class Host:
     """One process trains at most one run, so a partner cannot ask for another.
 
     A method for a request returns None while other partners are still to send theirs.
-
-    Attributes:
-        run: The run on offer, if there is one yet.
-        greeted, dismissed: The partners who were offered it, and those who need no more from this process.
-        have_published: Those who have said so.
     """
 
-    def __init__(
-        self, runs: ActiveRuns, seating: Seating, *, is_dry_run: bool, on_begin: Callable[[ActiveRun], None]
-    ) -> None:
-        self._runs, self._seating, self._is_dry_run, self._on_begin = runs, seating, is_dry_run, on_begin
-        self._terms, self._ids, self._folder = runs.terms, runs.spool.ids, runs.stored.folder
-        self.run = self._published_before = runs.latest()
-        if self.run and self.run.is_published and self._terms.warm_start:
-            self.run = None
-        parent = None if self.run else runs.parent()
-        self._seats = seats_of(parent) if parent else {}  # For the run that is to begin.
-        self._matchings: dict[str, Matching] = {}
-        self._matches: dict[str, IdSet] = {}
-        self._next_run = secrets.token_hex(8)
-        if self._terms.match == "intersect":
-            purpose = f"{runs.stored.next_sequence()}-{runs.tag}"
-            self._offers = FirstOffers(runs.stored.shared_store(_OFFERS_CURE), purpose)
-            self._next_run = self._offers.run
-        self.greeted, self.dismissed = set[str](), set[str]()
-        self._ready, self.have_published = set[str](), set[str]()
+    def __init__(self, history: History, seating: Seating) -> None:
+        terms, runs = history.terms, history.runs
+        self._history, self._terms, self._seating, self._ids = history, terms, seating, history.spool.ids
+        store = runs.latest(history.tag)
+        self._earlier = ActiveRun(history, store) if store else None
+        self._was_published = bool(self._earlier and self._earlier.is_published)
+        self._run = None if self._was_published and terms.warm_start else self._earlier  # The one on offer.
 
-    @property
-    def is_done(self) -> bool:
-        return len(self.dismissed) == self._terms.partners
+        # For the run that is to begin.
+        parent = None if self._run else history.parent()
+        self._seats, self._matches = seats_of(parent) if parent else {}, dict[str, IdSet]()
+        self._sequence, offers = runs.next_sequence(), runs.shared_store(OFFERS_CURE)
+        self._matching = Matching(terms.match, self._ids, offers, f"{self._sequence}-{history.tag}")
 
-    def answer(self, method: str, partner: str, request: Message) -> bytes | None:
+        # The partners who are ready to publish, who have published, and who need no more from this process.
+        self._ready, self._published, self._dismissed = set[str](), set[str](), set[str]()
+        self._last_refusal, self._seconds = "", terms.timeout
+        self._breach: LeakBudgetExceeded | None = None
+        if terms.match != "partner":  # Otherwise the partner may yet come with new rows.
+            self._raise_failure()
+            if self._run and self._was_published:
+                self._seconds = min(terms.timeout, _LINGER_SECONDS)
+        if terms.match == "exact" and store is None:
+            history.require_passes_left(self._ids)
+
+    def listen(self) -> dict[str, Any]:
+        """Answers until all partners are dismissed, or none was answered for too long. Returns the result."""
+        terms, last_words = self._terms, None
+        most_bytes = max(terms.spec.cut.most_bytes(terms.batch_size), 2 * MOST_CHUNK_BYTES)
+        listener = Listener(terms.address, terms.tls, self._seating.identify, terms.partners, most_bytes)
+        try:
+            if terms.on_listen:
+                terms.on_listen(listener.port)
+            self._answer_all(listener)
+        except ValueError:
+            if not self._published:  # Such a partner must wait, or it would begin another run.
+                last_words = Refusal(_OWN_ERROR)
+            raise
+        finally:
+            listener.close(last_words)
+        return self._result()
+
+    def _answer_all(self, listener: Listener) -> None:
+        heard_at, shown = time.monotonic(), None
+        while len(self._dismissed) < self._terms.partners and time.monotonic() - heard_at < self._seconds:
+            try:
+                if (run := self._run) and not run.is_over and (run.next_step, run.steps) != shown:
+                    shown = run.next_step, run.steps
+                    if self._terms.on_step:
+                        self._terms.on_step(*shown)
+                    run.get_ready()
+                if listener.answer_next(self._answer, _POLL_SECONDS):
+                    heard_at, self._last_refusal = time.monotonic(), ""
+            except LeakBudgetExceeded as breach:
+                assert self._run is not None
+                self._run.fail(str(breach))
+                self._breach = breach
+                listener.answer_held(self._answer)
+            except RunFailed:
+                listener.answer_held(self._answer)
+            except Refusal as refusal:
+                self._last_refusal = str(refusal)
+                if isinstance(refusal, Disagreement) and not (self._run and self._run.is_open):
+                    raise  # But nobody can end a run that is being trained.
+
+    def _result(self) -> dict[str, Any]:
+        run, terms = self._run, self._terms
+        if terms.match == "partner" and not self._dismissed and run and (run.failure or run.labels_differ):
+            raise self._silence()  # A new day's log, whose partner never came.
+        self._raise_failure()
+        if terms.dry_run and run and run.has_files and len(self._dismissed) == terms.partners:
+            return run.counts
+        if run is None or not run.is_published:
+            raise self._silence()
+        if run is self._earlier and self._was_published and not terms.warm_start:
+            changed = ", with other labels" if run.labels_differ else ""
+            terms.notify(
+                f"Nothing was trained: this run had finished already{changed}. Give `warm_start` to train on."
+            )
+        return run.publish()
+
+    def _raise_failure(self) -> None:
+        if self._run and self._run.failure:
+            raise self._breach or InputError(
+                f"The run failed, and no side published it. {self._run.failure} Later runs start from the "
+                "last good one. To try the same rows again, give a new `run_name`."
+            )
+
+    def _silence(self) -> InputError:
+        partners = self._terms.partners
+        who = "The passive party" if partners == 1 else f"At least one of the {partners} `partners`"
+        causes = f" The last request was refused: {self._last_refusal}" if self._last_refusal else ""
+        if names := self._seating.strangers:
+            causes += f" A certificate for {names!a:.300} was turned away; if it is a partner's, give `peer`."
+        return InputError(
+            f"{who} sent nothing usable for {self._terms.timeout:g} s. Check its output, its address and any "
+            f"certificates, then run the same command to resume.{causes}"
+        )
+
+    def _answer(self, method: str, partner: str, request: Message) -> bytes | None:
         if method == "Step":
             return self._run_for(partner, request).step(partner, request)
         methods = {"Hello": self._hello, "Match": self._match, "Group": self._group, "Finish": self._finish}
@@ -72,31 +141,34 @@ class Host:
 
     def _hello(self, partner: str, greeting: Message) -> Message | None:
         self._check_greeting(greeting)
-        if self.run and greeting.declined_run == self.run.id:
-            self._let_go(self.run)
-        if self.run is None:
-            self._seats[partner] = self._seating.seat(partner, greeting, self._seats)
+        if self._run and greeting.declined_run == self._run.id:
+            self._let_go(self._run)
+        if self._run is None:
+            seat = self._seats[partner] = self._seating.seat(partner, greeting, self._seats)
             if self._terms.match == "exact":
                 self._matches[partner] = self._ids
             elif greeting.matched_run:
-                self._matches[partner] = self._end_matching(partner, greeting)
+                self._matches[partner] = self._matching.end(seat.place, greeting)
             else:
-                return self._begin_matching(partner, greeting.rows)
+                self._matches.pop(partner, None)
+                return self._matching.begin(seat.place, greeting.rows, self._sequence)
             if len(self._matches) < self._terms.partners:
                 return None
-            self.run = self._begin()
-        elif greeting.matched_run not in ("", self.run.id):
-            raise GreetAgain("The active party is not matching for this run. Greet it again.")
-        seat, stored = self._seating.seat(partner, greeting, self.run.seats), self.run.seats[partner]
-        if seat != stored and not self.run.is_over:
+            self._run = self._begin()
+        elif greeting.matched_run not in ("", self._run.id):
+            raise GreetAgain(NOT_MATCHING)
+        seat = self._seating.seat(partner, greeting, self._run.seats)
+        if seat != self._run.seats[partner] and not self._run.is_over:
             raise Disagreement(
                 "This run began with another `cut` or `groups`. Give those, or a new `run_name`."
             )
-        self.greeted.add(partner)
-        return self.run.greet(partner)
+        self._seconds = self._terms.timeout
+        return self._run.greet(partner)
 
     def _match(self, partner: str, request: Message) -> Message:
-        return self._matching_for(partner, request.run).exchange(request)
+        return self._matching.exchange(
+            self._seats[partner].place if partner in self._seats else None, request
+        )
 
     def _group(self, partner: str, request: Message) -> Message:
         if (tokens := self._run_for(partner, request).tokens.get(partner)) is None:
@@ -106,8 +178,8 @@ class Host:
 
     def _finish(self, partner: str, request: Message) -> Message | None:
         """The partners publish once every side has staged its export, and this side once they all have."""
-        if self.run is None and self._published_before and self._published_before.id == request.run:
-            self.run = self._published_before  # The partner missed the last receipt.
+        if self._run is None and self._earlier and self._earlier.id == request.run:
+            self._run = self._earlier  # The partner missed the last receipt.
         run = self._run_for(partner, request)
         if not run.is_over and run.next_step < run.steps:
             raise Refusal(f"Only {run.next_step} of {run.steps} steps are done.")
@@ -115,13 +187,13 @@ class Host:
         if not run.is_over and len(self._ready) < self._terms.partners:
             return None
         run.conclude()
-        self._run_for(partner, request)
+        self._run_for(partner, request)  # It may have failed just now.
         if request.published:
-            self.have_published.add(partner)
-            if not run.is_published and len(self.have_published) < self._terms.partners:
+            self._published.add(partner)
+            if not run.is_published and len(self._published) < self._terms.partners:
                 return None
             run.publish()
-            self.dismissed.add(partner)
+            self._dismissed.add(partner)
         return _protocol.Receipt()
 
     def _check_greeting(self, greeting: Message) -> None:
@@ -140,23 +212,11 @@ class Host:
                 "Only the passive party has `groups`. Leave them out, or choose `guard=pooled`."
             )
         if terms.match == "exact" and greeting.ids_digest != self._ids.digest:
-            hint = f"{_SPELLING} " if greeting.rows == len(self._ids) else ""
+            hint = f"{SPELLING} " if greeting.rows == len(self._ids) else ""
             raise Disagreement(
                 f"The parties' IDs differ: {len(self._ids):,} rows at the active party, and "
                 f"{greeting.rows:,} at the passive one. Nothing was trained. {hint}Give all sides the same "
                 "IDs, or `match=intersect`."
-            )
-
-    def _check_groups(self, seats: Mapping[str, Seat]) -> None:
-        named = [name for seat in seats.values() for name in seat.groups]
-        if self._terms.needs_groups and not 0 < len(named) <= MOST_GROUPS:
-            raise Disagreement(
-                f"Pooled labels need `groups` on the passive side: 1 to {MOST_GROUPS} of its columns to "
-                "count by."
-            )
-        if self._terms.groups and set(self._terms.groups) != set(named):
-            raise Disagreement(
-                f"The active party expects the `groups` {listing(self._terms.groups)}. Name the same."
             )
 
     def _let_go(self, run: ActiveRun) -> None:
@@ -167,57 +227,36 @@ class Host:
                 "The active party has a run for which the passive party has no state with these rows. Use "
                 "its earlier data and `out`, or start the active party with a new `run_name`."
             )
-        self.run = None
-
-    def _begin_matching(self, partner: str, rows: int) -> Message:
-        self._matches.pop(partner, None)
-        is_log = self._terms.match == "partner"
-        if is_log:
-            self._matchings[partner] = ByPartnersRows(rows, self._folder)
-        elif partner not in self._matchings or self._matchings[partner].rows != rows:
-            place = min(self._seats[partner].tensors)
-            self._matchings[partner] = ByIntersection(self._ids, rows, self._offers, place, self._folder)
-        return _protocol.Plan(
-            protocol=_protocol.VERSION,
-            run=self._next_run,
-            matching=True,
-            rows=0 if is_log else len(self._ids),
-            sequence=self._runs.stored.next_sequence(),
-        )
-
-    def _matching_for(self, partner: str, run: str) -> Matching:
-        if partner not in self._matchings or run != self._next_run:
-            raise GreetAgain("The active party is not matching for this run. Greet it again.")
-        return self._matchings[partner]
-
-    def _end_matching(self, partner: str, greeting: Message) -> IdSet:
-        matches = self._matching_for(partner, greeting.matched_run).matches()
-        if matches.digest != greeting.ids_digest:  # It ends the wait, or a partner could test guesses so.
-            raise Disagreement("The parties matched different IDs. Start all sides again.")
-        return matches
+        self._run = None
 
     def _begin(self) -> ActiveRun:
+        history, terms = self._history, self._terms
         seats = {partner: self._seats[partner] for partner in self._matches}
         self._seating.require_whole_cut(seats)
-        self._check_groups(seats)
-        is_exact = self._terms.match == "exact"
-        matched = Matched(self._ids, {}) if is_exact else common_to_all(self._matches, self._folder)
-        if len(matched.examples) < _protocol.LEAST_ROWS:
+        groups = [name for seat in seats.values() for name in seat.groups]
+        if terms.needs_groups and not 0 < len(groups) <= MOST_GROUPS:
             raise Disagreement(
-                f"Only {len(matched.examples):,} rows matched, and training needs {_protocol.LEAST_ROWS}. "
-                f"{_SPELLING}"
+                f"Pooled labels need `groups` on the passive side: 1 to {MOST_GROUPS} of its columns to "
+                "count by."
             )
-        run = self._runs.begin(self._next_run, seats, matched)
-        self._matchings, self._matches = {}, {}
-        self._on_begin(run)
+        if terms.groups and set(terms.groups) != set(groups):
+            raise Disagreement(
+                f"The active party expects the `groups` {listing(terms.groups)}. Name the same."
+            )
+        run = begin_run(
+            history, RunSettings.new(history, self._matching.run, seats), self._matches, history.parent()
+        )
+        self._matching.close()
+        if terms.match == "partner":
+            note_poor_match(history, run.counts["positives"], run.counts["rows_matched"])
         return run
 
     def _run_for(self, partner: str, request: Message) -> ActiveRun:
-        if self.run is None or request.run != self.run.id or partner not in self.run.seats:
+        if self._run is None or request.run != self._run.id or partner not in self._run.seats:
             raise Refusal(
                 "The request names another run than the active party's. Start the passive party again."
             )
-        if self.run.failure or self._is_dry_run:
-            self.dismissed.add(partner)
-            raise RunFailed(_FAILED if self.run.failure else _DRY)
-        return self.run
+        if self._run.failure or self._terms.dry_run:
+            self._dismissed.add(partner)
+            raise RunFailed(_FAILED if self._run.failure else _DRY)
+        return self._run

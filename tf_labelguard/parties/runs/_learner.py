@@ -1,74 +1,75 @@
-"""The label holder's head and guard, as a run over the network drives them."""
+"""The label holder's head and guard, as a run over the network drives and measures them."""
 
-import contextlib
 import dataclasses
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from scipy import special
 
-from tf_labelguard._base._errors import InputError
+from tf_labelguard import guards
 from tf_labelguard._base._ids import HashedIds
-from tf_labelguard.attacks import Leak
-from tf_labelguard.evaluate._halves import Half
+from tf_labelguard.attacks._auc import auc
+from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS
 from tf_labelguard.monitor import LeakageMonitor
 from tf_labelguard.parties.rows._reading import USERS
-from tf_labelguard.parties.rows._schedule import Batch
-from tf_labelguard.parties.runs._halves import HalfSpec, flat_argument, same_model
-from tf_labelguard.parties.runs._terms import Terms
+from tf_labelguard.parties.rows._schedule import Batch, Use
+from tf_labelguard.parties.runs._halves import is_finite
+from tf_labelguard.parties.runs._history import History
+from tf_labelguard.parties.runs._side import one_line_errors, restore
 from tf_labelguard.privacy import PrivacyStatement
-from tf_labelguard.split import SplitModel
-from tf_labelguard.split._active_party import ActiveParty
+from tf_labelguard.split import ActiveParty
 from tf_labelguard.split._tracing import compiled
 from tf_labelguard.tabular import InputSpec, Table, model_inputs
 
 _LOOKS = "/looks"  # No Keras input can have this name.
-
-
-@contextlib.contextmanager
-def one_line_errors() -> Iterator[None]:
-    """TensorFlow puts a long trace around the error of a step."""
-    try:
-        yield
-    except tf.errors.OpError as error:
-        lines = (line.strip() for line in error.message.splitlines())
-        cause = [line for line in lines if line and not re.match(r'\[\[|\[Op:|File "|\d+ (succ|deriv)', line)]
-        raise InputError(f"The model failed on a batch: {cause[-1]:.500}") from error
+_LOSSES, _LOGITS = "held_out/losses", "held_out/logits"
 
 
 class Learner:
-    """Trains the head on batches, and scores it.
+    """Trains the head on batches, and scores it on those that are held out.
 
     Attributes:
         shareable: The head that the partner may keep, if there is one.
+        losses: Each epoch's sum over the validation rows.
     """
 
-    def __init__(self, spec: HalfSpec, half: Half, terms: Terms, key_file: Path, revision: int) -> None:
-        self.half, self._spec, self._terms = half, spec, terms
-        options: dict[str, Any] = {"optimizer": terms.optimizer, "unguarded": True}
-        if terms.sample_weights:
-            options["sample_weights"] = terms.sample_weights
-        if isinstance(terms.guard, SplitModel):
-            self.party = ActiveParty(terms.guard, **options)
-        else:
-            self.party = ActiveParty(
-                half.model,
-                guard=terms.make_guard(key_file, revision),
-                cut_tensors=len(spec.cut.tensors),
-                shadow_inputs=half.shadow_inputs,
-                public=spec.public,
-                **options,
-            )
+    def __init__(self, history: History, fitted: Mapping[str, Any]) -> None:
+        self._terms, self._spec = terms, spec = history.terms, history.terms.spec
+        if terms.seed is not None:
+            keras.utils.set_random_seed(terms.seed)
+        self.half = half = spec.build(fitted, history.feature_names)
+        options: dict[str, Any] = {
+            "optimizer": terms.optimizer,
+            "sample_weights": terms.sample_weights or None,
+        }
+        if isinstance(terms.chosen_guard, guards.GuardSpec):
+            settings = {**terms.guard_settings, "key_file": history.key_file, "revision": history.revision}
+            options["guard"] = guards.make(terms.chosen_guard, settings)
+            options |= {
+                "cut_tensors": len(spec.cut),
+                "shadow_inputs": half.shadow_inputs,
+                "public": spec.public,
+            }
+        self.party = ActiveParty(spec.whole or half.model, unguarded=True, **options)
         self._monitor = (terms.monitor or LeakageMonitor(every=20, window=200_000)).attach(self.party.guard)
         self._is_watched = True
-        self.shareable: Half | None = None
-        if (shadow := self.party.shareable_head) is not None:
-            self.shareable = half._replace(model=shadow, names=half.shadow_inputs)
-            self._run_shareable = compiled(lambda *parts: shadow(flat_argument(*parts), training=False))
+        shadow = self.party.shareable_head
+        self.shareable = None if shadow is None else half._replace(model=shadow, names=half.shadow_inputs)
+        heads = [half, self.shareable] if self.shareable else [half]
+        self._predict = compiled(lambda cut, inputs: [spec.predict(head, cut, inputs) for head in heads])
+        self.losses: list[float] = []
+        self._test_logits: list[np.ndarray] = []
+
+    def state(self) -> dict[str, np.ndarray]:
+        logits = {_LOGITS: np.concatenate(self._test_logits)} if self._test_logits else {}
+        return {**self.party.state(), _LOSSES: np.array(self.losses), **logits}
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        restore(self.party, state)
+        self.losses = list(state.get(_LOSSES, ()))
+        self._test_logits = [state[_LOGITS]] if _LOGITS in state else []
 
     def encode(self, rows: Table) -> dict[str, np.ndarray]:
         inputs = self.half.feed.encode(rows) if self.half.names else {}
@@ -82,40 +83,25 @@ class Learner:
         """Shows all training rows to a guard that pools labels. It reuses what it has released of them."""
         self.party.prepare(lambda: ((self._labels(batch), self._row_names(batch)) for batch in batches()))
 
-    def learn(self, cut: Sequence[np.ndarray], batch: Batch) -> list[np.ndarray | None]:
-        """The guarded gradient of each tensor, and None for a mask."""
-        self.watch()
-        with one_line_errors():
-            gradients = self.party.train_step(
-                self._spec.cut_in_structure(cut), self._labels(batch), **self._step_options(batch)
-            )
-        self._is_watched = False
-        return list(keras.tree.flatten(gradients))
-
-    def validation_loss(self, cut: Sequence[np.ndarray], batch: Batch) -> float:
-        """The batch's mean. Under a guard with a proof it is the private loss, which no true label enters."""
-        if not self._terms.has_proof:
-            logits, labels = self.logits(cut, batch)[:, 0], batch.labels[:, 0]
-            return float(np.mean(np.logaddexp(0, logits) - labels * logits))
-        with one_line_errors():
-            return float(
-                self.party.private_loss(
-                    self._spec.cut_in_structure(cut), self._labels(batch), **self._step_options(batch)
-                )
-            )
-
-    def logits(self, cut: Sequence[np.ndarray], batch: Batch) -> np.ndarray:
-        """A column for each output, in the order of the labels; and then the shareable head's for `label`."""
-        features = [batch.inputs[name] for name in self.half.names]
-        with one_line_errors():
-            served = keras.tree.flatten(
-                self.party.predict(self._spec.cut_in_structure(cut), features=features)
-            )
-            columns = [served.pop(self._terms.label_output), *served]
-            if self.shareable:
-                shared = self._run_shareable(list(cut), [batch.inputs[name] for name in self.shareable.names])
-                columns.append(keras.tree.flatten(shared)[self._terms.label_output])
-        return np.stack([np.ravel(np.asarray(each, np.float32)) for each in columns], axis=1)
+    @one_line_errors()
+    def take(self, cut: Sequence[np.ndarray], batch: Batch, epoch: int) -> dict[int, np.ndarray]:
+        """The guarded gradients, by their places in the cut. A mask has none, nor have held-out rows."""
+        if batch.use is Use.TRAINING:
+            self.watch()
+            gradients = keras.tree.flatten(self._call(self.party.train_step, cut, batch))
+            self._is_watched = False
+            return {place: gradient for place, gradient in enumerate(gradients) if gradient is not None}
+        if batch.use is Use.TEST:
+            self._test_logits.append(self._logits(cut, batch))
+            return {}
+        if self._terms.has_proof:  # Then no true label may choose when to stop.
+            loss = self._call(self.party.private_loss, cut, batch)
+        else:
+            loss = _log_loss(self._logits(cut, batch)[:, 0], batch.labels[:, 0])
+        if epoch == len(self.losses):
+            self.losses.append(0.0)
+        self.losses[epoch] += loss * len(batch.numbers)
+        return {}
 
     def watch(self) -> None:
         """Lets the monitor see the last step. Its attacks can run while the partners work."""
@@ -123,16 +109,28 @@ class Learner:
             self._is_watched = True
             self._monitor.step()
 
-    def leaks(self) -> Mapping[str, Leak]:
-        """What the monitor found on the last rows that this process trained on."""
+    def has_diverged(self) -> bool:
+        return not (
+            np.isfinite(np.concatenate(self._test_logits)).all() and is_finite(self.half.model.weights)
+        )
+
+    def figures(self, test_labels: np.ndarray) -> dict[str, Any]:
+        """The heads' test figures, and what the monitor found on the last rows that this process saw."""
         self.watch()
         report = self._monitor.flush()
         self._monitor.detach()
-        return report.leaks if report else {}
-
-    def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        with same_model():
-            self.party.restore(state)
+        leaks = {
+            name: leak.auc for name, leak in (report.leaks if report else {}).items() if np.isfinite(leak.auc)
+        }
+        logits, labels = np.concatenate(self._test_logits).T, test_labels.T
+        found: dict[str, Any] = {**_utility(logits[0], labels[0]), "leak_auc": leaks}
+        if of_gradients := [leak for name, leak in leaks.items() if name not in EMBEDDING_ATTACKS]:
+            found["worst_leak"] = max(of_gradients)
+        if self.shareable:
+            found["shareable_auc"] = auc(logits[-1], labels[0])
+        if others := dict(enumerate(self._terms.columns.other_labels, 1)):
+            found["other_outputs"] = {name: _utility(logits[at], labels[at]) for at, name in others.items()}
+        return found
 
     def privacy_statement(self, positive_rate: float) -> PrivacyStatement:
         """It names our columns, where the guard knows only the inputs that they became."""
@@ -141,6 +139,18 @@ class Learner:
         ours = self.half.feed.front([name for name in statement.inputs if name in self.half.names]).names
         return dataclasses.replace(statement, inputs=(*(theirs or ["the partner's features"]), *ours))
 
+    def _logits(self, cut: Sequence[np.ndarray], batch: Batch) -> np.ndarray:
+        """A column for each output, in the order of the labels; and then the shareable head's for `label`."""
+        served, *shared = self._predict(cut, {name: batch.inputs[name] for name in self.half.names})
+        place = self._terms.label_output
+        columns = [served.pop(place), *served, *(outputs[place] for outputs in shared)]
+        return np.stack([np.ravel(column) for column in columns], axis=1)
+
+    def _call(self, method: Callable[..., Any], cut: Sequence[np.ndarray], batch: Batch) -> Any:
+        features = [batch.inputs[name] for name in self.half.names]
+        cut = self._spec.cut_in_structure(cut)
+        return method(cut, self._labels(batch), features=features, **self._row_names(batch))
+
     def _labels(self, batch: Batch) -> np.ndarray | list[np.ndarray]:
         """In the order of the outputs. A batch has `label` first."""
         first, *others = (batch.labels[:, [place]] for place in range(len(self._spec.outputs)))
@@ -148,16 +158,25 @@ class Learner:
         return others if len(others) > 1 else first
 
     def _row_names(self, batch: Batch) -> dict[str, Any]:
-        names = {
+        return {
             "ids": HashedIds(batch.numbers),
+            "users": HashedIds(batch.inputs[USERS]) if self._terms.users else None,
             "looks": batch.inputs.get(_LOOKS),
             "groups": batch.groups or None,
+            "sample_weight": batch.labels[:, -1] if self._terms.weight else None,
         }
-        if USERS in batch.inputs:
-            names["users"] = HashedIds(batch.inputs[USERS])
-        if self._terms.weight:
-            names["sample_weight"] = batch.labels[:, -1]
-        return {role: values for role, values in names.items() if values is not None}
 
-    def _step_options(self, batch: Batch) -> dict[str, Any]:
-        return {"features": [batch.inputs[name] for name in self.half.names], **self._row_names(batch)}
+
+def _log_loss(logits: np.ndarray, labels: np.ndarray) -> float:
+    return float(np.mean(np.logaddexp(0, logits) - labels * logits))
+
+
+def _utility(logits: np.ndarray, labels: np.ndarray) -> dict[str, float | None]:
+    """A figure that cannot be measured is None. To fail instead would tell the partner of the labels."""
+    logits = logits.astype(np.float64)
+    calibration = float(special.expit(logits).mean() / labels.mean()) if labels.any() else None
+    return {
+        "test_auc": auc(logits, labels),
+        "log_loss": _log_loss(logits, labels),
+        "calibration": calibration,
+    }

@@ -12,6 +12,7 @@ import numpy as np
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._files import sync_folder
 from tf_labelguard.parties.runs._folder import ANSWERED, RunStore
+from tf_labelguard.parties.wire._protocol import Message, Refusal
 
 
 class Answered(NamedTuple):
@@ -52,6 +53,18 @@ class Record:
             parts.append(data[start + 8 : end])
             start = end
         return Answered(parts[: self._partners], [*parts[self._partners :], data[start:]])
+
+    def repeat(self, request: Message, seat: int) -> bytes:
+        """The reply to a step that was answered. `seat` counts the partners before the one who asks."""
+        if request.step < self.first:
+            raise Refusal(
+                f"Step {request.step} was answered before the latest common checkpoint, and is not answered "
+                "twice. Restore the passive party's state, or give the active party a new `run_name`."
+            )
+        embeddings, gradients = self.get(request.step)
+        if request.HasField("embedding") and request.embedding.SerializeToString() != embeddings[seat]:
+            raise Refusal(f"Step {request.step} was answered for another embedding. Send the same one.")
+        return gradients[seat]
 
     def add(self, answered: Answered) -> None:
         """A step's file holds its messages in turn, and each but the last follows its length."""

@@ -1,23 +1,86 @@
-"""What the active party asks of a run, and the combinations that it refuses."""
+"""The arguments of `serve` and `connect`, and the combinations that they refuse."""
 
-from collections.abc import Sequence
+import os
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
 
 from tf_labelguard import guards
+from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
+from tf_labelguard._base._optimizers import fresh_copy
+from tf_labelguard._base._tls import Tls
+from tf_labelguard.evaluate import TableModel
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._sum_kl import SumKLNoise
 from tf_labelguard.monitor import LeakageMonitor
-from tf_labelguard.parties.runs._halves import HalfSpec
-from tf_labelguard.parties.wire._protocol import MOST_BYTES
+from tf_labelguard.parties.matching._seats import Peers
+from tf_labelguard.parties.rows._reading import Columns
+from tf_labelguard.parties.runs._halves import HalfSpec, head_spec, partner_spec
+from tf_labelguard.parties.wire._protocol import MATCHES, MOST_BYTES
 from tf_labelguard.split import SplitModel
 from tf_labelguard.tabular._table import listing
 
+_MOST_TIMEOUT = 10**8
+_DEFAULT_GUARD = "label-dp:1"
 _GUARD_SETTINGS = ("max_epsilon", "revision", "rows_per_user", "passes")
+
+
+@dataclass(kw_only=True)
+class Terms:
+    """The arguments that both sides have, which are all those of `connect`.
+
+    Attributes:
+        spec: This side's half of `model`.
+        columns: What it reads of `data`.
+    """
+
+    model: keras.Model | TableModel
+    data: Any
+    ids: str
+    address: str
+    out: str | os.PathLike[str]
+    tls: Tls | None
+    peer: Peers | None
+    plaintext: bool
+    match: str
+    warm_start: bool
+    groups: Sequence[str]
+    optimizer: keras.optimizers.Optimizer | str | None
+    timeout: float
+    on_step: Callable[[int, int], None] | None
+    on_notice: Callable[[str], None] | None
+
+    def __post_init__(self) -> None:
+        _checks.not_keras_2(model=self.model, optimizer=self.optimizer)
+        _checks.choice("match", self.match, MATCHES)
+        self._check_connection()
+        self.warm_start, self.groups = bool(self.warm_start), _as_names(self.groups)
+        self.notify: Callable[[str], None] = self.on_notice or warnings.warn
+        if self.optimizer is None:
+            self.optimizer = _default_optimizer(self.model)
+        self.spec, self.columns = self._half_and_columns()
+
+    def _check_connection(self) -> None:
+        _checks.number("timeout", self.timeout, below=_MOST_TIMEOUT)
+        if "/" in self.address or not self.address.rpartition(":")[2].isdecimal():
+            raise InputError(
+                f"The address must be host:port, such as 127.0.0.1:7000, but is {self.address!r}."
+            )
+        if self.tls if self.plaintext else not (self.tls and self.tls.ca and self.tls.certificate):
+            raise InputError(
+                "Give tls=Tls(ca=, certificate=, key=) for mutual TLS, or plaintext=True alone on a trusted "
+                "network."
+            )
+        if self.peer is not None and self.plaintext:
+            raise InputError("`peer` names a certificate, and with `plaintext` there is none. Give only one.")
+
+    def _half_and_columns(self) -> tuple[HalfSpec, Columns]:
+        spec = partner_spec(self.model)
+        return spec, Columns(ids=self.ids, inputs=spec.inputs, more={"groups": self.groups})
 
 
 class SumKL(NamedTuple):
@@ -26,108 +89,150 @@ class SumKL(NamedTuple):
     limit: float
     of_run: float
 
+    def allows(self, earlier: float) -> bool:
+        """Whether the run fits beside what earlier ones have used, but for rounding."""
+        return self.of_run + earlier <= self.limit * (1 + 1e-9)
 
-@dataclass(frozen=True, kw_only=True)
-class Terms:
-    """The arguments of `serve` that shape a run. `guard` is a name, or the `SplitModel` that holds one."""
 
-    guard: guards.GuardSpec | SplitModel
+@dataclass(kw_only=True)
+class ActiveTerms(Terms):
+    """The arguments of `serve`.
+
+    Attributes:
+        chosen_guard: The one that `guard` names, or a `SplitModel`'s own.
+        label_output: Which of the head's outputs `label` is for.
+    """
+
+    label: str | None
+    positive: str | None
+    partners: int
+    dry_run: bool
+    guard: str | guards.GuardSpec | None
     max_epsilon: float | None
     revision: int | None
+    users: str | None
     rows_per_user: int | None
     passes: int | None
-    users: str | None
     looks: str | None
-    groups: Sequence[str]  # Those that the partners must name, if the user says.
-    label_output: int  # Which of the head's outputs `label` is for.
+    shadow_inputs: Sequence[str]
+    cut_tensors: int | None
+    public: Sequence[str]
     weight: str | None
     sample_weights: str | None
-    partners: int
-    match: str
-    warm_start: bool
     run_name: str
     epochs: int
     patience: int | None
     batch_size: int
-    checkpoint_every: int
-    optimizer: keras.optimizers.Optimizer | str
     monitor: LeakageMonitor | None
+    checkpoint_every: int
     seed: int | None
+    on_listen: Callable[[int], None] | None
 
-    @property
-    def _described(self) -> guards.GuardSpec | Guard:
-        return self.guard.guard if isinstance(self.guard, SplitModel) else self.guard
-
-    @property
-    def has_proof(self) -> bool:
-        return bool(self._described.has_proof)
-
-    @property
-    def needs_groups(self) -> bool:
-        return bool(self._described.needs_groups)
+    def __post_init__(self) -> None:
+        _checks.not_keras_2(guard=self.guard, monitor=self.monitor)
+        self._check_values()
+        super().__post_init__()
+        self.chosen_guard = self._choose_guard()
+        self.has_proof, self.needs_groups = self.chosen_guard.has_proof, self.chosen_guard.needs_groups
+        self._check_combinations()
+        if self.match == "partner":
+            self._check_conversion_log()
 
     @property
     def guard_name(self) -> str:
-        if isinstance(self.guard, SplitModel):
-            return str(self.guard.guard.privacy_statement().mechanism)
-        return self.guard.text
+        guard = self.chosen_guard
+        return guard.text if isinstance(guard, guards.GuardSpec) else guard.privacy_statement().mechanism
 
     @property
-    def own_key_file(self) -> Path | None:
-        """The key that the user gave a `SplitModel`, which stands in for the one under `out`."""
-        path = getattr(self._described, "key_file", None)
-        return None if path is None else Path(path)
-
-    @property
-    def account_dir(self) -> str | None:
-        return getattr(self._described, "account_dir", None)
+    def guard_settings(self) -> dict[str, float]:
+        """Those that were given."""
+        return {name: value for name in _GUARD_SETTINGS if (value := getattr(self, name))}
 
     @property
     def sum_kl(self) -> SumKL | None:
         """Under a noise guard that divides its strength among passes."""
-        if not isinstance(self.guard, SplitModel):
-            limit, passes = self.guard.strength if self.guard.takes("passes") else None, self.passes
-        elif isinstance(guard := self.guard.guard, SumKLNoise) and guard.noise_floor is None:
+        if isinstance(guard := self.chosen_guard, guards.GuardSpec):
+            limit, passes = guard.strength if guard.takes("passes") else None, self.passes
+        elif isinstance(guard, SumKLNoise) and guard.noise_floor is None:
             limit, passes = guard.sum_kl, guard.passes
         else:
             return None
         return SumKL(limit, limit * self.epochs / (passes or self.epochs)) if limit else None
 
-    def make_guard(self, key_file: Path, revision: int) -> Guard:
-        assert isinstance(self.guard, guards.GuardSpec)
-        given = {name: value for name in _GUARD_SETTINGS if (value := getattr(self, name)) is not None}
-        return guards.make(self.guard, {**given, "key_file": key_file, "revision": revision})
-
     def identity(self, revision: int) -> tuple[Any, ...]:
         """Runs that differ in this are different runs. Settings at their defaults add nothing to it."""
-        is_named = isinstance(self.guard, guards.GuardSpec)
-        guard = (self.guard.name, self.guard.strength) if is_named else self.guard_name
+        chosen = self.chosen_guard
+        guard = (chosen.name, chosen.strength) if isinstance(chosen, guards.GuardSpec) else self.guard_name
         rows = (self.match, self.looks, revision) if revision else (self.match, self.looks)
-        optional = (
-            "rows_per_user",
-            "passes",
-            "users",
-            "label_output",
-            "weight",
-            "sample_weights",
-            "patience",
-        )
+        optional = "rows_per_user", "passes", "users", "label_output", "weight", "sample_weights", "patience"
         more = [(name, value) for name in optional if (value := getattr(self, name))]
-        more += [("partners", self.partners)] if self.partners > 1 else []
+        if self.partners > 1:
+            more.append(("partners", self.partners))
         return guard, self.epochs, self.batch_size, self.seed, *rows, self.warm_start, self.run_name, *more
 
-    def check(self, head: HalfSpec) -> None:
-        for name in _GUARD_SETTINGS:
-            if getattr(self, name) is None or (name, getattr(self, name)) == ("revision", 0):
-                continue
-            if isinstance(self.guard, SplitModel):
+    def _check_values(self) -> None:
+        """Also gives each one form, since they enter a run's identity."""
+        for name in ("partners", "rows_per_user", "epochs", "batch_size", "checkpoint_every"):
+            setattr(self, name, _checks.count(name, getattr(self, name)))
+        for name, least in {"revision": 0, "seed": 0, "passes": 1, "patience": 1, "cut_tensors": 1}.items():
+            if getattr(self, name) is not None:
+                setattr(self, name, _checks.count(name, getattr(self, name), least=least))
+        if self.max_epsilon is not None:
+            self.max_epsilon = _checks.number("max_epsilon", self.max_epsilon)
+        if self.sample_weights:
+            self.sample_weights = _checks.choice("sample_weights", self.sample_weights, ("public", "private"))
+        self.rows_per_user = None if self.rows_per_user == 1 else self.rows_per_user
+        self.run_name = str(self.run_name)
+
+    def _half_and_columns(self) -> tuple[HalfSpec, Columns]:
+        shadow_inputs, public = _as_names(self.shadow_inputs), _as_names(self.public)
+        head = head_spec(self.model, self.partners, self.cut_tensors, shadow_inputs, public)
+        guarded = [name for name in head.outputs if name not in head.public]
+        if len(guarded) > 1 and self.label not in guarded:
+            raise InputError(
+                f"The outputs {listing(guarded)} are all guarded, so each gets the column of its name. Give "
+                "one of them as `label`, or name those that the partner has in `public`."
+            )
+        self.label_output = head.outputs.index(self.label if self.label in guarded else guarded[0])
+        return head, Columns(
+            ids=self.ids,
+            inputs=head.inputs,
+            is_labelled=True,
+            label=self.label,
+            positive=self.positive,
+            other_labels=[name for place, name in enumerate(head.outputs) if place != self.label_output],
+            weight=self.weight,
+            users=self.users,
+            is_conversion_log=self.match == "partner",
+            more={"shadow_inputs": head.shadow_columns, "looks": [self.looks] if self.looks else []},
+        )
+
+    def _choose_guard(self) -> guards.GuardSpec | Guard:
+        if isinstance(self.model, SplitModel):
+            given = [name for name in ("guard", "shadow_inputs", "public") if getattr(self, name)]
+            for name in (*given, *self.guard_settings):
                 raise InputError(f"A SplitModel has its guard already. Give `{name}` to lg.protect.")
-            if not self.guard.takes(name):
-                raise InputError(f"The guard {self.guard.name} has no use for `{name}`. Leave it out.")
-        if isinstance(self.guard, SplitModel) and self.guard.guard._runtime.seed is not None:
-            raise InputError("A guard with a seed has predictable noise. Make it without one.")
-        if self.match == "partner":
-            self._check_conversion_log(head)
+            if self.model.guard._runtime.seed is not None:
+                raise InputError("A guard with a seed has predictable noise. Make it without one.")
+            return self.model.guard
+        if not isinstance(named := self.guard or _DEFAULT_GUARD, str | guards.GuardSpec):
+            raise InputError(
+                'guard must be a name such as "label-dp:1". Give a guard object to lg.SplitModel.'
+            )
+        guard = guards.parse(named) if isinstance(named, str) else named
+        if not guard.secret:
+            raise InputError(
+                f"{guard.name} is a yardstick whose noise is not secret. Choose another `guard`."
+            )
+        if unused := [name for name in self.guard_settings if not guard.takes(name)]:
+            raise InputError(f"The guard {guard.name} has no use for `{unused[0]}`. Leave it out.")
+        return guard
+
+    def _check_combinations(self) -> None:
+        if self.tls and not self.peer:
+            raise InputError(
+                "An authority may have signed many certificates. Name the partner's with `peer`."
+            )
         if self.looks and (self.needs_groups or not self.has_proof):
             raise InputError("`looks` is for label DP, the guard with a proof for each row. Leave it out.")
         if self.users and not self.has_proof:
@@ -138,19 +243,19 @@ class Terms:
             raise InputError("`groups` are for pooled labels. Leave them out, or choose `guard=pooled`.")
         if self.sample_weights and not self.weight:
             raise InputError("`sample_weights` needs `weight`, the column that holds them.")
-        if self.weight and not self.sample_weights and not isinstance(self.guard, SplitModel):
+        if self.weight and not self.sample_weights and not isinstance(self.model, SplitModel):
             raise InputError(
                 "Say whether the partner knows the `weight` of each row: `sample_weights=public` if it does, "
                 "as it does a click mask, and `sample_weights=private` if not."
             )
-        if self.sum_kl and self.sum_kl.of_run > self.sum_kl.limit * (1 + 1e-9):
+        if self.sum_kl and not self.sum_kl.allows(earlier=0):
             raise InputError("`passes` counts every epoch of every run. Give at least as many as `epochs`.")
-        if head.cut.most_bytes(self.batch_size) > MOST_BYTES:
+        if self.spec.cut.most_bytes(self.batch_size) > MOST_BYTES:
             raise InputError(f"A batch of the cut would be over {MOST_BYTES:,} bytes. Lower `batch_size`.")
 
-    def _check_conversion_log(self, head: HalfSpec) -> None:
-        further = [name for place, name in enumerate(head.outputs) if place != self.label_output]
-        if own := [*head.named_columns, *further, *filter(None, [self.looks, self.users, self.weight])]:
+    def _check_conversion_log(self) -> None:
+        helpers = filter(None, [self.looks, self.users, self.weight])
+        if own := [*self.spec.named_columns, *self.columns.other_labels, *helpers]:
             raise InputError(
                 f"With `match=partner`, the columns {listing(own)} would exist only for the rows that "
                 "converted, and so be the label. Do without them, or use `match=intersect`."
@@ -159,3 +264,15 @@ class Terms:
             raise InputError(
                 "`match=partner` is for one partner. With more `partners`, use `match=intersect`."
             )
+
+
+def _as_names(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def _default_optimizer(model: keras.Model | TableModel) -> keras.optimizers.Optimizer | str:
+    if isinstance(model, TableModel):
+        return model.optimizer()
+    if isinstance(model, SplitModel) and getattr(model, "optimizer", None):
+        return fresh_copy(model.optimizer.head, follows_rate=False)
+    return "adam"

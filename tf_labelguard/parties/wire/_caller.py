@@ -9,26 +9,13 @@ from google.protobuf.message import DecodeError
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._tls import Tls, open_channel
 from tf_labelguard.parties.wire import _protocol
-from tf_labelguard.parties.wire._protocol import Message
+from tf_labelguard.parties.wire._protocol import GreetAgain, Message
 
 _LONGEST_FIRST_ATTEMPT = 60
 _PAUSE_SECONDS = 0.2
 _RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 # A closed connection proves nothing: a forwarder closes it too, while its backend is down.
 _TLS_FAULT = re.compile("CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|Hostname Verification|Peer name")
-
-
-class Refused(InputError):
-    """The active party's reason is shown escaped, since it is another company's text."""
-
-    def __init__(self, code: grpc.StatusCode, reason: str) -> None:
-        if reason.startswith(_protocol.OTHER_VERSION):
-            reason = (
-                f"It speaks another protocol than {_protocol.VERSION}. Upgrade tf_labelguard on the side "
-                "that has the older release."
-            )
-        super().__init__(f"The active party refused: {ascii(reason)[1:-1]:.800}")
-        self.code = code
 
 
 class Caller:
@@ -74,8 +61,14 @@ class Caller:
         )
 
     def _raise_if_lasting(self, code: grpc.StatusCode, details: str) -> None:
-        if code not in _RETRIED:
-            raise Refused(code, details) from None
+        if details.startswith(_protocol.OTHER_VERSION):
+            details = (
+                f"It speaks another protocol than {_protocol.VERSION}. Upgrade tf_labelguard on the side "
+                "that has the older release."
+            )
+        if code not in _RETRIED:  # The reason is shown escaped, since it is another company's text.
+            kind = GreetAgain if code == GreetAgain.code else InputError
+            raise kind(f"The active party refused: {ascii(details)[1:-1]:.800}") from None
         if _TLS_FAULT.search(details):
             raise InputError(
                 f"{self._address} cannot be trusted. It must use TLS, with a certificate that `ca` signed "

@@ -55,7 +55,7 @@ class Listener:
     """Listens from the moment that it is made, until `close`."""
 
     def __init__(
-        self, address: str, tls: Tls | None, identify: Identify, *, partners: int, most_bytes: int
+        self, address: str, tls: Tls | None, identify: Identify, partners: int, most_bytes: int
     ) -> None:
         self._identify = identify
         self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()

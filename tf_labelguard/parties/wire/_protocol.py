@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import grpc
 from google.protobuf import descriptor_pb2, message_factory
 
+from tf_labelguard._base._errors import InputError
+
 VERSION = 3
 SERVICE = "labelguard.party.Split"
 OVERHEAD_BYTES = 4096
@@ -19,7 +21,7 @@ _FILES = descriptor_pb2.FileDescriptorSet.FromString(
     (resources.files(__package__) / "party.binpb").read_bytes()
 )
 _CLASSES = {name.rpartition(".")[2]: each for name, each in message_factory.GetMessages(_FILES.file).items()}
-Greeting, CutTensor, Plan = _CLASSES["Greeting"], _CLASSES["CutTensor"], _CLASSES["Plan"]
+Greeting, Plan = _CLASSES["Greeting"], _CLASSES["Plan"]
 Chunk, ChunkReply = _CLASSES["Chunk"], _CLASSES["ChunkReply"]
 StepRequest, Embedding, Gradient = _CLASSES["StepRequest"], _CLASSES["Embedding"], _CLASSES["Gradient"]
 FinishRequest, Receipt = _CLASSES["FinishRequest"], _CLASSES["Receipt"]
@@ -32,7 +34,7 @@ METHODS = {  # The request and the reply of each.
 }
 
 
-class Refusal(Exception):
+class Refusal(InputError):
     """Its message goes to the partner, so it must not depend on any label."""
 
     code = grpc.StatusCode.FAILED_PRECONDITION

@@ -1,34 +1,25 @@
-"""`serve`: the active side of a run over the network."""
+"""The calls that train a split model over the network, one for each side, and the one that scores with it."""
 
-import functools
+import contextlib
 import os
-import warnings
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
-from tf_labelguard import guards
-from tf_labelguard._base import _checks
-from tf_labelguard._base._errors import InputError
+from tf_labelguard import guards, serving
 from tf_labelguard._base._tls import Tls
 from tf_labelguard.evaluate import TableModel
 from tf_labelguard.monitor import LeakageMonitor
-from tf_labelguard.parties import _arguments
-from tf_labelguard.parties._conversation import Conversation
 from tf_labelguard.parties.matching._seats import Peers, Seating
-from tf_labelguard.parties.rows._reading import Columns, as_source, spooled
-from tf_labelguard.parties.runs import _label_checks
-from tf_labelguard.parties.runs._active import ActiveRuns
-from tf_labelguard.parties.runs._folder import open_runs
-from tf_labelguard.parties.runs._halves import HalfSpec, head_spec
-from tf_labelguard.parties.runs._result import FORMAT
-from tf_labelguard.parties.runs._terms import Terms
-from tf_labelguard.split import SplitModel
-from tf_labelguard.tabular._table import listing
-
-_DEFAULT_GUARD = "label-dp:1"
+from tf_labelguard.parties.runs._history import History
+from tf_labelguard.parties.runs._host import Host
+from tf_labelguard.parties.runs._label_checks import check_own_rows
+from tf_labelguard.parties.runs._passive import PassiveRun, PassiveSide
+from tf_labelguard.parties.runs._side import RESULT_FORMAT, open_out
+from tf_labelguard.parties.runs._terms import ActiveTerms, Terms
+from tf_labelguard.parties.wire._caller import Caller
 
 
 def serve(
@@ -147,95 +138,89 @@ def serve(
             lg.parties.connect(partner, {"id": ids, "x": x}, address=address, **both)
         assert served.result()["privacy"]["epsilon"] == 1
     """
+    terms = ActiveTerms(**locals())  # Every argument, by its name.
     from tf_labelguard.migrations._parties import upgrade_active
 
-    _checks.not_keras_2(model=model, guard=guard, optimizer=optimizer, monitor=monitor)
-    _arguments.check_connection(address, tls, peer, plaintext, match, timeout)
-    if tls and not peer:
-        raise InputError("An authority may have signed many certificates. Name the partner's with `peer`.")
-    if isinstance(model, SplitModel) and (guard is not None or shadow_inputs or public):
-        raise InputError(
-            "A SplitModel has its guard already. Give guard, shadow_inputs and public to lg.protect."
-        )
-    head = head_spec(
-        model,
-        partners=_checks.count("partners", partners),
-        cut_tensors=cut_tensors,
-        shadow_inputs=_arguments.as_names(shadow_inputs),
-        public=_arguments.as_names(public),
-    )
-    terms = Terms(
-        guard=model if isinstance(model, SplitModel) else _named_guard(guard),
-        max_epsilon=None if max_epsilon is None else _checks.number("max_epsilon", max_epsilon),
-        revision=_optional_count("revision", revision, least=0),
-        rows_per_user=None if _checks.count("rows_per_user", rows_per_user) == 1 else rows_per_user,
-        passes=_optional_count("passes", passes),
-        users=users,
-        looks=looks,
-        groups=_arguments.as_names(groups),
-        label_output=_label_output(head, label),
-        weight=weight,
-        sample_weights=sample_weights
-        and _checks.choice("sample_weights", sample_weights, ("public", "private")),
-        partners=partners,
-        match=match,
-        warm_start=bool(warm_start),
-        run_name=str(run_name),
-        epochs=_checks.count("epochs", epochs),
-        patience=_optional_count("patience", patience),
-        batch_size=_checks.count("batch_size", batch_size),
-        checkpoint_every=_checks.count("checkpoint_every", checkpoint_every),
-        optimizer=_arguments.optimizer_for(model, optimizer),
-        monitor=monitor,
-        seed=_optional_count("seed", seed, least=0),
-    )
-    terms.check(head)
-    seating, source = Seating(head.cut, partners, peer), as_source(data)
-    notify = on_notice or functools.partial(warnings.warn, stacklevel=2)
-    with open_runs(Path(out)) as stored:
-        columns = Columns(
-            ids=ids,
-            inputs=head.inputs,
-            is_labelled=True,
-            label=label,
-            positive=positive,
-            other_labels=[name for place, name in enumerate(head.outputs) if place != terms.label_output],
-            weight=weight,
-            users=users,
-            is_conversion_log=match == "partner",
-            more={"shadow_inputs": head.shadow_columns, "looks": [looks] if looks else []},
-            categorical=_arguments.text_columns(stored, warm_start) if match != "partner" else [],
-        )
-        with spooled(source, columns, stored.folder) as spool:
-            runs = ActiveRuns(stored, spool, head, terms)
-            if match != "partner":  # Any log will do, or not listening would tell the partner of it.
-                _arguments.require_enough_rows(spool)
-                head.require_usable(spool)
-                _label_checks.check_own_rows(runs, notify)
-            upgrade_active(runs, source, ids)
-            runs.history.require_account()
-            conversation = Conversation(runs, seating, is_dry_run=dry_run, timeout=timeout, notify=notify)
-            return {"format": FORMAT, **conversation.hold(address, tls, on_listen, on_step)}
+    seating = Seating(terms.spec.cut, terms.partners, peer)
+    with open_out(terms) as (runs, spool):
+        history = History(terms, runs, spool)
+        if match != "partner":
+            check_own_rows(history)
+        upgrade_active(history)
+        history.require_account()
+        return {"format": RESULT_FORMAT, **Host(history, seating).listen()}
 
 
-def _optional_count(name: str, value: int | None, *, least: int = 1) -> int | None:
-    return None if value is None else _checks.count(name, value, least=least)
+def connect(
+    model: keras.Model | TableModel,
+    data: Any,
+    *,
+    ids: str,
+    address: str,
+    out: str | os.PathLike[str] = "labelguard-passive",
+    tls: Tls | None = None,
+    peer: str | None = None,
+    plaintext: bool = False,
+    match: str = "exact",
+    warm_start: bool = False,
+    groups: Sequence[str] = (),
+    optimizer: keras.optimizers.Optimizer | str | None = None,
+    timeout: float = 300.0,
+    on_step: Callable[[int, int], None] | None = None,
+    on_notice: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    """Trains the partner's half against an active party that calls `serve`, and exports it under `out`.
+
+    After any failure, call it again with the same arguments to resume. The example of `serve` runs both
+    sides.
+
+    Args:
+        model: A `SplitModel`, or only its partner's half, which is trained in place; or a `TableModel`.
+            One of several partners names its tensors: by `lg.protect(model, cut=...)`, or by a dict of them.
+        data: As for `serve`, without labels.
+        ids: The column that names each example.
+        address: The active party's "host:port".
+        peer: The name that the active party's certificate must have. By default the host in `address`.
+        groups: Under pooled labels, the columns to count by. The active party gets keyed hashes of them.
+        out, tls, plaintext, match, warm_start, optimizer, timeout, on_step, on_notice: As for `serve`.
+
+    Returns:
+        The result: `run`, `rows`, `rows_matched`, `steps`, and the path of the `export`.
+    """
+    terms = Terms(**locals())  # Every argument, by its name.
+    from tf_labelguard.migrations._parties import upgrade_passive
+
+    with open_out(terms) as (runs, spool), contextlib.closing(Caller(address, tls, timeout, peer)) as caller:
+        side = PassiveSide(terms, runs, spool, caller)
+        plan, store = side.join()
+        upgrade_passive(side, plan)
+        return {"format": RESULT_FORMAT, **PassiveRun(side, plan, store).finish()}
 
 
-def _named_guard(guard: str | guards.GuardSpec | None) -> guards.GuardSpec:
-    if not isinstance(guard, str | guards.GuardSpec | None):
-        raise InputError('guard must be a name such as "label-dp:1". Give a guard object to lg.SplitModel.')
-    spec = guard if isinstance(guard, guards.GuardSpec) else guards.parse(guard or _DEFAULT_GUARD)
-    if not spec.secret:
-        raise InputError(f"{spec.name} is a yardstick whose noise is not secret. Choose another `guard`.")
-    return spec
+def score(
+    partner: serving.Client | Sequence[serving.Client], head: serving.Client, columns: Mapping[str, Any]
+) -> np.ndarray:
+    """The probability for each row, from the newest run that every half still serves.
 
+    Args:
+        partner, head: Clients of the exports, with a list for several partners. The head's scores come
+            from true labels, so a caller who is a partner must use the shareable head.
+        columns: Arrays by name. Each half is sent only the columns that it takes.
 
-def _label_output(head: HalfSpec, label: str | None) -> int:
-    guarded = [name for name in head.outputs if name not in head.public]
-    if len(guarded) > 1 and label not in guarded:
-        raise InputError(
-            f"The outputs {listing(guarded)} are all guarded, so each gets the column of its name. Give one "
-            "of them as `label`, or name those that the partner has in `public`."
-        )
-    return list(head.outputs).index(label if label in guarded else guarded[0])
+    Example:
+        # `connect` and `serve` export the halves. These two stand in for them.
+        x, cut = keras.Input([4], name="x"), keras.Input([8], name="partner_embedding")
+        partner = keras.Model(x, {"partner_embedding": keras.layers.Dense(8)(x)})
+        head = keras.Model(cut, {"probability": keras.layers.Dense(1, "sigmoid")(cut)})
+        lg.serving.export(partner, "partner", np.ones((1, 4)), run="monday")
+        lg.serving.export(head, "head", np.ones((1, 8)), run="monday")
+
+        with (
+            lg.serving.Server("partner", port=0, rest_port=0) as theirs,
+            lg.serving.Server("head", port=0, rest_port=0) as ours,
+            lg.serving.Client(f"127.0.0.1:{theirs.port}", "partner") as partner_client,
+            lg.serving.Client(f"127.0.0.1:{ours.port}", "head") as head_client,
+        ):
+            print(lg.parties.score(partner_client, head_client, {"x": np.ones((3, 4))}))
+    """
+    return serving.predict_halves(partner, head, columns)["probability"].reshape(-1)
