@@ -4,8 +4,9 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <exception>
+#include <memory>
 #include <string>
-#include <system_error>
 #include <thread>
 #include <type_traits>
 #include <vector>
@@ -60,31 +61,33 @@ void RunOn(Isa isa, Body body) {
 // The split depends on the size alone, so that results do not depend on the thread count.
 inline int ShardCount(int64_t elements) { return std::clamp<int64_t>(elements >> 14, 1, 256); }
 
-// A thread takes about as long to start as one shard to run.
-constexpr int kShardsPerThread = 8;
+// With fewer, a thread would start too late to be of use.
+constexpr int kShardsPerThread = 4;
 
 // Calls `body(lanes, shard, begin, end)` over `shards` parts of [0, count). It must not throw.
-// Threads live for one call: a pool would not survive a fork.
+// Threads live for one call, since a pool would not survive a fork. The caller waits for the shards
+// and not for the threads, so one that starts late finds nothing to do, and delays nobody.
 template <class Body>
 void ForShards(Execution execution, int shards, int64_t count, Body body) {
-  std::atomic<int> next{0};
-  auto work = [&] {
-    for (int shard; (shard = next++) < shards;) {
+  struct Progress {
+    std::atomic<int> taken{0}, done{0};
+  };
+  const auto progress = std::make_shared<Progress>();
+  const auto work = [progress, shards, count, execution, &body] {
+    for (int shard; (shard = progress->taken++) < shards; ++progress->done) {
       RunOn(execution.isa, [&](auto lanes) {
         body(lanes, shard, count * shard / shards, count * (shard + 1) / shards);
       });
     }
   };
-  std::vector<std::thread> helpers;
-  const int wanted = std::min(execution.threads, shards / kShardsPerThread) - 1;
-  helpers.reserve(std::max(wanted, 0));
   try {
-    for (int i = 0; i < wanted; ++i) helpers.emplace_back(work);
-  } catch (const std::system_error&) {
+    const int threads = std::min(execution.threads, shards / kShardsPerThread);
+    for (int i = 1; i < threads; ++i) std::thread(work).detach();
+  } catch (const std::exception&) {
     // No more threads to be had: those that started, and this one, take every shard.
   }
   work();
-  for (std::thread& helper : helpers) helper.join();
+  while (progress->done < shards) std::this_thread::yield();
 }
 
 }  // namespace labelguard
