@@ -196,13 +196,16 @@ def backbones(seeds: list[int], folder: str) -> None:
 
 
 def commands(folder: str) -> None:
-    """The faces are copied to make 5,000 files, so only the time means anything."""
+    """The faces are copied to make 5,000 files. An attacker learns copies by heart, so no leak is refused."""
     paths, glasses, left = (np.resize(column, 5000) for column in faces(folder))
     paths = [shutil.copy(path, f"{folder}/{row}.pgm") for row, path in enumerate(paths)]
     adult_columns = {name: column.array.to_pylist() for name, column in public_data.adult().columns.items()}
     runs = {
         "5,000 reviews": (dict(zip("xuy", reviews(folder), strict=True)), "--text x --private u --task y"),
-        "5,000 images": ({"x": paths, "u": glasses, "y": left}, "--image x --private u --task y"),
+        "5,000 images": (
+            {"x": paths, "u": glasses, "y": left},
+            "--image x --private u --task y --max-leak 0.99",
+        ),
         "Adult": (adult_columns, "--private sex --task income"),
     }
     print_header("File", "Seconds")
