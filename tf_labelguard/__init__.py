@@ -74,23 +74,6 @@ __all__ = [
     "tiprdc",
     "with_labels",
 ]
-_PACKAGES = (
-    "attacks",
-    "audits",
-    "evaluate",
-    "guards",
-    "keras2",  # Not in `__all__`, since it needs tf_keras.
-    "migrations",
-    "monitor",
-    "ops",
-    "parties",
-    "pooling",
-    "privacy",
-    "reference",
-    "serving",
-    "tabular",
-    "tiprdc",
-)
 _MODULE_OF = {
     "ActiveParty": "split",
     "DebiasedCrossentropy": "guards._pipeline",
@@ -113,12 +96,12 @@ _MODULE_OF = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
-        return importlib.import_module(f"{__name__}.{name}")
     if name in _MODULE_OF:
         if _MODULE_OF[name] not in ("pooling", "privacy"):
             importlib.import_module("keras")  # First, because the hook below needs each module whole.
         return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    if name in (*__all__, "keras2", "tabular"):
+        return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -128,17 +111,8 @@ def __dir__() -> list[str]:
 
 def _register_with_keras(_: Any) -> None:
     """`keras.saving.load_model` finds only registered classes, whichever package is imported first."""
-    guard_modules = (
-        "_label_dp",
-        "_loss",
-        "_max_norm",
-        "_pipeline",
-        "_pooled",
-        "_sum_kl",
-        "_tap",
-        "_yardsticks",
-    )
-    for module in ("split", *(f"guards.{name}" for name in guard_modules)):
+    guard_modules = [module for module in _MODULE_OF.values() if module.startswith("guards.")]
+    for module in ("split", *guard_modules, "guards._yardsticks"):
         importlib.import_module(f"{__name__}.{module}")
 
 

@@ -262,3 +262,21 @@ for guard in (lg.SumKLNoise(seed=0), lg.SumKLNoise(seed=0, noise_floor=64)):
     share, total, level, control = map(float, run_python(code, PYTHONPATH=os.pathsep.join(sys.path)).split())
     assert (share, total) == pytest.approx((0.04, 0.16))
     assert level < 0.62 < 0.8 < control
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, tf.function], ids=["eager", "traced"])
+def test_several_calls_of_one_layer_in_a_step_share_its_total(wrap):
+    """Four towers cross through one layer, and the partner adds up what they receive."""
+    rng, guard, loss = np.random.default_rng(0), lg.SumKLNoise(seed=0), bce()
+
+    @wrap
+    def step(labels):
+        towers = [tf.zeros([1024, 1]) for _ in range(4)]
+        with tf.GradientTape() as tape:
+            tape.watch(towers)
+            value = loss(labels, tf.add_n([guard(tower) for tower in towers]))
+        return tf.add_n(tape.gradient(value, towers))
+
+    labels = (rng.random((30, 1024, 1)) < 0.5).astype(np.float32)
+    sent = np.array([step(tf.constant(batch)) for batch in labels])
+    assert 0.57 < folded_auc(labels[15:].ravel(), sent[15:].ravel()) < 0.66

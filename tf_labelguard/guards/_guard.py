@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard._base._saving import read_format, require_tensorflow, with_format
-from tf_labelguard.guards._step_parts import Boundary, Crossing, HeadPass, Reply, Target
+from tf_labelguard.guards._step_parts import Batches, Boundary, Crossing, HeadPass, Reply, RowNames, Target
 from tf_labelguard.ops._cell import Cell, PerReplica
 from tf_labelguard.ops._errors import StepErrors
 from tf_labelguard.ops._keys import KeyStream, check_seed, secret_key, seeded_words
@@ -52,6 +52,8 @@ class Guard(keras.layers.Layer):
         seed: Makes the noise predictable, so only for tests and experiments. It is never saved.
         distance_correlation: The weight of a penalty on what the cut itself tells of the label.
     """
+
+    _remedy = "Choose a stronger setting, or use label DP."
 
     def __init__(
         self,
@@ -101,11 +103,8 @@ class Guard(keras.layers.Layer):
         self._runtime.boundary = boundary
         self.built = True
 
-    def prepare(self, batches: Callable[[], Iterable[tuple[Sequence[Target], Mapping[str, Any]]]]) -> None:
-        """For a guard that must see all training rows before the first step.
-
-        `batches()` starts one pass over them, and gives the arguments of `admit` for each batch.
-        """
+    def prepare(self, batches: Batches) -> None:
+        """Shows all training rows to a guard that must see them before the first step."""
 
     def plan_passes(self, passes: int) -> None:
         """Says that a training begins in which each row is sent this often. `fit` does so itself."""
@@ -113,12 +112,8 @@ class Guard(keras.layers.Layer):
     def check_targets(self, targets: Sequence[Target]) -> None:
         """Raises if this guard cannot protect all the labels that are not public."""
 
-    def admit(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Any:
-        """Checks a batch's labels and pays for them, outside XLA. Returns the tensors that `reply` needs.
-
-        `row_names` holds the batch's "ids", "users", "looks" and "groups", where the user named them, and
-        the partner's "features".
-        """
+    def admit(self, targets: Sequence[Target], row_names: RowNames) -> Any:
+        """Checks a batch's labels and pays for them, outside XLA. Returns the tensors that `reply` needs."""
         return ()
 
     def reply(self, head: HeadPass) -> Reply:
@@ -136,7 +131,7 @@ class Guard(keras.layers.Layer):
         """What to do when this attack reads too much."""
         if not self.enabled:
             return "This cut has no guard. Use lg.protect, or put SumKLNoise() there."
-        return "Choose a stronger setting, or use label DP."
+        return self._remedy
 
     def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
         """What this guard guarantees so far, and on which assumptions."""

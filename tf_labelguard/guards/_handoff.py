@@ -35,6 +35,7 @@ class LossInputs:
     probabilities: Callable[[], tf.Tensor | None] = lambda: None
     is_plain: bool = False  # Whether a row's gradient is its probability less its label, times a Jacobian.
     is_alone: bool = True  # Whether no other loss adds to the gradient.
+    guard_calls: int = 1  # How often the guard ran in this step. Each call may show the same rows.
     contested: bool = False  # Another loss came with other labels, and no forward pass of its own.
     shared: bool = False  # It filled several tickets, so one of them may be another batch's.
     backward_at: int = -1
@@ -55,10 +56,14 @@ class Ticket:
         self.gate: tf.Tensor | None = None  # The output of a noise guard at work, in a traced step.
         # Which call of the layer this is, within one step.
         self.use = sum(ticket.owner is owner for ticket in _desk.open_tickets())
+        self.calls = 1  # How many there are, which is known once the backward pass begins.
         _desk.tickets.add(self)
         _desk.clock += 1
 
     def close(self) -> None:
+        alike = [each for each in _desk.tickets if each.owner is self.owner and each.graph is self.graph]
+        for ticket in alike:
+            ticket.calls = max(ticket.calls, len(alike))
         _desk.tickets.discard(self)
 
     def redeem(self) -> LossInputs:

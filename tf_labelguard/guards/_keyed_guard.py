@@ -56,7 +56,11 @@ class MarkWeight(keras.layers.Layer):
     def load_own_variables(self, store: Any) -> None:
         if len(store.keys()) == 1:
             super().load_own_variables(store)
-        elif len(store.keys()):
+        else:
+            self.load_old(store)
+
+    def load_old(self, store: Any) -> None:
+        if len(store.keys()):
             from tf_labelguard.migrations._models import load_old_mark
 
             load_old_mark(self, [store[str(index)][...] for index in range(len(store.keys()))])
@@ -64,18 +68,13 @@ class MarkWeight(keras.layers.Layer):
 
 @dataclass(eq=False)
 class _Books:
-    """State that Keras must neither track nor save.
-
-    Attributes:
-        refusal: Why the latest step sent nothing.
-        syncs_each_step: `fit` turns this off, since its gradients leave the process only in what it saves.
-    """
+    """State that Keras must neither track nor save."""
 
     key_file: str | None
     account_dir: str | None
     is_chief: bool
     account: Account | None = None
-    refusal: ValueError | None = None
+    refusal: ValueError | None = None  # Why the latest step sent nothing.
     syncs_each_step: bool = True
 
 
@@ -228,6 +227,7 @@ class KeyedGuard(ShadowGuard):
 
     @contextlib.contextmanager
     def during_fit(self) -> Iterator[None]:
+        """Encloses a `fit`, whose gradients leave the process only in what it saves."""
         self._books.syncs_each_step = False
         try:
             yield

@@ -1,7 +1,7 @@
 """The guard whose shadow learns from randomised labels."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +16,8 @@ from tf_labelguard.guards import _shadow
 from tf_labelguard.guards._host import row_name_columns
 from tf_labelguard.guards._keyed_guard import KeyedGuard
 from tf_labelguard.guards._reports import Entry, check_negative_rate, report_loss, reports_in_pipeline
-from tf_labelguard.guards._step_parts import Boundary, Target
-from tf_labelguard.guards._tensors import is_float
+from tf_labelguard.guards._step_parts import Batches, Boundary, RowNames, Target
+from tf_labelguard.guards._tensors import without_gradient
 from tf_labelguard.ops._inputs import as_tensor, per_row
 from tf_labelguard.privacy._account import Account
 from tf_labelguard.privacy._cost import Cost, epsilon_from
@@ -70,6 +70,8 @@ class LabelDP(KeyedGuard):
         model = lg.protect(model, cut="cut", guard=guard, ids="id")
         assert guard.spent_epsilon == 0  # Until the first training step.
     """
+
+    _remedy = "Lower epsilon."
 
     def __init__(
         self,
@@ -159,17 +161,13 @@ class LabelDP(KeyedGuard):
             del self.head  # The model holds it.
             self.head = None
 
-    def prepare(self, batches: Callable[[], Iterable[tuple[Sequence[Target], Mapping[str, Any]]]]) -> None:
+    def prepare(self, batches: Batches) -> None:
         if self.enabled and self._books.is_chief:
             self._begin_training()
 
-    def admit(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Any:
-        if not self.enabled:
-            return ()
-        tasks, (labels, valid) = (
-            [output.task for output in self._guarded(targets)],
-            self._true_classes(targets),
-        )
+    def _privatize(self, targets: Sequence[Target], row_names: RowNames) -> tuple[list[tf.Tensor], tf.Tensor]:
+        tasks = [output.task for output in self._guarded(targets)]
+        labels, valid = self._true_classes(targets)
         if self.negative_rate == 1:
             self._count_positives(tasks[0], labels[0])
         elif tasks != _ONE_BINARY_LABEL:
@@ -199,9 +197,6 @@ class LabelDP(KeyedGuard):
         self._reporter = Reporter(mechanism)
         return self._reporter
 
-    def remedy(self, attack: str) -> str:
-        return "Lower epsilon." if self.enabled else super().remedy(attack)
-
     def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
         statement = super().privacy_statement(positive_rate=positive_rate)
         if self._reporter is None or (account := self._readable_account()) is None:
@@ -224,10 +219,6 @@ class LabelDP(KeyedGuard):
     def _describe(self) -> str:
         text = f"label differential privacy by randomised response, with epsilon {self._epsilon:g}"
         return text if self._rows_per_user == 1 else f"{text} shared by {self._rows_per_user} examples a user"
-
-    @property
-    def _sum_kl(self) -> float:
-        return self.sum_kl
 
     def _task(self, shape: tf.TensorShape, binary_loss: bool | None) -> LabelTask:
         return super()._task(shape, binary_loss if self.multi_label is None else self.multi_label)
@@ -262,7 +253,7 @@ class LabelDP(KeyedGuard):
         if self.enabled:
             if tf.is_tensor(training) or training or _compat.tape_is_recording():
                 raise InputError(_NOT_A_LAYER)
-            inputs = tf.nest.map_structure(_without_gradient, inputs)
+            inputs = without_gradient(inputs, _NOT_A_LAYER)
         return tf.nest.map_structure(widened, head(inputs, **_compat.training_option(head, training)))
 
     def _built_head(self, inputs: Any) -> keras.layers.Layer:
@@ -271,15 +262,9 @@ class LabelDP(KeyedGuard):
         for layer in (self.head, self.shadow):
             if not layer.built:
                 with tf.init_scope():
-                    layer(
-                        keras.tree.map_structure(
-                            lambda x: keras.KerasTensor([None, *x.shape[1:]], x.dtype), inputs
-                        )
-                    )
+                    layer(keras.tree.map_structure(_symbolic, inputs))
         return self.head
 
 
-def _without_gradient(x: Any) -> Any:
-    if not is_float(x):
-        return x
-    return _compat.with_mask(tf.raw_ops.PreventGradient(input=x, message=_NOT_A_LAYER), _compat.mask_of(x))
+def _symbolic(x: tf.Tensor) -> keras.KerasTensor:
+    return keras.KerasTensor([None, *x.shape[1:]], x.dtype)

@@ -7,11 +7,9 @@ import tensorflow as tf
 from tf_labelguard._base import _checks
 from tf_labelguard._base._saving import register
 from tf_labelguard.guards._noise_guard import NoiseGuard
+from tf_labelguard.ops import _max_norm
 from tf_labelguard.ops._batch import Guarded
 from tf_labelguard.ops._inputs import per_row
-from tf_labelguard.ops._max_norm import ALIGNMENTS, KNOWN_LEAK
-from tf_labelguard.ops._max_norm import MEMORY_SIZE as MAX_NORM_MEMORY_SIZE
-from tf_labelguard.ops._max_norm import guard as guard_max_norm
 
 
 @register
@@ -37,6 +35,8 @@ class MaxNormAlignment(NoiseGuard):
         model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))  # It needs no labels.
     """
 
+    _remedy = "Max-norm stops only the norm attack. Use SumKLNoise() or LabelDP."
+
     def __init__(
         self,
         *,
@@ -50,31 +50,26 @@ class MaxNormAlignment(NoiseGuard):
         super().__init__(
             enabled=enabled, path=path, seed=seed, distance_correlation=distance_correlation, **kwargs
         )
-        self.align = _checks.choice("align", align, ALIGNMENTS)
+        self.align = _checks.choice("align", align, _max_norm.ALIGNMENTS)
         self._needs_labels = align == "positives"
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "align": self.align}
 
-    def remedy(self, attack: str) -> str:
-        if not self.enabled:
-            return super().remedy(attack)
-        return "Max-norm stops only the norm attack. Use SumKLNoise() or LabelDP."
-
     def _known_leaks(self) -> tuple[str, ...]:
-        return (KNOWN_LEAK,)
+        return (_max_norm.KNOWN_LEAK,)
 
     def _describe(self) -> str:
         return f"max-norm alignment, to {'the longest row' if self.align == 'all' else 'the positives'}"
 
     def _memory_size(self, width: int | None) -> int:
-        return MAX_NORM_MEMORY_SIZE
+        return _max_norm.MEMORY_SIZE
 
     def _perturb(
         self, rows: tf.Tensor, labels: Any, loss: Any, key: tf.Tensor, memory: tf.Tensor, path: str
     ) -> Guarded:
         if self.align == "all":
-            return guard_max_norm(rows, None, None, key, memory, path)
+            return _max_norm.guard(rows, None, None, key, memory, path)
         if (predictions := loss.probabilities()) is not None:
             predictions = per_row(predictions, rows, "There must be one prediction for each row.")
-        return guard_max_norm(rows, labels, predictions, key, memory, path)
+        return _max_norm.guard(rows, labels, predictions, key, memory, path)

@@ -15,8 +15,8 @@ from tf_labelguard._base import _compat
 from tf_labelguard.guards import _handoff, _routes
 from tf_labelguard.guards._follow import follow
 from tf_labelguard.guards._guard import Guard
-from tf_labelguard.guards._step_parts import Boundary, Crossing, HeadPass, Reply, Target
-from tf_labelguard.guards._tensors import dense, is_float, joined, split_like
+from tf_labelguard.guards._step_parts import Boundary, Crossing, HeadPass, Reply, RowNames, Target
+from tf_labelguard.guards._tensors import dense, is_float, joined, split_like, without_gradient
 from tf_labelguard.ops._batch import Guarded, double
 from tf_labelguard.ops._cell import Cell
 from tf_labelguard.ops._chacha import normals
@@ -130,7 +130,7 @@ class NoiseGuard(Guard):
                 'partner knows in public=, or use guard="label-dp:1", which protects several.'
             )
 
-    def admit(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Any:
+    def admit(self, targets: Sequence[Target], row_names: RowNames) -> Any:
         """The checked labels. A check under XLA would make the host wait for each step."""
         if not self._wants_labels:
             return ()
@@ -179,7 +179,8 @@ class NoiseGuard(Guard):
             raise ValueError(f"{type(self).__name__} guards one dense float tensor. Pad or cast the cut.")
         # `training` alone would fail open in a loop or a subclassed model that does not pass it.
         if not (tf.is_tensor(training) or training or _compat.tape_is_recording()):
-            return _for_inference(inputs) if self.enabled else inputs
+            is_traced = self.enabled and not tf.executing_eagerly()
+            return without_gradient(inputs, _TRACED_FOR_INFERENCE) if is_traced else inputs
         self._runtime.bare_tensors["cut"] = tf.TensorSpec(inputs.shape, inputs.dtype)
         if self.enabled or self._runtime.observers:
             follow(self)
@@ -228,6 +229,7 @@ class NoiseGuard(Guard):
         if ticket.wants_labels:
             loss = ticket.redeem()
             loss.is_alone = _routes.compiled_losses() <= 1 and not self._penalised
+            loss.guard_calls = ticket.calls
             labels = binary_labels(loss.labels, clean, self._choose_path())
         send = functools.partial(self._send, clean, as_rows(inputs), labels, loss, ticket.use)
         if not self.enabled:
@@ -274,14 +276,6 @@ class NoiseGuard(Guard):
             known = None if both is None else lambda: both
             self._notify(Crossing(embeddings, clean, sent, labels, report, path, use, known))
         return sent
-
-
-def _for_inference(inputs: tf.Tensor) -> tf.Tensor:
-    """A stock identity op that exports, and whose gradient is an error."""
-    if tf.executing_eagerly():
-        return inputs
-    outputs = tf.raw_ops.PreventGradient(input=inputs, message=_TRACED_FOR_INFERENCE)
-    return _compat.with_mask(outputs, _compat.mask_of(inputs))
 
 
 def _check_width(width: int) -> None:

@@ -1,7 +1,7 @@
 """The guard whose shadow learns from noisy counts of groups."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,8 @@ from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._saving import register
 from tf_labelguard.guards._host import row_name_columns
 from tf_labelguard.guards._keyed_guard import KeyedGuard
-from tf_labelguard.guards._step_parts import Target
+from tf_labelguard.guards._shadow_guard import labelled_rows
+from tf_labelguard.guards._step_parts import Batches, RowNames, Target
 from tf_labelguard.ops._inputs import as_tensor, per_row
 from tf_labelguard.ops._replicas import replica_count
 from tf_labelguard.pooling._choice import GroupChoice, choose_groups
@@ -52,6 +53,8 @@ class PooledLabels(KeyedGuard):
         guard = lg.PooledLabels(sum_kl=0.758, key_file="labels.key")
         model = lg.protect(model, cut="tower", guard=guard, groups="ad", ids="id")
     """
+
+    _remedy = "Lower sum_kl."
 
     def __init__(
         self,
@@ -93,18 +96,17 @@ class PooledLabels(KeyedGuard):
                 "Pooled labels protect one binary label. Name the other outputs in public=, or use label DP."
             )
 
-    def prepare(self, batches: Callable[[], Iterable[tuple[Sequence[Target], Mapping[str, Any]]]]) -> None:
+    def prepare(self, batches: Batches) -> None:
         if not self.enabled or not self._books.is_chief:
             return
         self._labeller = None  # If this fails, no step may go on with the labels of other rows.
-        account, to_count = self._begin_training(), (self._to_count(*batch) for batch in batches())
+        account = self._begin_training()
         self._choice = self._choose_groups(account, batches)
+        to_count = (self._to_count(*labelled_rows(*batch)) for batch in batches())
         self._labeller = release_and_fit(account, to_count, self._terms, self.max_epsilon)
         self.accountant.write(account.mark())
 
-    def _choose_groups(
-        self, account: Account, batches: Callable[[], Iterable[tuple[Sequence[Target], Mapping[str, Any]]]]
-    ) -> GroupChoice | None:
+    def _choose_groups(self, account: Account, batches: Batches) -> GroupChoice | None:
         """The first day's choice stands, since other columns would count the same rows again."""
         boundary = self._runtime.boundary
         if boundary is None or not boundary.partner_inputs or "groups" in boundary.row_names:
@@ -114,7 +116,8 @@ class PooledLabels(KeyedGuard):
             kept = account.summary.group_choices.get(terms)
         if kept and {*(choice := GroupChoice.from_json(kept)).inputs} <= {*boundary.partner_inputs}:
             return choice
-        choice = choose_groups(_as_arrays(_partners_inputs(row_names)) for _, row_names in batches())
+        labelled = (labelled_rows(*batch) for batch in batches())
+        choice = choose_groups(_as_arrays(_partners_inputs(row_names)) for _, row_names in labelled)
         if not choice:
             raise InputError(f"No input of the partner's can serve as a group. {choice} {_NO_GROUPS}")
         with account.locked():
@@ -122,7 +125,7 @@ class PooledLabels(KeyedGuard):
         print(f"Pooled labels chose their groups. {choice}", file=sys.stderr)
         return choice
 
-    def _group_tensors(self, row_names: Mapping[str, Any], labels: tf.Tensor) -> dict[str, tf.Tensor]:
+    def _group_tensors(self, row_names: RowNames, labels: tf.Tensor) -> dict[str, tf.Tensor]:
         """What `_tokens` needs of a batch."""
         if row_names.get("looks") is not None:
             raise ValueError("looks= is for label DP. To count the same rows again, raise revision=.")
@@ -135,16 +138,14 @@ class PooledLabels(KeyedGuard):
     def _tokens(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return arrays if self._choice is None else self._choice(arrays)
 
-    def _to_count(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Batch:
+    def _to_count(self, targets: Sequence[Target], row_names: RowNames) -> Batch:
         self.check_targets(targets)
         (labels,), _ = self._true_classes(targets)
         names = {role: column.numpy() for role, column in row_name_columns(row_names, labels).items()}
         groups = self._tokens(_as_arrays(self._group_tensors(row_names, labels)))
         return groups, labels.numpy(), {**names, "weights": row_names.get("weights")}
 
-    def admit(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Any:
-        if not self.enabled:
-            return ()
+    def _privatize(self, targets: Sequence[Target], row_names: RowNames) -> tuple[list[tf.Tensor], tf.Tensor]:
         (labels,), valid = self._true_classes(targets)
         self._count_positives(self._guarded(targets)[0].task, labels)
 
@@ -153,9 +154,8 @@ class PooledLabels(KeyedGuard):
                 raise ValueError(
                     "Pooled labels count all training rows before the first step. Use fit, or call prepare."
                 )
-            return self._labeller(self._tokens({name: arrays["group", name] for name in groups}), arrays)[
-                :, None
-            ]
+            tokens = self._tokens({name: arrays["group", name] for name in groups})
+            return self._labeller(tokens, arrays)[:, None]
 
         groups = self._group_tensors(row_names, labels)
         columns: dict[Any, tf.Tensor] = {("group", name): column for name, column in groups.items()}
@@ -166,13 +166,7 @@ class PooledLabels(KeyedGuard):
         return [soft[:, 0]], sendable
 
     def load_own_variables(self, store: Any) -> None:
-        if len(store.keys()):
-            from tf_labelguard.migrations._models import load_old_mark
-
-            load_old_mark(self.accountant, [store[str(index)][...] for index in range(len(store.keys()))])
-
-    def remedy(self, attack: str) -> str:
-        return "Lower sum_kl." if self.enabled else super().remedy(attack)
+        self.accountant.load_old(store)
 
     def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
         statement = super().privacy_statement(positive_rate=positive_rate)
@@ -189,10 +183,6 @@ class PooledLabels(KeyedGuard):
 
     def _describe(self) -> str:
         return f"pooled labels: Gaussian noise on group counts, of sumKL {self.sum_kl:g} for each release"
-
-    @property
-    def _sum_kl(self) -> float:
-        return self.sum_kl
 
     def _as_shares(self, task: LabelTask, private: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         positive = tf.reshape(tf.cast(private, dtype), [-1, 1, 1])
@@ -211,7 +201,7 @@ def _as_fit_gives(values: Any) -> tf.Tensor:
     return tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor
 
 
-def _partners_inputs(row_names: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+def _partners_inputs(row_names: RowNames) -> dict[str, tf.Tensor]:
     return {name: _as_fit_gives(values) for name, values in row_names.get("features", {}).items()}
 
 
@@ -219,7 +209,7 @@ def _as_arrays(tensors: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray]:
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
-def _group_columns(row_names: Mapping[str, Any], labels: tf.Tensor) -> dict[str, tf.Tensor]:
+def _group_columns(row_names: RowNames, labels: tf.Tensor) -> dict[str, tf.Tensor]:
     """Each column of a matrix is a group of its own. Columns that have no name are numbered."""
     if (groups := row_names.get("groups")) is None:
         raise ValueError(_NO_GROUPS)

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tf_labelguard._base._errors import InputError
@@ -140,7 +141,7 @@ def make(guard: str | GuardSpec, if_taken: Mapping[str, Any] | None = None, **op
     return entry.factory(*strength, **{**taken, **options})
 
 
-def load_file(path: str | os.PathLike[str]) -> None:
+def load_file(path: str | os.PathLike[str]) -> ModuleType:
     """Runs a Python file, which registers guards of its own."""
     file = Path(path)
     found = importlib.util.spec_from_file_location(f"labelguard_file_{file.stem}", file)
@@ -148,6 +149,7 @@ def load_file(path: str | os.PathLike[str]) -> None:
         raise InputError(f"{str(path)!r} is not a Python file. Name one that calls lg.guards.register.")
     sys.modules[found.name] = module = importlib.util.module_from_spec(found)
     found.loader.exec_module(module)
+    return module
 
 
 def _built_in(place: str, strength_keyword: str | None = None, **fixed: Any) -> Callable[..., "Guard"]:

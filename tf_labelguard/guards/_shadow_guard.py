@@ -14,7 +14,7 @@ from tf_labelguard._base import _compat
 from tf_labelguard.guards import _shadow
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._shadow_start import trial_outputs
-from tf_labelguard.guards._step_parts import Boundary, Crossing, HeadPass, Reply, Target
+from tf_labelguard.guards._step_parts import Boundary, Crossing, HeadPass, Reply, RowNames, Target
 from tf_labelguard.guards._tensors import dense, detached, is_float, joined
 from tf_labelguard.ops._batch import double
 from tf_labelguard.ops._cell import Cell
@@ -49,20 +49,37 @@ _LEAST_PROBABILITY = 1e-12
 
 @dataclass(frozen=True)
 class GuardedOutput:
-    """One of the shadow's outputs, and how to read it."""
+    """An output whose label is not public, and how to read it. `from_logits` is what the user stated."""
 
-    index: int
+    target: Target
     task: LabelTask
-    from_logits: Callable[[tf.Tensor], bool]
-    weights: tf.Tensor | None = None
+    from_logits: bool | None
+
+    def require_readable(self, trial_scores: Callable[[], list[tf.Tensor]]) -> None:
+        """Raises unless its scores are known to be logits, or behave as probabilities on trial inputs."""
+        name, loss = self.target.name, self.target.loss
+        if self.from_logits or (self.from_logits is None and loss.from_logits):
+            return
+        scores = trial_scores()[self.target.index]
+        if self.from_logits is None and loss.from_logits is None and not _compat.is_activated(scores):
+            raise ValueError(_LOGIT_OR_PROBABILITY.format(name=name) + AMOUNTS)
+        values = np.asarray(scores, float)
+        if (np.abs(values - 0.5) > 0.51).any():
+            raise ValueError(_NO_PROBABILITY.format(name=name) + AMOUNTS)
+        if self.task.softmax and loss.binary is None and (np.abs(values.sum(1) - 1) > 0.02).any():
+            raise ValueError(_NO_CLASSES.format(name=name))
+
+    def probabilities(self, scores: tf.Tensor) -> tf.Tensor:
+        """Shaped (rows, columns, classes). It looks behind a sigmoid, and clips, as Keras's losses do."""
+        is_inferred = self.from_logits is None and self.target.loss.from_logits
+        if self.from_logits or (is_inferred and not _compat.is_activated(scores)):
+            return self.task.probabilities(scores, from_logits=True)
+        clipped = tf.clip_by_value(self.task.probabilities(scores, from_logits=False), _LEAST_PROBABILITY, 1)
+        return clipped / tf.reduce_sum(clipped, 2, keepdims=True)
 
 
 class ShadowGuard(Guard):
-    """A subclass supplies the private labels in `admit`, and their loss in `_row_losses`.
-
-    `admit` returns `(private, sendable)`: a tensor of private labels for each output that is not public, and
-    whether the batch was valid and paid for. No true label of those outputs goes further.
-    """
+    """A subclass makes the private labels in `_privatize`, and gives their loss in `_row_losses`."""
 
     shadow: keras.layers.Layer
 
@@ -81,6 +98,13 @@ class ShadowGuard(Guard):
     def shareable_head(self) -> keras.layers.Layer | None:
         return getattr(self, "shadow", None) if self.enabled else None
 
+    def _privatize(self, targets: Sequence[Target], row_names: RowNames) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Private labels for each guarded output, and whether the batch was valid and paid for.
+
+        No true label of those outputs goes further.
+        """
+        raise NotImplementedError
+
     def _row_losses(
         self, task: LabelTask, probabilities: tf.Tensor, private: tf.Tensor, tasks: int
     ) -> tf.Tensor:
@@ -95,7 +119,7 @@ class ShadowGuard(Guard):
         return LabelTask.of(shape, bool(binary_loss))
 
     @property
-    def _sum_kl(self) -> float:
+    def sum_kl(self) -> float:
         """The strength in the monitor's unit."""
         raise NotImplementedError
 
@@ -121,28 +145,14 @@ class ShadowGuard(Guard):
 
     def _guarded(self, targets: Sequence[Target]) -> list[GuardedOutput]:
         def output(target: Target) -> GuardedOutput:
-            task = self._task(target.shape, target.loss.binary)
-            return GuardedOutput(target.index, task, self._reading(target, task), target.weights)
+            stated = self.from_logits
+            from_logits = stated[target.index] if isinstance(stated, Sequence) else stated
+            return GuardedOutput(target, self._task(target.shape, target.loss.binary), from_logits)
 
-        return [output(target) for target in targets if not target.public]
-
-    def _reading(self, target: Target, task: LabelTask) -> Callable[[tf.Tensor], bool]:
-        """Tells of the output's scores whether they are logits. It raises where that cannot be known."""
-        stated = (
-            self.from_logits[target.index] if isinstance(self.from_logits, Sequence) else self.from_logits
-        )
-        if stated is None and target.loss.from_logits:
-            return lambda scores: not _compat.is_activated(scores)  # Keras's losses look behind a sigmoid.
-        if not stated:
-            scores = self._trial_scores()[target.index]
-            if stated is None and target.loss.from_logits is None and not _compat.is_activated(scores):
-                raise ValueError(_LOGIT_OR_PROBABILITY.format(name=target.name) + AMOUNTS)
-            values = np.asarray(scores, float)
-            if (np.abs(values - 0.5) > 0.51).any():
-                raise ValueError(_NO_PROBABILITY.format(name=target.name) + AMOUNTS)
-            if task.softmax and target.loss.binary is None and (np.abs(values.sum(1) - 1) > 0.02).any():
-                raise ValueError(_NO_CLASSES.format(name=target.name))
-        return lambda scores: bool(stated)
+        outputs = [output(target) for target in targets if not target.public]
+        for each in outputs:
+            each.require_readable(self._trial_scores)
+        return outputs
 
     def _trial_scores(self) -> list[tf.Tensor]:
         """The shadow's outputs for extreme inputs."""
@@ -154,11 +164,13 @@ class ShadowGuard(Guard):
         if self.enabled:
             self._guarded(targets)
 
-    def admit_labelled(self, targets: Sequence[Target], row_names: Mapping[str, Any]) -> Any:
-        """`admit` for the rows that need a label. The others get a private label of 0, and weigh nothing."""
-        if not self.enabled or (weights := _largest_weights(targets)) is None:
-            return self.admit(targets, row_names)
-        private, sendable = self.admit(*labelled_rows(targets, row_names))
+    def admit(self, targets: Sequence[Target], row_names: RowNames) -> Any:
+        """Rows of public weight 0 need no label. They get a private label of 0, and weigh nothing."""
+        if not self.enabled:
+            return ()
+        private, sendable = self._privatize(*labelled_rows(targets, row_names))
+        if (weights := _largest_weights(targets)) is None:
+            return private, sendable
 
         def spread(labels: tf.Tensor, columns: int) -> tf.Tensor:
             shape = [tf.size(weights, tf.int64), columns]
@@ -169,11 +181,14 @@ class ShadowGuard(Guard):
         pairs = zip(private, self._guarded(targets), strict=True)
         return [spread(labels, output.task.columns) for labels, output in pairs], sendable
 
+    admit_labelled = admit
+
     def _true_classes(self, targets: Sequence[Target]) -> tuple[list[tf.Tensor], tf.Tensor]:
         """The class numbers of each guarded output, and whether all were valid."""
-        labels = [target.labels for target in targets if not target.public]
-        pairs = zip(self._guarded(targets), labels, strict=True)
-        numbers, valid = zip(*(output.task.class_numbers(y, y) for output, y in pairs), strict=True)
+        outputs = self._guarded(targets)
+        numbers, valid = zip(
+            *(x.task.class_numbers(x.target.labels, x.target.labels) for x in outputs), strict=True
+        )
         return list(numbers), tf.reduce_all(valid)
 
     def _count_positives(self, task: LabelTask, classes: tf.Tensor) -> None:
@@ -228,9 +243,7 @@ class ShadowGuard(Guard):
         return replace(statement, assumptions=tuple(assumptions))
 
 
-def labelled_rows(
-    targets: Sequence[Target], row_names: Mapping[str, Any]
-) -> tuple[Sequence[Target], Mapping[str, Any]]:
+def labelled_rows(targets: Sequence[Target], row_names: RowNames) -> tuple[Sequence[Target], RowNames]:
     """Leaves out the rows of public weight 0, which can so be reported later, once they have a label.
 
     The row names then hold the "weights" too.
@@ -295,14 +308,10 @@ class _ShadowPass:
         rows = tf.maximum(tf.cast(tf.shape(self.scores[0])[0], tf.float32), 1)
         tasks, losses = sum(output.task.columns for output in self._guarded), []
         for output, labels in zip(self._guarded, private, strict=True):
-            scores = self.scores[output.index]
-            probabilities = output.task.probabilities(scores, from_logits := output.from_logits(scores))
-            if not from_logits:  # As Keras's cross-entropies do.
-                probabilities = tf.clip_by_value(probabilities, _LEAST_PROBABILITY, 1)
-                probabilities /= tf.reduce_sum(probabilities, 2, keepdims=True)
+            probabilities = output.probabilities(self.scores[output.target.index])
             each = tf.cast(self._guard._row_losses(output.task, probabilities, labels, tasks), tf.float32)
-            if output.weights is not None:
-                each *= output.weights[:, None]
+            if output.target.weights is not None:
+                each *= output.target.weights[:, None]
             losses.append(tf.reduce_sum(each) / (rows * output.task.columns))
         for target in self._public:  # Keras's losses divide by the number of replicas themselves.
             value = target.loss.value(target.labels, self.scores[target.index], target.weights)
@@ -345,6 +354,6 @@ class _ShadowPass:
             return [joined(supposing([first, *labels[1:]])) for first in firsts]
 
         positive = tf.cast(_is_positive(task, labels[0]), tf.float32)
-        report = double([math.nan, guard._sum_kl, 0])
+        report = double([math.nan, guard.sum_kl, 0])
         rows = joined(self.cut), joined(supposing(labels)), joined(sent)
         guard._notify(Crossing(*rows, positive, report, guard._choose_path(), 0, candidates))

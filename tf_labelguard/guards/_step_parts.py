@@ -1,6 +1,6 @@
 """What a guard and the training step hand to each other."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -59,6 +59,12 @@ class Target:
     public: bool = False
     weighted: bool = False
     weights: tf.Tensor | None = None  # One for each row, and only if the partner knows them.
+
+
+# A batch's "ids", "users", "looks" and "groups", where the user named them, and the partner's "features".
+RowNames = Mapping[str, Any]
+# Each call starts one pass over the training rows.
+Batches = Callable[[], Iterable[tuple[Sequence[Target], RowNames]]]
 
 
 @dataclass(frozen=True)

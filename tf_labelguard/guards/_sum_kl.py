@@ -14,7 +14,7 @@ from tf_labelguard.guards._handoff import LossInputs
 from tf_labelguard.guards._noise_guard import NoiseGuard
 from tf_labelguard.guards._passes import Passes
 from tf_labelguard.ops import _class_memory, _preset_noise, _sum_kl
-from tf_labelguard.ops._batch import Guarded
+from tf_labelguard.ops._batch import Guarded, double
 from tf_labelguard.privacy._statement import PrivacyStatement
 
 _PASSES, _TOTAL = "guard/passes", "sum_kl_spent"
@@ -58,6 +58,8 @@ class SumKLNoise(NoiseGuard):
         x = np.random.default_rng(0).normal(size=(256, 4))
         model.fit(x, x[:, 0] > 1, batch_size=256)
     """
+
+    _remedy = "Lower sum_kl, or use a guard with a proof."
 
     def __init__(
         self,
@@ -136,11 +138,13 @@ class SumKLNoise(NoiseGuard):
         return {**super().get_config(), **own, "passes": self.passes}
 
     def remedy(self, attack: str) -> str:
-        if not self.enabled:
-            return super().remedy(attack)
-        if self.noise_floor is not None and attack in ("crafted", "level", "residual", "probe"):
+        if (
+            self.enabled
+            and self.noise_floor is not None
+            and attack in ("crafted", "level", "residual", "probe")
+        ):
             return "Leave out noise_floor, so that the noise is set beforehand and rows are clipped to it."
-        return "Lower sum_kl, or use a guard with a proof."
+        return super().remedy(attack)
 
     def _known_leaks(self) -> tuple[str, ...]:
         if self.noise_floor is not None:
@@ -164,10 +168,10 @@ class SumKLNoise(NoiseGuard):
         self, rows: tf.Tensor, labels: Any, loss: LossInputs, key: tf.Tensor, memory: tf.Tensor, path: str
     ) -> Guarded:
         if self.noise_floor is None:
-            passes = self._passes
-            share = (
-                passes.share_for_step() if passes else tf.constant(1 / self._settings.power_scale, tf.float64)
-            )
+            if self._passes is None:
+                share = double(1 / self._settings.power_scale)
+            else:
+                share = self._passes.share_for_step() / loss.guard_calls
             return _preset_noise.guard(rows, labels, _predictions(loss, rows), share, key, memory, path)
         if rows.shape[1] is not None:
             return _sum_kl.guard(rows, labels, self._settings, key, memory, path)

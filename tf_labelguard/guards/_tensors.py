@@ -22,6 +22,15 @@ def detached(inputs: Any) -> Any:
     return tf.nest.map_structure(detach, inputs)
 
 
+def without_gradient(inputs: Any, message: str) -> Any:
+    """The same values and masks, by a stock op that exports. Asking for its gradient raises `message`."""
+
+    def barred(x: tf.Tensor) -> tf.Tensor:
+        return _compat.with_mask(tf.raw_ops.PreventGradient(input=x, message=message), _compat.mask_of(x))
+
+    return tf.nest.map_structure(lambda x: barred(x) if is_float(x) else x, inputs)
+
+
 def dense(gradient: Any, source: tf.Tensor) -> tf.Tensor:
     """A gradient as a plain tensor of its source's shape, also where none flowed."""
     gradient = tf.zeros_like(source) if gradient is None else tf.convert_to_tensor(gradient)
