@@ -140,6 +140,17 @@ def reference_batches() -> tuple[Blueprint, tf.data.Dataset]:
     return blueprint, batches.enumerate().map(named)
 
 
+@lg.guards.register("shadow-alone", takes=["key_file"])
+class ShadowAlone(lg.LabelDP):
+    """Label DP with no draw and no account, which protects nothing. It shows what the second head costs."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(epsilon=1, **options)
+
+    def _private_labels(self, _: Any, columns: Any, valid: tf.Tensor, __: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        return columns["labels"], valid
+
+
 def endless_fit(name: str, *, monitored: bool = False, jit: bool = False) -> Fit:
     blueprint, batches = reference_batches()
     keras.utils.set_random_seed(0)
@@ -165,11 +176,12 @@ def targets() -> None:
         for rows in (1024, 8192):
             each = op_seconds(["stock noise", "sumKL"], rows)
             compare(f"Stock noise over the sumKL op with AVX2, at {rows:,} by 128", *each.values())
-    fits = {guard: endless_fit(guard) for guard in ("none", "sum-kl", "label-dp")}
+    fits = {guard: endless_fit(guard) for guard in ("none", "sum-kl", "label-dp", "shadow-alone")}
     seconds = seconds_a_step({**fits, "monitored": endless_fit("sum-kl", monitored=True)}, 15, 100)
     compare("A step with sumKL over an unguarded one", seconds["sum-kl"], seconds["none"])
     compare("The same with the monitor too", seconds["monitored"], seconds["none"])
     compare("A step with label DP over an unguarded one", seconds["label-dp"], seconds["none"])
+    compare("The same with its second head, but no account", seconds["shadow-alone"], seconds["none"])
     seconds = seconds_a_step({guard: endless_fit(guard, jit=True) for guard in ("none", "sum-kl")}, 15, 50)
     compare("Under XLA, a step with sumKL over an unguarded one", seconds["sum-kl"], seconds["none"])
 
