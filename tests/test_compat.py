@@ -22,6 +22,13 @@ def test_xla_and_tapes():
         assert _compat.tape_watches(watched) and not _compat.tape_watches(other)
 
 
+def test_a_set_of_tensors_goes_by_identity():
+    first, equal = tf.constant(1.0), tf.constant(1.0)
+    both = _compat.TensorSet([first, equal, first])
+    assert len(both) == 2
+    assert [id(each) for each in both - _compat.TensorSet([first])] == [id(equal)]
+
+
 def test_layers_masks_and_graphs():
     first, last = keras.layers.Dense(2, activity_regularizer="l2"), keras.layers.Dense(1, "sigmoid")
     model = keras.Sequential([keras.Input([2]), first, keras.layers.Dropout(0.1), last])

@@ -10,6 +10,9 @@ from keras.src.backend.common import masking
 from tensorflow.python.eager import record
 from tensorflow.python.framework import kernels
 from tensorflow.python.saved_model import save_context
+from tensorflow.python.util import object_identity
+
+TensorSet = object_identity.ObjectIdentitySet  # A plain set cannot hold tensors.
 
 
 def under_xla() -> bool:

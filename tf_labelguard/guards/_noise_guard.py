@@ -188,7 +188,7 @@ class NoiseGuard(Guard):
         if self.enabled and not tf.executing_eagerly():
             # A tape outside this function may run its gradient many times for one forward pass.
             ticket.drawn = self._key("portable"), self._memory(as_rows(inputs).shape[1], ticket.use).read()
-        below = _routes.watched_below([inputs]) if self.enabled else []
+        below = _routes.watched_below(inputs) if self.enabled else []
         answers: list[tuple[tf.Tensor, tf.Tensor]] = []
 
         def backward(gradient: tf.Tensor) -> tf.Tensor:
@@ -202,7 +202,7 @@ class NoiseGuard(Guard):
 
         outputs = tf.custom_gradient(lambda cut: (tf.identity(cut), backward))(inputs)
         _routes.mark_as_gate(outputs)
-        if self.enabled and _routes.is_gate(outputs):
+        if self.enabled and tf.is_symbolic_tensor(outputs):
             ticket.gate = outputs
         if self._penalised:  # On the outputs, so that its gradient passes through the guard.
             if labels is None:

@@ -1,5 +1,6 @@
 """Label DP's reports: each example's is drawn, charged and stored here, once."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ class Mechanism:
         shapes, revision = tuple(each[:2] for each in tasks), _checks.count("revision", revision, least=0)
         return cls(epsilon, shapes, str(task), revision, int(rows_per_user) if by_user else None)
 
-    @property
+    @functools.cached_property
     def classes(self) -> list[int]:
         """Of each label column."""
         return [classes for columns, classes in self.shapes for _ in range(columns)]
@@ -88,11 +89,12 @@ class Mechanism:
 
     def pack(self, labels: np.ndarray) -> np.ndarray:
         """Each row's class numbers as one number."""
-        return labels @ self._place_values()
+        return labels @ self._place_values
 
     def unpack(self, codes: np.ndarray) -> np.ndarray:
-        return codes[:, None] // self._place_values() % self.classes
+        return codes[:, None] // self._place_values % self.classes
 
+    @functools.cached_property
     def _place_values(self) -> np.ndarray:
         return np.cumprod([1, *self.classes[:-1]])
 
