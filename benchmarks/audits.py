@@ -37,7 +37,7 @@ def properties() -> None:
     task = Task.of(without_race, "income", positive=">50K")
     specs = [*map(guards.parse, ("none", "max-norm", "sum-kl:0.16", "label-dp:1"))]
     has_property = binary_labels(ADULT, "race", "White").values == 1
-    audit = audit_table(MODEL, task, has_property, specs, batch_size=32, seed=0, on_progress=print)
+    audit = audit_table(MODEL, task, has_property, specs, batch_size=32, seed=0)
     settings = audit.tables["Single-batch AUC by setting"]
     print_header(*(title[0].upper() + title[1:] for title in settings[0]))
     for setting, *figures in map(dict.values, settings):

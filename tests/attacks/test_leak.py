@@ -5,7 +5,7 @@ from scipy.stats import binom, norm
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from tf_labelguard.attacks import Leak
-from tf_labelguard.attacks._auc import auc_difference, auc_with_error
+from tf_labelguard.attacks._auc import Ranking, auc_difference, by_class
 from tf_labelguard.attacks._leak import measure
 
 
@@ -54,7 +54,8 @@ def test_a_real_excess_is_noticed():
 
 def test_the_standard_error_is_the_spread_of_the_auc():
     rng, labels = np.random.default_rng(0), np.arange(600) < 100
-    aucs, errors = np.transpose([auc_with_error(rng.normal(size=600) - labels, labels) for _ in range(500)])
+    rankings = [Ranking(*by_class(rng.normal(size=600) - labels, labels)) for _ in range(500)]
+    aucs, errors = np.transpose([(each.auc, each.standard_error()) for each in rankings])
     assert aucs.mean() == pytest.approx(norm.cdf(-(0.5**0.5)), abs=0.005)
     assert errors.mean() == pytest.approx(aucs.std(), rel=0.1)
 

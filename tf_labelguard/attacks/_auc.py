@@ -11,22 +11,13 @@ _THRESHOLDS_PER_TAIL = 16
 
 
 class Ranking:
-    """The sorted scores of each class. Neither class may be empty."""
+    """How the scores of the positives stand against those of the negatives."""
 
     def __init__(self, positive: np.ndarray, negative: np.ndarray) -> None:
-        self.positive, self.negative = positive, negative
-        self.auc = int(_twice_below(negative, positive).sum()) / (2 * len(positive) * len(negative))
-
-    @classmethod
-    def of(cls, scores: ArrayLike, labels: ArrayLike) -> "Ranking | None":
-        """None unless both classes are present."""
-        values, is_positive = np.ravel(scores), np.ravel(labels).astype(bool)
-        positive, negative = np.sort(values[is_positive]), np.sort(values[~is_positive])
-        return cls(positive, negative) if len(positive) and len(negative) else None
-
-    def folded(self) -> "Ranking":
-        """This ranking or its reverse, whichever has the higher AUC."""
-        return self if self.auc >= 0.5 else Ranking(-self.positive[::-1], -self.negative[::-1])
+        if not len(positive) or not len(negative):
+            raise ValueError("The labels do not hold both classes. Give rows with positives and negatives.")
+        self.positive, self.negative = np.sort(positive), np.sort(negative)
+        self.auc = int(_twice_below(self.negative, self.positive).sum()) / (2 * len(positive) * len(negative))
 
     def standard_error(self) -> float:
         """DeLong's: from how much each row's share of won pairs varies within its class."""
@@ -68,32 +59,25 @@ class Ranking:
         return math.log(max(ratios.max(), 1.0))
 
 
+def by_class(scores: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The scores of the positives, and those of the negatives."""
+    values, is_positive = np.ravel(scores), np.ravel(labels).astype(bool)
+    return values[is_positive], values[~is_positive]
+
+
 def auc(scores: ArrayLike, labels: ArrayLike) -> float | None:
     """The exact AUC, not folded, with ties counting half. None unless both classes are present."""
-    ranking = Ranking.of(scores, labels)
-    return ranking.auc if ranking else None
-
-
-def auc_with_error(scores: ArrayLike, labels: ArrayLike) -> tuple[float, float]:
-    """The AUC, not folded, and DeLong's standard error."""
-    ranking = _of_both_classes(scores, labels)
-    return ranking.auc, ranking.standard_error()
+    positive, negative = by_class(scores, labels)
+    return Ranking(positive, negative).auc if len(positive) and len(negative) else None
 
 
 def auc_difference(scores: ArrayLike, others: ArrayLike, labels: ArrayLike) -> tuple[float, float]:
     """The AUC of `scores` less that of `others` on the same rows, and DeLong's paired standard error."""
-    is_positive = np.ravel(labels).astype(bool)
     first, second = (
-        _of_both_classes(each, labels).shares(each[is_positive], each[~is_positive])
-        for each in (np.ravel(scores), np.ravel(others))
+        Ranking(*each).shares(*each) for each in (by_class(scores, labels), by_class(others, labels))
     )
     of_positives, of_negatives = first[0] - second[0], first[1] - second[1]
     return float(of_positives.mean()), _delong_error(of_positives, of_negatives)
-
-
-def true_positive_rate(scores: ArrayLike, labels: ArrayLike, false_positive_rate: float) -> float:
-    """The share of positives found while that share of negatives is accused."""
-    return _of_both_classes(scores, labels).true_positive_rate(false_positive_rate)
 
 
 def chance_level(positives: float, negatives: float) -> float:
@@ -114,12 +98,6 @@ def rate_bounds(rate: ArrayLike, trials: float, risk: float) -> tuple[np.ndarray
     lower = np.where(hits > 0, betaincinv(np.maximum(hits, 1e-9), misses + 1, risk), 0.0)
     upper = np.where(misses > 0, 1 - betaincinv(np.maximum(misses, 1e-9), hits + 1, risk), 1.0)
     return lower, upper
-
-
-def _of_both_classes(scores: ArrayLike, labels: ArrayLike) -> Ranking:
-    if (ranking := Ranking.of(scores, labels)) is None:
-        raise ValueError("The labels do not hold both classes. Give rows with positives and negatives.")
-    return ranking
 
 
 def _delong_error(*shares: np.ndarray) -> float:

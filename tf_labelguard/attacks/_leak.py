@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from tf_labelguard._base import _checks
-from tf_labelguard.attacks._auc import Ranking, chance_level, rate_bounds
+from tf_labelguard.attacks._auc import Ranking, by_class, chance_level, rate_bounds
 
 FALSE_POSITIVE_RATES = {"tpr_at_1pct_fpr": 0.01, "tpr_at_0_1pct_fpr": 0.001}
 FIGURES = ("auc", *FALSE_POSITIVE_RATES, "epsilon_lower")
@@ -115,10 +115,13 @@ def measure(scores: np.ndarray, labels: np.ndarray, ids: np.ndarray | None = Non
 
     With `ids`, an example that was scored several times counts once towards the errors.
     """
-    if (ranking := Ranking.of(scores, labels)) is None:
+    positive, negative = by_class(scores, labels)
+    positives, negatives = len(positive), len(negative)
+    if not positives or not negatives:
         return None
-    ranking = ranking.folded()
-    positives, negatives = len(ranking.positive), len(ranking.negative)
+    ranking = Ranking(positive, negative)
+    if ranking.auc < 0.5:
+        ranking = Ranking(-positive, -negative)
     repeats = (1.0, 1.0) if ids is None else (_sightings(ids[labels]), _sightings(ids[~labels]))
     sightings = (repeats[0] * negatives + repeats[1] * positives) / len(labels)  # As each adds error.
     return Leak(

@@ -1,8 +1,11 @@
 """Black-box membership inference against a classifier."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.special import logit
+from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.neural_network import MLPClassifier
 
@@ -26,38 +29,44 @@ _MITIGATIONS = {
 }
 
 
-def _own_score(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The log-odds of each record's own label."""
-    own = np.clip(scores[np.arange(len(y)), y], 1e-9, 1 - 1e-9)
-    return np.asarray(np.log(own / (1 - own)))
+def _own(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The probability of each record's own label."""
+    return scores[np.arange(len(y)), y]
+
+
+def _log_odds(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return logit(np.clip(_own(scores, y), 1e-9, 1 - 1e-9))
 
 
 def _features(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-    own = scores[np.arange(len(y)), y]
-    return np.column_stack([own, _own_score(scores, y), scores.max(1), np.eye(scores.shape[1])[y]])
+    return np.column_stack([_own(scores, y), _log_odds(scores, y), scores.max(1), np.eye(scores.shape[1])[y]])
 
 
 class _Shadows:
     """Models of the attacker's own, each trained on half of its records (Shokri et al. 2017)."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, classes: int, seed: int) -> None:
-        first, self._classes = np.arange(len(y)) % 2 == 0, classes
-        kinds = (
-            lambda: MLPClassifier(
-                (128,), learning_rate_init=5e-3, max_iter=60, batch_size=64, random_state=seed
-            ),
-            lambda: RandomForestClassifier(50, random_state=seed),
-        )
+        first, self._classes, self._seed = np.arange(len(y)) % 2 == 0, np.eye(classes), seed
+        network = MLPClassifier(128, learning_rate_init=5e-3, max_iter=60, batch_size=64, random_state=seed)
+        kinds = network, RandomForestClassifier(50, random_state=seed)
         with quietly():
-            self._models = [kind().fit(x[half], y[half]) for kind in kinds for half in (first, ~first)]
-        self.answers = np.concatenate(self.predict(x))
-        self.labels, self.inside = np.tile(y, 4), np.concatenate([first, ~first] * 2)
+            self._models = [clone(kind).fit(x[half], y[half]) for kind in kinds for half in (first, ~first)]
+        self._answers = np.concatenate(self.predict(x))
+        self._y, self._is_member = np.tile(y, 4), np.concatenate([first, ~first] * 2)
 
     def predict(self, x: np.ndarray) -> list[np.ndarray]:
-        wide = np.eye(self._classes)
-        return [
-            model.predict_proba(x)[:, : len(model.classes_)] @ wide[model.classes_] for model in self._models
-        ]
+        """Each model's answers, with 0 for a class that it never saw."""
+        return [m.predict_proba(x)[:, : len(m.classes_)] @ self._classes[m.classes_] for m in self._models]
+
+    def threshold(self, limit: Callable[[np.ndarray], np.ndarray]) -> float:
+        """The log-odds that best separate their members from the rest (Yeom et al. 2018)."""
+        scores = _log_odds(limit(self._answers), self._y)
+        candidates = np.unique(np.quantile(scores, np.linspace(0, 1, 101)))
+        return float(max(candidates, key=lambda each: np.mean((scores > each) == self._is_member)))
+
+    def classifier(self, limit: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
+        """Tells members by the `_features` of their answers, as it learnt to for these models."""
+        return attack_model(_features(limit(self._answers), self._y), self._is_member, self._seed)
 
 
 def _reference_answers(
@@ -77,8 +86,7 @@ def _rmia(answers: np.ndarray, references: list[np.ndarray], y: np.ndarray) -> n
     """
     if any(each.shape != answers.shape for each in references):
         raise InputError("The models of `train` score other classes than the target. Give its own recipe.")
-    own, usual = (each[np.arange(len(y)), y] + 1e-9 for each in (answers, np.mean(references, 0)))
-    return np.asarray(np.log(own / usual))
+    return np.log((_own(answers, y) + 1e-9) / (_own(np.mean(references, 0), y) + 1e-9))
 
 
 def _labelled(name: str, pair: Any) -> tuple[Records, np.ndarray]:
@@ -135,52 +143,33 @@ def audit_membership(
     train = known_recipe(train) if isinstance(train, str) else train
     if target is None and train is not None:
         target = train(inside.for_target(), y_in)
-    synthetic = _socinf.synthesise(
-        both.take(known), min(query_budget - 2 * count, _MOST_SYNTHETIC), synthesis, rng
-    )
+    spare_queries = min(query_budget - len(scored), _MOST_SYNTHETIC)
+    synthetic = _socinf.synthesise(both.take(known), spare_queries, synthesis, rng)
     answers, probes = np.split(query(target, both.take(scored).join(synthetic)), [len(scored)])
-    if y.max() >= answers.shape[1]:
-        raise InputError(
-            f"The target scores {answers.shape[1]} classes, and the labels have more. Check them."
-        )
+    if y.max() >= (classes := answers.shape[1]):
+        raise InputError(f"The target scores {classes} classes, and the labels have more. Check them.")
     # The references train on halves of these rows, which makes them as large as the target if rows allow.
     candidates = np.concatenate([np.arange(len(inside)), np.concatenate([others, spare])[: len(inside)]])
     places = np.concatenate([scored[:count], len(inside) + np.arange(count)])
     references = _reference_answers(train, both.take(candidates), y[candidates], places, rng) if train else []
-    shadows, y = _Shadows(vectorise(both.take(known)), y[known], answers.shape[1], seed), y[scored]
-    ease = np.mean(shadows.predict(x), 0)[np.arange(len(y)), y]  # How well models without the record do.
+    shadows, y = _Shadows(vectorise(both.take(known)), y[known], classes, seed), y[scored]
+    ease = _own(np.mean(shadows.predict(x), 0), y)  # How well models without the record do.
 
-    found, agreements, made_up = {}, [], vectorise(synthetic)
-    for name, limit in _MITIGATIONS.items():
-        seen, theirs = limit(answers), limit(shadows.answers)
-        socinf, agreement = _socinf.attack(made_up, limit(probes), seen, seed)
-        agreements.append(agreement)
-        scores = {
-            "SocInf": socinf,
-            "loss threshold": _own_score(seen, y)
-            - _threshold(_own_score(theirs, shadows.labels), shadows.inside),
-            "calibrated loss": seen[np.arange(len(y)), y] - ease,
-            "shadow models": attack_model(_features(theirs, shadows.labels), shadows.inside, seed)(
-                _features(seen, y)
-            ),
-        }
+    found, agreement = {}, {}
+    for option, limit in _MITIGATIONS.items():
+        seen, scores = limit(answers), {}
+        scores["SocInf"], agreement[option] = _socinf.attack(vectorise(synthetic), limit(probes), seen, seed)
+        scores["loss threshold"] = _log_odds(seen, y) - shadows.threshold(limit)
+        scores["calibrated loss"] = _own(seen, y) - ease
+        scores["shadow models"] = shadows.classifier(limit)(_features(seen, y))
         if references:
             scores["RMIA"] = _rmia(seen, [*map(limit, references)], y)
-        found[name] = findings(scores, truth)
+        found[option] = findings(scores, truth)
     on_members, on_others = (float(np.mean(answers.argmax(1)[rows] == y[rows])) for rows in (truth, ~truth))
-    target_row = {
-        "queries": len(answers) + len(probes),
-        "train accuracy": on_members,
-        "test accuracy": on_others,
-    }
+    accuracy = {"train accuracy": on_members, "test accuracy": on_others, "gap": on_members - on_others}
+    queries = len(answers) + len(probes)
     tables: dict[str, Rows] = {
         "AUC under each export option": [{"option": name, **aucs(each)} for name, each in found.items()],
-        "The target": [{**target_row, "gap": on_members - on_others, "mimic agreement": agreements[0]}],
+        "The target": [{"queries": queries, **accuracy, "mimic agreement": agreement["as served"]}],
     }
     return Audit("membership", found["as served"], _REMEDY, tables)
-
-
-def _threshold(scores: np.ndarray, inside: np.ndarray) -> float:
-    """What best separates the shadows' members from the rest (Yeom et al. 2018)."""
-    candidates = np.unique(np.quantile(scores, np.linspace(0, 1, 101)))
-    return float(max(candidates, key=lambda each: np.mean((scores > each) == inside)))

@@ -11,9 +11,7 @@ from tf_labelguard.audits._result import LEAST_SCORED, Audit, Rows, attack_model
 
 _TRAINING_BATCHES, _SCORED_BATCHES, _DATA_SET_BATCHES = 150, 100, 20  # Of each kind, or share.
 _MOST_FEATURES = 1024
-_REMEDY = (
-    "guards hide labels and not properties, so send features through an extractor or mix larger batches."
-)
+_REMEDY = "guards hide only labels, so send features through an extractor or mix larger batches."
 
 
 def _pooled(view: Any) -> np.ndarray:
@@ -80,9 +78,8 @@ def audit_property(
     for share in (0.0, 0.25, 0.5, 0.75, 1.0):
         views = seen([mixed(theirs, share) for _ in range(_DATA_SET_BATCHES)])
         whole.append({"true share": share, **{n: 0.5 + float(m(views[n]).mean()) for n, m in models.items()}})
-    return Audit(
-        "property", found, _REMEDY, {f"Whole data set: mean score of {_DATA_SET_BATCHES} batches": whole}
-    )
+    tables = {f"Whole data set: mean score of {_DATA_SET_BATCHES} batches": whole}
+    return Audit("property", found, _REMEDY, tables)
 
 
 def audit_embedding_rows(
@@ -102,9 +99,7 @@ def audit_embedding_rows(
     """
     ids, rng, table = np.asarray(ids).reshape(len(ids), -1), np.random.default_rng(seed), []
     if not (sizes := [size for size in batch_sizes if 2 * size <= len(ids)]):
-        raise InputError(
-            f"{len(ids):,} records are too few for these batch sizes. Give more, or smaller ones."
-        )
+        raise InputError(f"{len(ids):,} records are too few for these batch sizes. Give smaller sizes.")
     for size in sizes:
         hits = np.zeros(2)
         for _ in range(repeats := -(-1024 // size)):

@@ -1,6 +1,7 @@
 """The property audit on a table: a split model under each guard, and behind an extractor."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from tf_labelguard.audits._result import Audit, aucs
 from tf_labelguard.evaluate import Split, TableModel, Task
 from tf_labelguard.evaluate._blueprint import Blueprint, table_blueprint
 from tf_labelguard.evaluate._training import EXAMPLE_ID, logits, trial_guard
+from tf_labelguard.guards import GuardSpec
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.serving._table_inputs import TableInputs
 from tf_labelguard.split import ActiveParty, PassiveParty, SplitModel
@@ -64,49 +66,45 @@ class ObservedModel:
         self._blueprint, self._split = blueprint, split
         keras.utils.set_random_seed(seed)
         self._model = blueprint.assemble(guard=guard, ids=EXAMPLE_ID)
-        self._partner = self._model.partner
         # The schedule is copied with the optimizer, so it stops the shadow as well.
         rate = float(blueprint.optimizer().learning_rate)
         stopping = keras.optimizers.schedules.PiecewiseConstantDecay([_STEPS - 1], [rate, 0.0])
         self._active = ActiveParty(self._model, optimizer=keras.optimizers.Adam(stopping), unguarded=True)
         self._passive = PassiveParty(self._model, optimizer=blueprint.optimizer())
-        self._backward = tf.function(self._weight_gradients, autograph=False, reduce_retracing=True)
+        self._updates = tf.function(self._weight_gradients, autograph=False, reduce_retracing=True)
         rng = np.random.default_rng(seed)
         for _ in range(_STEPS):
             self._passive.apply(self._exchange(rng.choice(split.train, _STEP_ROWS))[1])
 
     def _exchange(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The embedding that the partner sends for these rows, and the gradient that it gets."""
         features, labels = self._blueprint.features(rows), self._split.labels[rows, None]
         embedding, own = self._passive.embed(features), [features[name] for name in self._model.own_inputs]
         return embedding, self._active.train_step(embedding, labels, features=own, ids=rows)
 
-    def _weight_gradients(self, inputs: list[tf.Tensor], sent: tf.Tensor) -> list[tf.Tensor]:
-        weights = self._partner.trainable_variables
+    def _weight_gradients(self, features: dict[str, tf.Tensor], sent: tf.Tensor) -> list[tf.Tensor]:
+        partner = self._model.partner
         with tf.GradientTape() as tape:
-            cut = self._partner(inputs)
-        gradients = tape.gradient(
-            cut, [weight.value for weight in weights], sent, unconnected_gradients="zero"
-        )
-        return [tf.convert_to_tensor(gradient) for gradient in gradients]
-
-    def _updates(self, rows: np.ndarray, sent: np.ndarray) -> list[np.ndarray]:
-        inputs = [tf.constant(self._blueprint.inputs[x.name][rows]) for x in self._partner.inputs]
-        return [np.asarray(part) for part in self._backward(inputs, tf.constant(sent))]
+            cut = partner([features[each.name] for each in partner.inputs])
+        weights = [weight.value for weight in partner.trainable_variables]
+        return [*map(tf.convert_to_tensor, tape.gradient(cut, weights, sent, unconnected_gradients="zero"))]
 
     def task_auc(self) -> float | None:
         rows = self._split.test[:20_000]
         return auc(logits(self._model, self._blueprint, rows), self._split.labels[rows])
 
     def observe(self, rows: np.ndarray) -> dict[str, Any]:
+        """The three views of a batch that `audit_property` attacks."""
         embedding, gradient = self._exchange(rows)
-        sizes = [np.linalg.norm(part, axis=1) for part in self._updates(rows, gradient) if part.ndim == 2]
+        updates = self._updates(self._blueprint.features(rows), gradient)
+        sizes = [np.linalg.norm(update, axis=1) for update in updates if update.ndim == 2]
         return {"gradients": gradient, "embeddings": embedding, "weight updates": sizes}
 
     def table_gradient(self, rows: np.ndarray) -> np.ndarray:
-        parts = zip(
-            self._partner.trainable_variables, self._updates(rows, self._exchange(rows)[1]), strict=True
-        )
-        return np.hstack([part for weight, part in parts if weight.name == "embeddings"])
+        """The gradient of the partner's embedding tables, side by side."""
+        updates = self._updates(self._blueprint.features(rows), self._exchange(rows)[1])
+        pairs = zip(self._model.partner.trainable_variables, updates, strict=True)
+        return np.hstack([update for weight, update in pairs if weight.name == "embeddings"])
 
 
 def _behind_an_extractor(task: Task, split: Split, has_property: np.ndarray, seed: int) -> Task:
@@ -120,17 +118,14 @@ def _behind_an_extractor(task: Task, split: Split, has_property: np.ndarray, see
 
     train = split.train[:50_000]
     inputs = dense(train)
-    model = tiprdc.TIPRDC(
-        *tiprdc.for_tables(inputs.shape[1]), recipe=tiprdc.Recipe(decay_steps=_EXTRACTOR_STEPS)
-    )
+    recipe = tiprdc.Recipe(decay_steps=_EXTRACTOR_STEPS)
+    model = tiprdc.TIPRDC(*tiprdc.for_tables(inputs.shape[1]), recipe=recipe)
     model.compile()
     batches = tf.data.Dataset.from_tensor_slices((inputs, has_property[train])).batch(512).cache().repeat()
     model.fit(batches, steps_per_epoch=_EXTRACTOR_STEPS, verbose=0, shuffle=False)
     parts = np.array_split(np.arange(task.table.rows), task.table.rows // 50_000 + 1)
     features = np.concatenate([model(dense(rows)) for rows in parts])  # Each row's noise is drawn once.
-    extracted = {
-        f"extracted[{index}]": Column.from_numbers(values) for index, values in enumerate(features.T)
-    }
+    extracted = {f"extracted[{k}]": Column.from_numbers(values) for k, values in enumerate(features.T)}
     own = {name: task.table.columns[name] for name in task.own}
     return replace(task, table=Table(task.table.rows, {**own, **extracted}), partner=list(extracted))
 
@@ -139,37 +134,31 @@ def audit_table(
     model: TableModel,
     task: Task,
     has_property: np.ndarray,
-    specs: Sequence[guards.GuardSpec],
-    *,
+    specs: list[GuardSpec],
     batch_size: int,
     seed: int,
-    on_progress: Callable[[str], None],
 ) -> Audit:
-    """The headline is the passive attack under the first of `specs`.
+    """Attacks the model in each setting, and says on stderr which one it has reached.
 
-    The model's cut is one tensor, and its first input holds the rows of the partner's embedding table.
+    The headline is the passive attack under the first of `specs`. The model's cut is one tensor, and its
+    first input holds the rows of the partner's embedding table.
     """
     split, none = task.split(seed), guards.parse("none")
     honest = table_blueprint(model, task, split)
-    known, known_property = (
-        np.concatenate(halves(has_property, batch_size, seed)[0]),
-        np.full(len(has_property), np.nan, np.float32),
-    )
-    known_property[known] = has_property[known]
-    settings: list[tuple[str, guards.GuardSpec, Callable[[], Blueprint]]] = [
-        *((spec.text, spec, lambda: honest) for spec in specs),
-        ("active attack", none, lambda: _steered(honest, known_property)),
-        (
-            "extractor",
-            none,
-            lambda: table_blueprint(model, _behind_an_extractor(task, split, has_property, seed), split),
-        ),
-    ]
+
+    def settings() -> Iterator[tuple[str, GuardSpec, Blueprint]]:
+        yield from ((spec.text, spec, honest) for spec in specs)
+        known_property = has_property.astype(np.float32)
+        known_property[np.concatenate(halves(has_property, batch_size, seed)[1])] = np.nan
+        yield "active attack", none, _steered(honest, known_property)
+        hidden = _behind_an_extractor(task, split, has_property, seed)
+        yield "extractor", none, table_blueprint(model, hidden, split)
+
     effects, audits, rows = [], [], []
-    for name, spec, blueprint in settings:
-        on_progress(f"Observing: {name}")
+    for name, spec, blueprint in settings():
+        print(f"Observing: {name}", file=sys.stderr)
         with trial_guard(spec, seed) as guard:
-            observed = ObservedModel(blueprint(), split, guard, seed)
+            observed = ObservedModel(blueprint, split, guard, seed)
             audits.append(audit_property(observed.observe, has_property, batch_size=batch_size, seed=seed))
             effects.append({"setting": name, **aucs(audits[-1].attacks), "task AUC": observed.task_auc()})
             if len(audits) == 1 and honest.inputs["partner_ids"].shape[1]:

@@ -1,14 +1,15 @@
 """Membership inference against recommenders (Zhang, Ren, Wang, Ren, Chen, Hu and Zhang 2021)."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.audits._recommenders import RECOMMENDERS, item_vectors
-from tf_labelguard.audits._result import LEAST_SCORED, Audit, Finding, attack_model, aucs, findings
+from tf_labelguard.audits._recommenders import RECOMMENDERS, Recommender, item_vectors
+from tf_labelguard.audits._result import LEAST_SCORED, Audit, Rows, attack_model, aucs, findings
 
 _MOST_USERS, _MOST_ITEMS, _LEAST_HISTORY = 3000, 10_000, 5
 _POOL = 10  # Popularity randomisation draws from this many times the list's length.
@@ -22,12 +23,11 @@ class _Log:
     def __init__(self, users: Any, items: Any, first: Collection[Any], rng: np.random.Generator) -> None:
         if len(users) != len(items):
             raise InputError("users and items must have one entry for each interaction.")
-        (people, user), (things, item) = (
-            np.unique(np.asarray(x), return_inverse=True) for x in (users, items)
-        )
-        kept = np.argsort(-np.bincount(item, minlength=1), kind="stable")[:_MOST_ITEMS]
-        pairs = np.unique(np.stack([user, item], 1)[np.isin(item, kept)], axis=0)
-        active = rng.permutation(np.flatnonzero(np.bincount(pairs[:, 0]) >= _LEAST_HISTORY))
+        people, user = np.unique(np.asarray(users), return_inverse=True)
+        things, item = np.unique(np.asarray(items), return_inverse=True)
+        kept = np.argsort(-np.bincount(item), kind="stable")[:_MOST_ITEMS]
+        used = sparse.csr_array((np.ones(len(user)), (user, item)), (len(people), len(things)))[:, kept] > 0
+        active = rng.permutation(np.flatnonzero(used.sum(axis=1) >= _LEAST_HISTORY))
         listed = np.isin(people[active], list(first))
         active = np.concatenate([active[listed][: _MOST_USERS // 3], active[~listed]])[:_MOST_USERS]
         if len(active) < 6 * LEAST_SCORED:
@@ -35,12 +35,8 @@ class _Log:
                 f"The audit needs {6 * LEAST_SCORED} users with {_LEAST_HISTORY} or more items, but has "
                 f"{len(active):,}. Give more rows."
             )
-        pairs = pairs[np.isin(pairs[:, 0], active)]
-        row_of, column_of = np.zeros(len(people), int), np.zeros(len(things), int)
-        row_of[active], column_of[kept] = np.arange(len(active)), np.arange(len(kept))
         self.users, self.items = people[active].tolist(), things[kept].tolist()
-        self.used = np.zeros((len(active), len(kept)), np.float32)
-        self.used[row_of[pairs[:, 0]], column_of[pairs[:, 1]]] = 1
+        self.used = used[active].toarray().astype(np.float32)
         self.held_out = np.array([rng.choice(np.flatnonzero(row)) for row in self.used])
         self.used[np.arange(len(active)), self.held_out] = 0
 
@@ -49,29 +45,27 @@ def _top(scores: np.ndarray, used: np.ndarray, length: int) -> Lists:
     return list(np.argsort(-np.where(used > 0, -np.inf, scores), 1, kind="stable")[:, :length])
 
 
-class _System:
-    """Members get personal lists. The others get popular items: the top ones, or with the defence a draw."""
+def _serve(used: np.ndarray, model: Recommender, length: int, rng: np.random.Generator) -> dict[str, Lists]:
+    """Each user's list, without and with the defence. The first half of the users are the members.
 
-    def __init__(
-        self, log: _Log, users: np.ndarray, recommend: Any, length: int, rng: np.random.Generator
-    ) -> None:
-        self.users, self.is_member = users, np.arange(len(users)) < len(users) // 2
-        known, others = log.used[users[self.is_member]], log.used[users[~self.is_member]]
-        scores = np.asarray(recommend(known, int(rng.integers(2**31))))
-        if scores.shape != known.shape:
-            raise InputError(f"The recommender must give scores of shape {known.shape}, not {scores.shape}.")
-        personal, pool = _top(scores, known, length), _top(known.sum(0), others, _POOL * length)
-        self.lists = {
-            "as served": personal + [row[:length] for row in pool],
-            "popularity randomisation": personal + [rng.choice(row, length, replace=False) for row in pool],
-        }
+    Members get personal lists. The others get popular items: the top ones, or with the defence a draw.
+    """
+    known, others = np.split(used, [len(used) // 2])
+    scores = np.asarray(model(known, int(rng.integers(2**31))))
+    if scores.shape != known.shape:
+        raise InputError(f"The recommender must give scores of shape {known.shape}, not {scores.shape}.")
+    personal, pool = _top(scores, known, length), _top(known.sum(0), others, _POOL * length)
+    return {
+        "as served": personal + [row[:length] for row in pool],
+        "popularity randomisation": personal + [rng.choice(row, length, replace=False) for row in pool],
+    }
 
 
 def audit_recommender(
     users: Any,
     items: Any,
     *,
-    target: str | Callable[[np.ndarray, int], np.ndarray] = "item",
+    target: str | Recommender = "item",
     lists: Mapping[Any, Sequence[Any]] | None = None,
     members: Collection[Any] = (),
     shadows: Sequence[str] = ("item", "latent", "neural"),
@@ -105,14 +99,12 @@ def audit_recommender(
 
     if lists:
         number = {item: index for index, item in enumerate(log.items)}
-        known = [
-            [number[item] for item in lists[log.users[user]] if item in number][:length] for user in victims
-        ]
-        served = {"as served": [np.array(row, int) for row in known]}
+        given = ([number[item] for item in lists[user] if item in number] for user in log.users[:count])
+        served = {"as served": [np.array(row[:length], int) for row in given]}
         truth = np.isin(np.array(log.users)[victims], list(members))
     else:
-        system = _System(log, victims, target if callable(target) else RECOMMENDERS[target], length, rng)
-        served, truth = system.lists, system.is_member
+        served = _serve(log.used[victims], target if callable(target) else RECOMMENDERS[target], length, rng)
+        truth = victims < count // 2
 
     def features(people: np.ndarray, ranked: Lists) -> tuple[np.ndarray, np.ndarray]:
         """The paper's difference of mean item vectors, and how popular and how often listed the items are."""
@@ -123,34 +115,23 @@ def audit_recommender(
         return history @ vectors / history.sum(1, keepdims=True) - offered, liked
 
     # Each shadow runs twice, so that every practice user is once a member and once not.
-    systems = {
-        name: [_System(log, order, RECOMMENDERS[name], length, rng) for order in (practice, practice[::-1])]
-        for name in shadows
-    }
-    found: dict[str, dict[str, Finding]] = {}
+    orders, was_member = (practice, practice[::-1]), np.tile(np.arange(len(practice)) < len(practice) // 2, 2)
+    runs = {name: [_serve(log.used[o], RECOMMENDERS[name], length, rng) for o in orders] for name in shadows}
+    found, hit_rates = {}, []
     for setting, ranked in served.items():
-        seen, scores = features(victims, ranked), {}
-        for name, pair in systems.items():
-            known_truth = np.concatenate([each.is_member for each in pair])
-            views = [
-                *map(np.concatenate, zip(*(features(e.users, e.lists[setting]) for e in pair), strict=True))
-            ]
-            scores[f"{name} shadow"] = attack_model(views[0], known_truth, seed)(seen[0])
+        (gap, liked), scores = features(victims, ranked), {}
+        for name, pair in runs.items():
+            first, second = (features(order, run[setting]) for order, run in zip(orders, pair, strict=True))
+            scores[f"{name} shadow"] = attack_model(np.vstack([first[0], second[0]]), was_member, seed)(gap)
             if name == shadows[0]:
-                scores["popularity"] = attack_model(views[1], known_truth, seed)(seen[1])
+                scores["popularity"] = attack_model(np.vstack([first[1], second[1]]), was_member, seed)(liked)
         found[setting] = findings(scores, truth)
-
-    def hit_rates(setting: str) -> dict[str, Any]:
-        hits = np.array([log.held_out[u] in row for u, row in zip(victims, served[setting], strict=True)])
-        return {
-            "setting": setting,
-            "members": float(hits[truth].mean()),
-            "others": float(hits[~truth].mean()),
-        }
-
-    tables = {
+        hits = np.array([item in row for item, row in zip(log.held_out[victims], ranked, strict=True)])
+        rates = {"members": float(hits[truth].mean()), "others": float(hits[~truth].mean())}
+        hit_rates.append({"setting": setting, **rates})
+    tables: dict[str, Rows] = {
         "AUC by setting": [{"setting": setting, **aucs(each)} for setting, each in found.items()],
         # A real system may have trained on the held-out item.
-        f"Hit rate at {length}": [] if lists else [*map(hit_rates, served)],
+        f"Hit rate at {length}": [] if lists else hit_rates,
     }
     return Audit("recommender", found["as served"], _REMEDY, tables)

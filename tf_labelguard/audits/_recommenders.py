@@ -7,6 +7,7 @@ from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
 _FACTORS = 32
+Recommender = Callable[[np.ndarray, int], np.ndarray]
 
 
 def item_based(used: np.ndarray, seed: int) -> np.ndarray:
@@ -33,9 +34,8 @@ def neural(used: np.ndarray, seed: int) -> np.ndarray:
     rng, inputs = np.random.default_rng(seed), [keras.Input([], dtype="int64") for _ in used.shape]
     user, item = (keras.layers.Embedding(size, 32)(x) for size, x in zip(used.shape, inputs, strict=True))
     deep = keras.layers.Dense(16, "relu")(keras.ops.concatenate([user[:, 16:], item[:, 16:]], 1))
-    model = keras.Model(
-        inputs, keras.layers.Dense(1)(keras.ops.concatenate([user[:, :16] * item[:, :16], deep], 1))
-    )
+    logit = keras.layers.Dense(1)(keras.ops.concatenate([user[:, :16] * item[:, :16], deep], 1))
+    model = keras.Model(inputs, logit)
     model.compile(keras.optimizers.Adam(0.01), keras.losses.BinaryCrossentropy(from_logits=True))
     users, items = rng.choice(np.argwhere(used), 200 * 2048).T
     items = np.where(rng.random(len(items)) < 0.2, items, rng.integers(used.shape[1], size=len(items)))
@@ -48,9 +48,4 @@ def popular(used: np.ndarray, seed: int) -> np.ndarray:
     return np.tile(used.sum(0), (len(used), 1))
 
 
-RECOMMENDERS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
-    "item": item_based,
-    "latent": latent_factor,
-    "neural": neural,
-    "popular": popular,
-}
+RECOMMENDERS = {"item": item_based, "latent": latent_factor, "neural": neural, "popular": popular}

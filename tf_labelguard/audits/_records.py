@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.preprocessing import OneHotEncoder, QuantileTransformer
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.attacks._auc import auc_with_error, chance_deviation
+from tf_labelguard.attacks._auc import auc, chance_deviation
 from tf_labelguard.attacks._learners import fit_trees
 
 _SIGMAS = 4.9  # A false alarm under one in a million.
@@ -25,10 +25,8 @@ class Records:
     def of(cls, x: Any) -> "Records":
         if isinstance(x, Mapping):
             columns = {name: np.asarray(values) for name, values in x.items()}
-            if (
-                len({values.shape for values in columns.values()}) != 1
-                or next(iter(columns.values())).ndim != 1
-            ):
+            shapes = {values.shape for values in columns.values()}
+            if len(shapes) != 1 or len(shapes.pop()) != 1:
                 raise InputError("Each column must hold one value for each record.")
             return cls(columns, None)
         array = np.asarray(x)
@@ -43,9 +41,7 @@ class Records:
     def join(self, other: "Records") -> "Records":
         if (self.columns.keys(), self.shape) != (other.columns.keys(), other.shape):
             raise InputError("Members and non-members have different columns. Give both the same.")
-        return Records(
-            {n: np.concatenate([x, other.columns[n]]) for n, x in self.columns.items()}, self.shape
-        )
+        return Records({key: np.append(x, other.columns[key]) for key, x in self.columns.items()}, self.shape)
 
     def for_target(self) -> Any:
         if self.shape is None:
@@ -78,7 +74,7 @@ class Vectoriser:
 
 
 def require_disjoint(both: Records, members: int) -> None:
-    """Twins within each set show how many twins across the sets are a coincidence."""
+    """Refuses sets that share records. Twins within each set show how many across them are chance."""
     keys = [hash(repr(row)) for row in zip(*(x.tolist() for x in both.columns.values()), strict=True)]
     inside, outside = Counter(keys[:members]), Counter(keys[members:])
     m, n = members, len(keys) - members
@@ -91,11 +87,12 @@ def require_disjoint(both: Records, members: int) -> None:
 
 
 def require_alike(x: np.ndarray, is_member: np.ndarray, rng: np.random.Generator) -> None:
+    """Refuses sets that can be told apart with no answer from the target."""
     train, test = np.array_split(rng.permutation(len(x)), 2)
     model = fit_trees(x[train], is_member[train], seed=0, rounds=30)
-    auc, _ = auc_with_error(model.decision_function(x[test]), is_member[test])
-    if auc > 0.5 + _SIGMAS * chance_deviation(is_member[test].sum(), (~is_member[test]).sum()):
+    found = auc(model.decision_function(x[test]), is_member[test])
+    if found and found > 0.5 + _SIGMAS * chance_deviation(is_member[test].sum(), (~is_member[test]).sum()):
         raise InputError(
-            f"Members and non-members differ without the model (AUC {auc:.2f}), which would read as a leak. "
+            f"Members and non-members differ without the model (AUC {found:.2f}), which would read as a leak. "
             "Draw both from one random split."
         )

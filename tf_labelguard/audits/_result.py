@@ -1,5 +1,6 @@
-"""From attacks' scores to their figures, and the result that the inference audits share."""
+"""The result that the inference audits share: from attacks' scores to figures, tables and a page."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from scipy import stats
 from sklearn.metrics import roc_curve
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.attacks._auc import auc_with_error, true_positive_rate
+from tf_labelguard.attacks._auc import Ranking
 from tf_labelguard.attacks._learners import fit_blend
 
 _FORMAT = 1
@@ -48,37 +49,37 @@ class Finding:
     roc: list[list[float]] = field(repr=False)
 
 
-def _finding(scores: np.ndarray, truth: np.ndarray, attacks: int) -> Finding:
-    inside, outside = scores[truth], scores[~truth]
-    m, n = len(inside), len(outside)
-    if min(m, n) < LEAST_SCORED:
+def findings(scores: Mapping[str, np.ndarray], truth: np.ndarray) -> dict[str, Finding]:
+    """Each attack's figures. A score above 0 is its guess that the case is a member, or has the property."""
+    if (fewest := min(truth.sum(), (~truth).sum())) < LEAST_SCORED:
         raise InputError(
-            f"Only {m} and {n} cases can be scored, and each kind needs {LEAST_SCORED}. Give more."
+            f"Only {fewest} cases of one kind can be scored, and each needs {LEAST_SCORED}. Give more."
         )
-    auc, error = auc_with_error(scores, truth)
-    margin = float(stats.norm.isf(0.025 / attacks) * error)
-    if auc in (0, 1):  # A perfect sample has no spread, yet it is a sample.
-        margin = float(1 - (0.025 / attacks) ** (1 / min(m, n)))
-    false, true, _ = roc_curve(truth, scores)
+    return {
+        name: _finding(np.asarray(each, float), truth, 0.025 / len(scores)) for name, each in scores.items()
+    }
+
+
+def _finding(scores: np.ndarray, truth: np.ndarray, risk: float) -> Finding:
+    inside, outside = scores[truth], scores[~truth]
+    ranking = Ranking(inside, outside)
+    margin = float(stats.norm.isf(risk) * ranking.standard_error())
+    if ranking.auc in (0, 1):  # A perfect sample has no spread, yet it is a sample.
+        margin = 1 - risk ** (1 / min(len(inside), len(outside)))
+    curve = np.column_stack(roc_curve(truth, scores)[:2])
     recall, accused = float(np.mean(inside > 0)), float(np.mean(outside > 0))
-    shown = np.unique(np.linspace(0, len(false) - 1, _ROC_POINTS).astype(int))
     return Finding(
-        auc=auc,
-        interval=(max(auc - margin, 0.0), min(auc + margin, 1.0)),
+        auc=ranking.auc,
+        interval=(max(ranking.auc - margin, 0.0), min(ranking.auc + margin, 1.0)),
         advantage=recall - accused,
-        tpr_at_1pct_fpr=true_positive_rate(scores, truth, 0.01),
+        tpr_at_1pct_fpr=ranking.true_positive_rate(0.01),
         accuracy=(recall + 1 - accused) / 2,
         precision=recall / (recall + accused) if recall + accused else None,
         recall=recall,
-        positives=m,
-        negatives=n,
-        roc=np.stack([false, true], 1)[shown].round(4).tolist(),
+        positives=len(inside),
+        negatives=len(outside),
+        roc=curve[np.unique(np.linspace(0, len(curve) - 1, _ROC_POINTS).astype(int))].round(4).tolist(),
     )
-
-
-def findings(scores: Mapping[str, np.ndarray], truth: np.ndarray) -> dict[str, Finding]:
-    """A score above 0 is the attack's guess that the case is a member, or has the property."""
-    return {name: _finding(np.asarray(each, float), truth, len(scores)) for name, each in scores.items()}
 
 
 def aucs(found: Mapping[str, Finding]) -> dict[str, float]:
@@ -87,7 +88,7 @@ def aucs(found: Mapping[str, Finding]) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Audit:
-    """The result of an audit. Its headline figures are those of the strongest attack.
+    """The result of an audit, which prints as tables. Its headline figures are the strongest attack's.
 
     Attributes:
         kind: "property", "membership" or "recommender".
@@ -134,6 +135,59 @@ class Audit:
 
     def html(self) -> str:
         """One page that needs no other file."""
-        from tf_labelguard.audits._report import render
+        from matplotlib.figure import Figure
 
-        return render(self, self.attacks, self.tables)
+        from tf_labelguard._base._html import page
+        from tf_labelguard._base._svg import svg
+
+        figure = Figure(figsize=(8.5, 4.2), layout="constrained")
+        axes = figure.subplots()
+        axes.plot([0, 1], [0, 1], ":", color="grey", label="chance")
+        for (name, found), line in zip(self.attacks.items(), itertools.cycle(("-", "--", "-."))):
+            axes.plot(*np.transpose(found.roc), line, label=f"{name.replace('$', '')} ({found.auc:.2f})")
+        axes.set(xlabel="False-positive rate", ylabel="True-positive rate")
+        figure.legend(loc="outside right center", frameon=False)
+        return page("audits/report.html.j2", audit=self, tables=_cells(self._all_tables()), roc=svg(figure))
+
+    def __str__(self) -> str:
+        return f"{as_text(self._all_tables())}\n{self.advice}"
+
+    def _all_tables(self) -> dict[str, Rows]:
+        attacks = [
+            {
+                "attack": name,
+                "AUC": found.auc,
+                "interval": "{:.2f}-{:.2f}".format(*found.interval),
+                "advantage": found.advantage,
+                "TPR at 1%": found.tpr_at_1pct_fpr,
+                **{metric: getattr(found, metric) for metric in ("accuracy", "precision", "recall")},
+            }
+            for name, found in self.attacks.items()
+        ]
+        return {"Attacks": attacks, **self.tables}
+
+
+def as_text(tables: Mapping[str, Rows]) -> str:
+    """The tables for a terminal, each under its title."""
+    lines = []
+    for title, rows in _cells(tables).items():
+        first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines += [
+            title,
+            *("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows),
+            "",
+        ]
+    return "\n".join(lines)
+
+
+def _cells(tables: Mapping[str, Rows]) -> dict[str, list[list[str]]]:
+    """The tables that have rows, as text. Each starts with its headings."""
+
+    def text(value: object) -> str:
+        return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+
+    return {
+        title: [[*rows[0]], *([*map(text, row.values())] for row in rows)]
+        for title, rows in tables.items()
+        if rows
+    }

@@ -44,11 +44,10 @@ def mimic(x: np.ndarray, answers: np.ndarray, inside: np.ndarray, seed: int) -> 
     import tensorflow as tf
 
     def network(inputs: int, outputs: int, offset: int) -> keras.Model:
-        starts = [keras.initializers.GlorotUniform(4 * seed + offset + layer) for layer in (0, 1)]
-        hidden = keras.layers.Dense(64, "leaky_relu", kernel_initializer=starts[0])
-        return keras.Sequential(
-            [keras.Input([inputs]), hidden, keras.layers.Dense(outputs, None, True, starts[1])]
-        )
+        first, second = (keras.initializers.GlorotUniform(4 * seed + offset + layer) for layer in (0, 1))
+        hidden = keras.layers.Dense(64, "leaky_relu", kernel_initializer=first)
+        last = keras.layers.Dense(outputs, kernel_initializer=second)
+        return keras.Sequential([keras.Input([inputs]), hidden, last])
 
     classes, known, real = answers.shape[1], tf.constant(x[inside]), tf.constant(answers[inside], tf.float32)
     # The critic gives a weight for each class's score, so it judges the record and the answer together.

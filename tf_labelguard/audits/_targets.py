@@ -1,5 +1,6 @@
 """The model under audit, and models like it, as functions from records to class probabilities."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -23,6 +24,7 @@ _RECIPES = {
 
 
 def known_recipe(name: str) -> Train:
+    """One of our own learners, on the attacker's encoding of the records."""
     fit = _RECIPES[_checks.choice("train", name, list(_RECIPES))]
 
     def train(x: Any, y: np.ndarray) -> Callable[[Any], np.ndarray]:
@@ -33,32 +35,24 @@ def known_recipe(name: str) -> Train:
     return train
 
 
-def _by_signature(
-    specs: Mapping[str, Any], predict: Callable[[Any], Mapping[str, Any]]
-) -> Callable[[Any], Any]:
-    def call(x: Any) -> Any:
-        if isinstance(x, Mapping) and set(specs) <= set(x):
-            inputs = {name: x[name] for name in specs}
-        elif len(specs) == 1:
-            inputs = {next(iter(specs)): np.stack(list(x.values()), 1) if isinstance(x, Mapping) else x}
-        else:
+def _ask(specs: Mapping[str, Any], predict: Callable[[Any], Mapping[str, np.ndarray]], x: Any) -> np.ndarray:
+    """The scores of an export or a server. Records go to its inputs by name, or all to its only input."""
+    if not isinstance(x, Mapping) or not set(specs) <= set(x):
+        if len(specs) > 1:
             raise InputError(f"The model takes the columns {sorted(specs)}. Give records that have them all.")
+        x = dict.fromkeys(specs, np.stack(list(x.values()), 1) if isinstance(x, Mapping) else x)
+    inputs = {}
+    for name, spec in specs.items():
         try:
-            for name, spec in specs.items():
-                values = np.asarray(inputs[name]).astype(spec.dtype.as_numpy_dtype)
-                inputs[name] = values.reshape(len(values), *spec.shape[1:])
+            inputs[name] = x[name].astype(spec.dtype.as_numpy_dtype).reshape(len(x[name]), *spec.shape[1:])
         except (ValueError, TypeError):
             raise InputError(
                 f"The model's input {name} is {spec.dtype.name} of shape {spec.shape}, and the records do "
                 "not fit it. Check which columns they have, and which of those are text."
             ) from None
-        if len(outputs := predict(inputs)) != 1:
-            raise InputError(
-                f"The model has the outputs {sorted(outputs)}. Export one that gives only its scores."
-            )
-        return next(iter(outputs.values()))
-
-    return call
+    if len(outputs := predict(inputs)) != 1:
+        raise InputError(f"The model has the outputs {sorted(outputs)}. Export one that gives only scores.")
+    return next(iter(outputs.values()))
 
 
 def _function(target: Any) -> Callable[[Any], Any]:
@@ -67,19 +61,16 @@ def _function(target: Any) -> Callable[[Any], Any]:
     from tf_labelguard.serving import Client
     from tf_labelguard.serving._loaded import Loaded
 
-    if isinstance(target, Client):
-        return _by_signature(target.inputs(), target.predict)
-    if not isinstance(target, str | os.PathLike):
-        raise InputError(
-            "The target must be a function, a classifier, a SavedModel's path or a serving.Client."
-        )
-    path = Path(target)
-    if path.is_dir() and (found := versions(path)):
-        path = found[max(found)]
-    if not (path / "saved_model.pb").is_file():
-        raise InputError(f"{target} holds no SavedModel. Name an export's folder.")
-    model = Loaded(path)
-    return _by_signature(model.inputs(), model.predict)
+    if isinstance(target, str | os.PathLike):
+        path = Path(target)
+        if path.is_dir() and (found := versions(path)):
+            path = found[max(found)]
+        if not (path / "saved_model.pb").is_file():
+            raise InputError(f"{target} holds no SavedModel. Name an export's folder.")
+        target = Loaded(path)
+    elif not isinstance(target, Client):
+        raise InputError("The target must be a function, a classifier, a SavedModel's path or a Client.")
+    return functools.partial(_ask, target.inputs(), target.predict)
 
 
 def query(target: Any, records: Records) -> np.ndarray:
