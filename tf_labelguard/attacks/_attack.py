@@ -1,6 +1,6 @@
 """What an attack is given and what it gives back, and a user's function as one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tf_labelguard.attacks._batch import Batch
-from tf_labelguard.attacks._linalg import Matrix, tame
+from tf_labelguard.attacks._linalg import Compass, Matrix, tame
 
 ScoreFunction = Callable[[np.ndarray, np.ndarray | None], ArrayLike]
 
@@ -17,12 +17,9 @@ ScoreFunction = Callable[[np.ndarray, np.ndarray | None], ArrayLike]
 class Observation:
     """A finite, non-empty batch at its place in the stream, with the work that attacks share."""
 
-    def __init__(self, batch: Batch, index: int, widest: int | None, wanted_by: frozenset[str]) -> None:
-        self.batch = batch
-        self._wanted_by = wanted_by
-        self._widest = widest
-        self.index = index
-        self.labels = batch.labels
+    def __init__(self, batch: Batch, index: int, widest: int | None, wanted_by: Collection[str]) -> None:
+        self.batch, self.labels = batch, batch.labels
+        self._index, self._widest, self._wanted_by = index, widest, wanted_by
         self.canaries = np.zeros_like(batch.labels) if batch.canaries is None else batch.canaries
         self.whole_gradients = Matrix(tame(batch.gradients))
         self.gradients = self.whole_gradients.narrowed(widest)
@@ -44,7 +41,7 @@ class Observation:
         """Pairs one score per row with the truth, leaving out rows whose labels the attacker was given."""
         keep = slice(None) if known is None else ~known
         ids = None if self.batch.ids is None else self.batch.ids[keep]
-        return Scored(self.index, scores[keep], self.labels[keep], self.canaries[keep], ids, self._wanted_by)
+        return Scored(self._index, scores[keep], self.labels[keep], self.canaries[keep], ids, self._wanted_by)
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,8 @@ class Scored:
     labels: np.ndarray
     canaries: np.ndarray
     ids: np.ndarray | None
-    wanted_by: frozenset[str] = frozenset()  # The attacks that were asked to score this batch.
-    canary_scores: np.ndarray | None = None  # Calibrated, one per canary, if those are scored another way.
+    wanted_by: Collection[str] = ()  # The attacks that were asked to score this batch.
+    canary_scores: np.ndarray | float = np.nan  # Calibrated, one per canary, if they are scored another way.
 
 
 class Attacker:
@@ -65,11 +62,9 @@ class Attacker:
 
     needs: ClassVar[tuple[str, ...]] = ()  # The optional arrays of a Batch that it cannot do without.
     calibrated: ClassVar[bool] = False  # Whether scores compare across batches as they are.
-    per_example: ClassVar[bool] = False  # Whether scores are summed by ID.
-    sums: ClassVar[str | None] = None  # The attack whose scores those are. One attacker then serves both.
 
     def __init__(self, rng: np.random.Generator) -> None:
-        self.rng = rng
+        self.rng, self.compass = rng, Compass()
 
     def observe(self, seen: Observation) -> list[Scored]:
         """Final scores, for this batch or for earlier ones that were held back."""
@@ -81,6 +76,8 @@ class Attacker:
 
 
 class Custom(Attacker):
+    """A user's function, whose scores are checked."""
+
     def __init__(self, rng: np.random.Generator, name: str, function: ScoreFunction) -> None:
         super().__init__(rng)
         self._name, self._function = name, function
@@ -89,10 +86,7 @@ class Custom(Attacker):
         rows = len(seen.labels)
         scores = np.asarray(self._function(seen.batch.gradients, seen.batch.embeddings))
         if scores.shape not in ((rows,), (rows, 1)):
-            raise ValueError(
-                f"The attack {self._name!r} returned shape {scores.shape} for {rows} rows. "
-                "Return one score per row."
-            )
+            raise ValueError(f"The attack {self._name!r} must return one score per row, not {scores.shape}.")
         if not np.can_cast(scores.dtype, np.float64, "same_kind") or not np.isfinite(scores).all():
             raise ValueError(f"The attack {self._name!r} must return finite real numbers.")
         return [seen.scored(tame(scores.astype(np.float64).reshape(rows)))]

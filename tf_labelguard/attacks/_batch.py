@@ -45,9 +45,13 @@ class Batch:
         self.if_positive = None if if_positive is None else _matrix("if_positive", if_positive, rows, width)
 
 
+def arrays_of(batch: Batch) -> dict[str, np.ndarray]:
+    """The arrays that were given, by name."""
+    return {name: array for name, array in vars(batch).items() if array is not None}
+
+
 def is_finite(batch: Batch) -> bool:
-    matrices = (batch.gradients, batch.clean, batch.embeddings, batch.if_negative, batch.if_positive)
-    return all(matrix is None or np.isfinite(matrix).all() for matrix in matrices)
+    return all(np.isfinite(array).all() for array in arrays_of(batch).values())
 
 
 def _array(name: str, value: ArrayLike, rows: int | None) -> np.ndarray:
@@ -62,7 +66,8 @@ def _array(name: str, value: ArrayLike, rows: int | None) -> np.ndarray:
     return array
 
 
-def _real(name: str, array: np.ndarray) -> np.ndarray:
+def _real(name: str, value: ArrayLike, rows: int | None) -> np.ndarray:
+    array = _array(name, value, rows)
     # can_cast also admits bfloat16, whose kind is not "f".
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise ValueError(f"{name} has type {array.dtype.name}. Give real numbers.")
@@ -70,7 +75,7 @@ def _real(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def _matrix(name: str, value: ArrayLike, rows: int | None = None, width: int | None = None) -> np.ndarray:
-    array = _real(name, _array(name, value, rows))
+    array = _real(name, value, rows)
     found = int(np.prod(array.shape[1:]))
     if found == 0:
         raise ValueError(f"{name} has shape {array.shape}. Give at least one value per row.")
@@ -82,7 +87,7 @@ def _matrix(name: str, value: ArrayLike, rows: int | None = None, width: int | N
 
 
 def _flags(name: str, value: ArrayLike, rows: int, *, one_hot: bool = False) -> np.ndarray:
-    array = _real(name, _array(name, value, rows))
+    array = _real(name, value, rows)
     if not ((array == 0) | (array == 1)).all():
         raise ValueError(f"{name} holds values other than 0 and 1. Convert -1/+1, soft or missing values.")
     if array.shape[1:] in ((), (1,)):

@@ -85,9 +85,7 @@ def crafted_leak(
 def _received(gradient: ArrayLike, embeddings: np.ndarray) -> np.ndarray:
     rows = np.asarray(gradient, np.float64)
     if rows.shape != embeddings.shape:
-        raise ValueError(
-            f"send returned shape {rows.shape} for embeddings of {embeddings.shape}. Return their gradient."
-        )
+        raise ValueError(f"send must return the gradient, of shape {embeddings.shape}, not {rows.shape}.")
     return rows.reshape(len(rows), -1)
 
 
@@ -108,7 +106,7 @@ def _craft(attack: str, embeddings: np.ndarray, targets: np.ndarray, vectors: np
     common, special = vectors.reshape(2, *embeddings.shape[1:])
     if attack != "large_vector":
         embeddings[~targets] = common
-    if attack == "large_vector":
+    else:
         size = _LARGE * (np.sqrt(np.mean(np.square(embeddings, dtype=np.float64))) or 1.0)
         largest = np.finfo(np.float16).max if embeddings.dtype == np.float16 else np.inf
         special = np.clip(size * special, -largest, largest)
@@ -175,7 +173,7 @@ class OutlierAttack:
         self._batches += 1
 
     def result(self) -> Leak | None:
-        leaks = (pool.leak([], canaries=False, since=0) for pool in self._pools)
+        leaks = (pool.leak() for pool in self._pools)
         return max(filter(None, leaks), key=lambda leak: leak.auc, default=None)
 
 

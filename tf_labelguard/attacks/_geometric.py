@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tf_labelguard.attacks._attack import Attacker, Observation, Scored
-from tf_labelguard.attacks._linalg import Compass, Matrix, divide, dots, unit
+from tf_labelguard.attacks._linalg import Matrix, divide, unit
 
 _LLOYD_STEPS = 10
 _ROWS_PER_COLUMN = 8
@@ -46,18 +46,11 @@ class Direction(Attacker):
 class Spectral(Attacker):
     """The projection on the batch's top singular vector."""
 
-    def __init__(self, rng: np.random.Generator) -> None:
-        super().__init__(rng)
-        self._compass = Compass()
-
     def observe(self, seen: Observation) -> list[Scored]:
-        return [seen.scored(self._project(seen.gradients))]
-
-    def _project(self, rows: Matrix) -> np.ndarray:
-        return rows.values @ self._compass.align(rows.top)
+        return [seen.scored(seen.gradients.values @ self.compass.align(seen.gradients.top))]
 
 
-class Embedding(Spectral):
+class Embedding(Attacker):
     """The centred forward embedding's projection on its top singular vector."""
 
     needs = ("embeddings",)
@@ -65,10 +58,11 @@ class Embedding(Spectral):
     def observe(self, seen: Observation) -> list[Scored]:
         if len(seen.labels) < 2:
             return []
-        return [seen.scored(self._project(Matrix(seen.embeddings - seen.embeddings.mean(axis=0))))]
+        centred = seen.embeddings - seen.embeddings.mean(axis=0)
+        return [seen.scored(centred @ self.compass.align(Matrix(centred).top))]
 
 
-class Cluster(Spectral):
+class Cluster(Attacker):
     """2-means on the rows' directions; a row's place on the line between the two centres."""
 
     def observe(self, seen: Observation) -> list[Scored]:
@@ -86,14 +80,7 @@ class Cluster(Spectral):
             previous, members = members, units @ axis > axis @ (first + second) / 2
             if np.array_equal(previous, members):
                 break
-        return [seen.scored(units @ self._compass.align(axis))]
-
-
-class Accumulated(Spectral):
-    """The spectral score, summed over one example's sightings."""
-
-    needs = ("ids",)
-    per_example = True
+        return [seen.scored(units @ self.compass.align(axis))]
 
 
 class Residual(Attacker):
@@ -136,7 +123,7 @@ class Residual(Attacker):
     def _score(self, energies: np.ndarray, directions: np.ndarray) -> list[Scored]:
         live = directions[:, energies > _EMPTY * energies[-1]]
         weak = np.ascontiguousarray(live[:, : max(1, live.shape[1] // 2)])
-        batches = [np.sqrt(dots(part, part)) for part in (values @ weak for values, _ in self._held)]
+        batches = [Matrix(values @ weak).norms for values, _ in self._held]
         together = np.concatenate([lengths / (lengths.mean() or 1.0) for lengths in batches])
         scored, sign = [], _minority_side(together) or self._sign
         for lengths, (_, blank) in zip(batches, self._held, strict=True):

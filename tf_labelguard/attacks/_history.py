@@ -1,7 +1,7 @@
 """One attack's scores over many batches: in order of arrival, or summed for each example."""
 
 from collections.abc import Sequence
-from copy import deepcopy
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -14,28 +14,20 @@ from tf_labelguard.attacks._leak import Leak, measure
 MOST_SCORES = 500_000
 _LEAST_TO_STANDARDISE = 32
 _TRIMMED_SHARE = 0.05
-
+_LEAST_PENDING_ROWS, _MOST_PENDING_BATCHES = 1024, 2048
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # Odd, so distinct IDs stay distinct.
 _ROW = np.dtype(
     [
-        ("score", "f8"),
-        ("raw", "f8"),
+        ("raw", "f8"),  # As the attack gave it.
+        ("score", "f8"),  # Comparable across batches.
+        ("turned", "f8"),  # The same, with its batch's sign repaired. Only sums use it.
         ("canary_score", "f8"),
         ("batch", "i8"),
         ("id", "u8"),
-        ("has_id", "?"),
-        ("label", "?"),
-        ("canary", "?"),
+        *((flag, "?") for flag in ("has_id", "label", "canary", "repeated")),
     ],
     align=True,
 )
-_ENTRY = np.dtype(
-    [("score", "f8"), ("turned", "f8"), ("batch", "i8"), ("label", "?"), ("canary", "?"), ("repeated", "?")],
-    align=True,
-)
-_SUMS = ("score", "turned")  # As the attack gave them, and with each batch's sign repaired.
-_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # Odd, so distinct IDs get distinct keys.
-_LEAST_TO_MERGE = 32_768
-_MOST_PENDING_BATCHES = 2048
 
 
 class Window(NamedTuple):
@@ -48,13 +40,12 @@ class Window(NamedTuple):
 class Standardiser:
     """Gives the bulk of a batch's scores mean 0 and variance 1. A tiny batch borrows the rows before it."""
 
-    def __init__(self, recent: np.ndarray | None = None) -> None:
-        self.recent = np.empty(0) if recent is None else recent
+    _recent = np.empty(0)
 
     def basis(self, scores: np.ndarray) -> np.ndarray:
         """The values that set this batch's scale."""
-        basis = np.concatenate([self.recent, scores])[-max(len(scores), _LEAST_TO_STANDARDISE) :]
-        self.recent = basis[-_LEAST_TO_STANDARDISE:].copy()
+        basis = np.concatenate([self._recent, scores])[-max(len(scores), _LEAST_TO_STANDARDISE) :]
+        self._recent = basis[-_LEAST_TO_STANDARDISE:].copy()
         return basis
 
     def __call__(self, scores: np.ndarray) -> np.ndarray:
@@ -71,142 +62,93 @@ class RecentScores:
     """Keeps scores in order of arrival; with a window, only those that a result can still use."""
 
     def __init__(self, window: Window | None, *, calibrated: bool) -> None:
-        self._window = window
-        self._calibrated = calibrated
+        self._window, self._calibrated = window, calibrated
         self._standardise = Standardiser()
-        self._rows = np.empty(0, _ROW)
-        self._size = 0
-
-    def add(self, scored: Scored) -> None:
-        new = self._tabulate(scored, self._standardise)
-        if self._size + len(new) <= len(self._rows):
-            self._rows[self._size : self._size + len(new)] = new
-            self._size += len(new)
-            return
-        kept = self._trim(np.concatenate([self._rows[: self._size], new]))
-        self._size = len(kept)
-        self._rows = np.empty(self._size + self._size // 4 + 1024, _ROW)
-        self._rows[: self._size] = kept
-
-    def leak(self, provisional: Sequence[Scored], *, canaries: bool, since: int) -> Leak | None:
-        rows = self._rows[: self._size]
-        if provisional:
-            standardise = Standardiser(self._standardise.recent)
-            rows = np.concatenate([rows, *(self._tabulate(scored, standardise) for scored in provisional)])
-        if self._window is not None:
-            rows = rows[-MOST_SCORES:]
-        chosen = select(rows, self._window, canaries=canaries, since=since)
-        scores, raw, labels, batches = (rows[column][chosen] for column in ("score", "raw", "label", "batch"))
-        if canaries and not np.isnan(canary_scores := rows["canary_score"][chosen]).any():
-            scores = raw = canary_scores
-        ids = rows["id"][chosen] if rows["has_id"][chosen].all() else None
-        return pooled_leak(scores, raw, labels, batches, ids)
-
-    def _tabulate(self, scored: Scored, standardise: Standardiser) -> np.ndarray:
-        rows = np.empty(len(scored.scores), _ROW)
-        rows["score"] = scored.scores if self._calibrated else standardise(scored.scores)
-        rows["raw"], rows["batch"] = scored.scores, scored.batch
-        rows["label"], rows["canary"] = scored.labels, scored.canaries
-        rows["id"], rows["has_id"] = (0, False) if scored.ids is None else (scored.ids, True)
-        rows["canary_score"] = np.nan
-        if scored.canary_scores is not None:
-            rows["canary_score"][scored.canaries] = scored.canary_scores
-        return rows
-
-    def _trim(self, rows: np.ndarray) -> np.ndarray:
-        if self._window is None:
-            return rows
-        rows = rows[-MOST_SCORES:]
-        first = _window_start(rows, self._window, canaries=bool(rows["canary"].any()))
-        return rows[np.searchsorted(rows["batch"], first) :]
-
-
-def select(rows: np.ndarray, window: Window | None, *, canaries: bool, since: int) -> np.ndarray:
-    """Marks the rows that a result pools. They have `batch`, `label` and `canary`, in any order."""
-    if window is not None:
-        since = max(since, _window_start(rows, window, canaries=canaries))
-    chosen = rows["batch"] >= since
-    return chosen & rows["canary"] if canaries else chosen
-
-
-def _window_start(rows: np.ndarray, window: Window, *, canaries: bool) -> int:
-    def reaching(batches: np.ndarray, count: int) -> int:
-        return int(np.partition(batches, -count)[-count]) if len(batches) >= count else 0
-
-    counted = rows["canary"] if canaries else True
-    classes = (rows["batch"][counted & (rows["label"] == label)] for label in (False, True))
-    return min(reaching(rows["batch"], window.rows), *(reaching(each, window.per_class) for each in classes))
-
-
-class ExampleSums:
-    """Each example's summed scores, sorted by scrambled ID. An entry has the label of its last sighting.
-
-    With a window it keeps the lowest keys only: a fixed sample of the examples, each with all its sightings.
-    """
-
-    def __init__(self, window: Window | None, *, calibrated: bool) -> None:
-        self._window = window
-        self._calibrated = calibrated
-        self._standardise = Standardiser()
-        self._keys, self._entries = np.empty(0, np.uint64), np.empty(0, _ENTRY)
-        self._pending: list[tuple[np.ndarray, np.ndarray]] = []
+        self._parts = [np.empty(0, _ROW)]  # The compacted rows, and then each batch that has come since.
         self._pending_rows = 0
 
     def add(self, scored: Scored) -> None:
-        assert scored.ids is not None
-        if not len(scored.ids):
-            return
-        entries = np.zeros(len(scored.ids), _ENTRY)
-        scores = scored.scores if self._calibrated else self._standardise(scored.scores)
-        entries["score"], entries["batch"] = scores, scored.batch
-        entries["turned"] = scores * orientation(scored.scores, scored.labels, entries["batch"])
-        entries["label"], entries["canary"] = scored.labels, scored.canaries
-        self._pending.append((scored.ids * _SCRAMBLE, entries))
-        self._pending_rows += len(entries)
-        due = self._pending_rows >= max(_LEAST_TO_MERGE, len(self._keys) // 4)
-        if due or len(self._pending) >= _MOST_PENDING_BATCHES:
-            self._merge()
+        self._parts.append(self._tabulate(scored, self._standardise))
+        self._pending_rows += len(scored.scores)
+        is_due = self._pending_rows > len(self._parts[0]) // 4 + _LEAST_PENDING_ROWS
+        if is_due or len(self._parts) > _MOST_PENDING_BATCHES:
+            self._parts, self._pending_rows = [self._compact(np.concatenate(self._parts))], 0
 
-    def leak(self, provisional: Sequence[Scored], *, canaries: bool, since: int) -> Leak | None:
-        if provisional:
-            draft = deepcopy(self)
-            for scored in provisional:
-                draft.add(scored)
-            return draft.leak([], canaries=canaries, since=since)
-        self._merge()
-        entries = self._entries[self._entries["repeated"]]
-        entries = entries[select(entries, self._window, canaries=canaries, since=since)]
-        plain, turned = (measure(entries[column], entries["label"]) for column in _SUMS)
+    def leak(self, provisional: Sequence[Scored] = (), canaries: bool = False, since: int = 0) -> Leak | None:
+        """Over the window, from the batch `since`. The `provisional` scores count, but are not kept."""
+        standardise = copy(self._standardise)
+        rows = np.concatenate([*self._parts, *(self._tabulate(each, standardise) for each in provisional)])
+        return self._measure(self._compact(rows), canaries, since)
+
+    def _tabulate(self, scored: Scored, standardise: Standardiser) -> np.ndarray:
+        rows = np.zeros(len(scored.scores), _ROW)
+        rows["score"] = scored.scores if self._calibrated else standardise(scored.scores)
+        rows["raw"], rows["batch"] = scored.scores, scored.batch
+        rows["label"], rows["canary"] = scored.labels, scored.canaries
+        if scored.ids is not None:
+            rows["id"], rows["has_id"] = scored.ids * _SCRAMBLE, True
+        rows["canary_score"][scored.canaries] = scored.canary_scores
+        return rows
+
+    def _compact(self, rows: np.ndarray) -> np.ndarray:
+        if self._window is None:
+            return rows
+        rows = rows[-MOST_SCORES:]
+        return rows[rows["batch"] >= self._window_start(rows, canaries=rows["canary"].any())]
+
+    def _measure(self, rows: np.ndarray, canaries: bool, since: int) -> Leak | None:
+        rows = self._chosen(rows, canaries, since)
+        scores, raw = rows["score"], rows["raw"]
+        if canaries and not np.isnan(rows["canary_score"]).any():
+            scores = raw = rows["canary_score"]
+        ids = rows["id"] if rows["has_id"].all() else None
+        return pooled_leak(scores, raw, rows["label"], rows["batch"], ids)
+
+    def _chosen(self, rows: np.ndarray, canaries: bool, since: int) -> np.ndarray:
+        """The rows that a result pools."""
+        is_recent = rows["batch"] >= max(since, self._window_start(rows, canaries))
+        return rows[is_recent & rows["canary"] if canaries else is_recent]
+
+    def _window_start(self, rows: np.ndarray, canaries: bool) -> int:
+        """The first batch of the window. The rows may be in any order."""
+
+        def reaching(batches: np.ndarray, count: int) -> int:
+            return int(np.partition(batches, -count)[-count]) if len(batches) >= count else 0
+
+        if (window := self._window) is None:
+            return 0
+        counted = rows["canary"] if canaries else True
+        classes = (rows["batch"][counted & (rows["label"] == label)] for label in (False, True))
+        return min(
+            reaching(rows["batch"], window.rows), *(reaching(own, window.per_class) for own in classes)
+        )
+
+
+class ExampleSums(RecentScores):
+    """Keeps one row for each example: its last sighting, with the sum of all its scores.
+
+    With a window it keeps the lowest scrambled IDs only: a fixed sample, each with all its sightings.
+    """
+
+    def _tabulate(self, scored: Scored, standardise: Standardiser) -> np.ndarray:
+        rows = super()._tabulate(scored, standardise)
+        if len(rows):
+            rows["turned"] = rows["score"] * orientation(scored.scores, scored.labels, rows["batch"])
+        return rows
+
+    def _compact(self, rows: np.ndarray) -> np.ndarray:
+        newest_first = rows[::-1]
+        _, lasts, owners = np.unique(newest_first["id"], return_index=True, return_inverse=True)
+        sums = newest_first[lasts]
+        for column in ("score", "turned"):
+            sums[column] = np.bincount(owners, newest_first[column])
+        sums["repeated"] |= np.bincount(owners) > 1
+        return sums if self._window is None else sums[:MOST_SCORES]
+
+    def _measure(self, rows: np.ndarray, canaries: bool, since: int) -> Leak | None:
+        rows = self._chosen(rows[rows["repeated"]], canaries, since)
+        plain, turned = measure(rows["score"], rows["label"]), measure(rows["turned"], rows["label"])
         if plain is None or turned is None:
             return None
         clear = 0.5 + CLEAR_SIGMAS * chance_deviation(turned.positives, turned.negatives)
         return turned if turned.auc > max(plain.auc, clear) else plain
-
-    def _merge(self) -> None:
-        if not self._pending:
-            return
-        keys, entries = _total(*(np.concatenate(parts) for parts in zip(*self._pending, strict=True)))
-        self._pending, self._pending_rows = [], 0
-        places = np.searchsorted(self._keys, keys)
-        seen = places < len(self._keys)
-        seen[seen] = self._keys[places[seen]] == keys[seen]
-        for column in _SUMS:
-            entries[column][seen] += self._entries[column][places[seen]]
-        entries["repeated"] |= seen
-        self._entries[places[seen]] = entries[seen]
-        if not seen.all():
-            most = None if self._window is None else MOST_SCORES
-            self._keys = np.insert(self._keys, places[~seen], keys[~seen])[:most]
-            self._entries = np.insert(self._entries, places[~seen], entries[~seen])[:most]
-
-
-def _total(keys: np.ndarray, sightings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One entry per key, in key order."""
-    distinct, from_end, owners, counts = np.unique(
-        keys[::-1], return_index=True, return_inverse=True, return_counts=True
-    )
-    entries = sightings[::-1][from_end]
-    for column in _SUMS:
-        entries[column] = np.bincount(owners, sightings[column][::-1])
-    entries["repeated"] = counts > 1
-    return distinct, entries

@@ -1,7 +1,7 @@
 """The worst case: an attacker who knows both gradients that a row could have had, and the noise law."""
 
 from collections.abc import Iterator
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,13 +25,12 @@ class Informed(Attacker):
     batch is scored with a law estimated from the other folds and from earlier batches.
     """
 
-    needs: ClassVar[tuple[str, ...]] = ("if_negative", "if_positive")
+    needs = ("if_negative", "if_positive")
     calibrated = True
 
     def __init__(self, rng: np.random.Generator) -> None:
         super().__init__(rng)
-        self._along, self._across = _ClassVariances(), _ClassVariances()
-        self._clip_along, self._clip_across = _Clip(), _Clip()
+        self._along, self._across = _NoiseLaw(), _NoiseLaw()
 
     def observe(self, seen: Observation) -> list[Scored]:
         batch = seen.batch
@@ -77,17 +76,12 @@ class Informed(Attacker):
                 axis = unit(np.where(held, 0, true_noise @ axis) @ true_noise)
             centre = candidates @ axis
             offset = sent @ axis - centre
-            part = _RowComponent(offset**2, np.abs(centre), offset * np.sign(centre), 1)
-            along = self._clip_along.squares(part, labels, ~held)
+            along = _RowComponent(offset**2, np.abs(centre), offset * np.sign(centre), 1)
             lengths = np.sqrt(np.maximum(sizes - centre**2, 0))
             outward = divide(overlaps - offset * centre, lengths)
-            rest = _RowComponent(np.maximum(energies - offset**2, 0), lengths, outward, max(others, 1))
-            across = self._clip_across.squares(rest, labels, ~held)
-            fit = _log_density(along, self._along.estimate(along, labels, ~held))
-            fit += others * _log_density(across, self._across.estimate(across, labels, ~held))
+            across = _RowComponent(np.maximum(energies - offset**2, 0), lengths, outward, max(others, 1))
+            fit = self._along.fit(along, labels, ~held) + others * self._across.fit(across, labels, ~held)
             ratios[held] = (fit[1] - fit[0])[held]
-        self._clip_along.remember(part, labels)
-        self._clip_across.remember(rest, labels)
         self._along.remember(along, labels)
         self._across.remember(across, labels)
         return ratios
@@ -115,14 +109,6 @@ class Informed(Attacker):
         return ratios
 
 
-class AccumulatedInformed(Informed):
-    """The same ratios, summed over one example's sightings: the best that can be done with fresh noise."""
-
-    needs = (*Informed.needs, "ids")
-    sums = "informed"
-    per_example = True
-
-
 class _RowComponent(NamedTuple):
     """The part of each row along the gap, or across it. The first axis is the label supposed."""
 
@@ -132,46 +118,43 @@ class _RowComponent(NamedTuple):
     dimensions: int
 
 
-class _Clip:
-    """Learns whether the guard shortens long rows before it adds noise, and to what radius."""
+class _NoiseLaw:
+    """Learns the noise on one component: each class's variance, and any radius at which rows are clipped.
+
+    Earlier batches lend their evidence of a clip, and the ratio of the variances for when a class is rare.
+    """
 
     def __init__(self) -> None:
         self._evidence = np.zeros(len(_CLIP_RADII))
+        self._relative, self._weight = np.ones(2), np.ones(2)
+        self._squares = np.empty((2, 0))  # Of the last fit: the distances to the clipped candidates.
 
-    def squares(self, part: _RowComponent, labels: np.ndarray, known: np.ndarray) -> np.ndarray:
-        """The mean squared distance in each dimension to the candidates, clipped at the likeliest radius."""
-        evidence, deviation = self._weigh(part, labels, known)
+    def fit(self, part: _RowComponent, labels: np.ndarray, known: np.ndarray) -> np.ndarray:
+        """The log-density, in each dimension, of each row under each label. The `known` rows give the law."""
+        evidence, deviation = self._radii(part, labels, known)
         best = evidence.argmax() if evidence.max() > _CLIP_EVIDENCE else 0
         removed = np.maximum(part.lengths - _CLIP_RADII[best] * deviation, 0)
-        return np.maximum(part.squares + removed * (2 * part.outward + removed), 0) / part.dimensions
+        self._squares = np.maximum(part.squares + removed * (2 * part.outward + removed), 0) / part.dimensions
+        level, relative, _ = self._variances(_true(self._squares, labels)[known], labels[known])
+        return _log_density(self._squares, level * relative[:, None])
 
     def remember(self, part: _RowComponent, labels: np.ndarray) -> None:
-        self._evidence = self._weigh(part, labels, np.ones_like(labels))[0]
+        """Learns from all rows of the batch that was last fitted."""
+        self._evidence = self._radii(part, labels, np.ones_like(labels))[0]
+        _, relative, weight = self._variances(_true(self._squares, labels), labels)
+        self._relative = np.maximum(relative / relative.max(), 1e-6)
+        self._weight = np.minimum(weight, _REMEMBERED_ROWS)
 
-    def _weigh(self, part: _RowComponent, labels: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, float]:
+    def _radii(self, part: _RowComponent, labels: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, float]:
+        """The evidence for each radius, and the deviation of the noise, in which radii are measured."""
         squares, lengths, outward = (_true(values, labels)[known] for values in part[:3])
         variance = squares.mean() / part.dimensions + _TINY
         removed = np.maximum(lengths - _CLIP_RADII[:, None] * np.sqrt(variance), 0)
         gains = -np.sum(removed * (2 * outward + removed), axis=1) / (2 * variance)
         return self._evidence + gains, np.sqrt(variance)
 
-
-class _ClassVariances:
-    """Each class's variance. Earlier batches lend the classes' ratio, for when one of them is rare."""
-
-    def __init__(self) -> None:
-        self._relative, self._weight = np.ones(2), np.ones(2)
-
-    def estimate(self, squares: np.ndarray, labels: np.ndarray, known: np.ndarray) -> np.ndarray:
-        level, relative, _ = self._blend(_true(squares, labels)[known], labels[known])
-        return level * relative[:, None]
-
-    def remember(self, squares: np.ndarray, labels: np.ndarray) -> None:
-        _, relative, weight = self._blend(_true(squares, labels), labels)
-        self._relative = np.maximum(relative / relative.max(), 1e-6)
-        self._weight = np.minimum(weight, _REMEMBERED_ROWS)
-
-    def _blend(self, squares: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    def _variances(self, squares: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """A common level, each class's multiple of it, and how many rows each multiple rests on."""
         sums, counts = _by_class(squares, labels)
         level = sums.sum() / (counts @ self._relative) + _TINY
         weight = counts + self._weight

@@ -1,12 +1,12 @@
 """The learned Jacobian field: an attacker with no labels who fits how the head's slope varies by row."""
 
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tf_labelguard.attacks._attack import Attacker, Observation, Scored
-from tf_labelguard.attacks._linalg import Compass, Matrix, divide, unit
+from tf_labelguard.attacks._linalg import Matrix, divide, unit
 
 _ROWS_PER_FIT = 24_000
 _MOST_BATCHES_PER_FIT = 512
@@ -34,12 +34,11 @@ class Jacobian(Attacker):
     Rows are held back until there are enough for a fit, which also uses those of the fit before.
     """
 
-    needs: ClassVar[tuple[str, ...]] = ("embeddings",)
+    needs = ("embeddings",)
     calibrated = True
 
     def __init__(self, rng: np.random.Generator) -> None:
         super().__init__(rng)
-        self._compass = Compass()
         self._earlier: list[_Rows] = []
         self._held: list[_Rows] = []
         self._held_rows = 0
@@ -49,7 +48,7 @@ class Jacobian(Attacker):
             return []
         gradients = seen.gradients.narrowed(_WIDEST)
         embeddings = Matrix(seen.embeddings).narrowed(_WIDEST).values
-        top = self._compass.align(gradients.top)
+        top = self.compass.align(gradients.top)
         along = gradients.values @ top
         across = gradients.values - np.outer(along, top)
         centred = (values - values.mean(axis=0) for values in (along, across, embeddings))
@@ -69,14 +68,6 @@ class Jacobian(Attacker):
         ends = np.cumsum([len(rows.along) for rows in self._held])[:-1]
         parts = zip(self._held, np.split(scores, ends), strict=True)
         return [replace(rows.blank, scores=part) for rows, part in parts]
-
-
-class AccumulatedJacobian(Jacobian):
-    """The same score, summed over one example's sightings."""
-
-    needs = ("embeddings", "ids")
-    sums = "jacobian"
-    per_example = True
 
 
 def _fitted_scores(batches: list[_Rows]) -> np.ndarray:

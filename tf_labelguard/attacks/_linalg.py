@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, lru_cache
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 from threadpoolctl import ThreadpoolController
 
 _POWER_STEPS = 16
@@ -46,7 +46,7 @@ class Matrix:
 
     @cached_property
     def norms(self) -> np.ndarray:
-        return np.linalg.norm(self.values, axis=1)
+        return np.sqrt(dots(self.values, self.values))
 
     @cached_property
     def units(self) -> np.ndarray:
@@ -66,16 +66,11 @@ class Matrix:
     @cached_property
     def top(self) -> np.ndarray:
         """The top right singular vector, of arbitrary sign."""
-        if "spectrum" in self.__dict__:
-            return self.spectrum[1][:, -1]
         if (dominant := self._dominant()) is not None:
             return dominant
         if len(self.values) < self.width:
             return unit(Matrix(self.values.T).top @ self.values)
-        last = self.width - 1
-        vectors = linalg.eigh(self.gram, subset_by_index=(last, last), check_finite=False)[1]
-        # LAPACK may return nothing when the top eigenvalue is repeated.
-        return (vectors if vectors.size else self.spectrum[1])[:, -1]
+        return self.spectrum[1][:, -1]
 
     def _dominant(self) -> np.ndarray | None:
         """Power iteration, which beats forming the Gram matrix when one direction stands out."""

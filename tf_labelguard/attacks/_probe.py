@@ -1,6 +1,5 @@
 """The learned probe: boosted trees that train on earlier batches, and their features."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 from tf_labelguard.attacks._attack import Attacker, Observation, Scored
 from tf_labelguard.attacks._history import Standardiser
 from tf_labelguard.attacks._learners import Classifier, fit_linear, fit_trees, quietly
-from tf_labelguard.attacks._linalg import Compass, Matrix, divide, dots, whitener
+from tf_labelguard.attacks._linalg import Matrix, divide, dots, whitener
 
 _TRAINING_ROWS = 6144
 _TRAINING_BATCHES = 6
@@ -27,6 +26,8 @@ _MOST_WEIGHT = 10
 
 
 class Examples(NamedTuple):
+    """Rows as the probe sees them, with their labels."""
+
     gradients: np.ndarray
     rest: np.ndarray  # The gradients less their batch's top direction.
     embeddings: np.ndarray  # No columns if there are none.
@@ -37,17 +38,12 @@ class Examples(NamedTuple):
     def take(self, rows: np.ndarray) -> "Examples":
         return Examples(*(column[rows] for column in self))
 
-    @staticmethod
-    def join(parts: Sequence["Examples"]) -> "Examples":
-        return Examples(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
-
 
 class Probe(Attacker):
     """Boosted trees trained on earlier batches with known labels, and on their embeddings if given."""
 
     def __init__(self, rng: np.random.Generator) -> None:
         super().__init__(rng)
-        self._compass = Compass()
         self._lengths = Standardiser()
         self._embedding_width: int | None = None
         self._known: list[Examples] = []
@@ -59,7 +55,10 @@ class Probe(Attacker):
         rows = len(seen.labels)
         given = np.zeros(rows, bool)
         if self._model is None and rows >= 2 * _LEAST_ROWS and not self._known:
-            given[self.rng.permutation(rows)[: min(rows // 2, self._share_needed(seen.labels))]] = True
+            # A large first batch gives part of itself to train on.
+            rarer = max(1, np.bincount(seen.labels, minlength=2).min())
+            needed = max(_TRAINING_ROWS, _KEPT_PER_CLASS * rows // rarer)
+            given[self.rng.permutation(rows)[: min(rows // 2, needed)]] = True
             self._learn(examples.take(given))
             self._fit()
         elif self._fit_is_due():
@@ -75,16 +74,11 @@ class Probe(Attacker):
             scored = replace(scored, canary_scores=self._model.score(canaries, for_canaries=True))
         return [scored]
 
-    @staticmethod
-    def _share_needed(labels: np.ndarray) -> int:
-        rarer = max(1, min(labels.sum(), (~labels).sum()))
-        return max(_TRAINING_ROWS, _KEPT_PER_CLASS * len(labels) // rarer)
-
     def _examples(self, seen: Observation) -> Examples:
         """Brings every batch to one scale, and sets its top direction, where sumKL's noise lies, apart."""
         gradients = seen.gradients
         scale = np.sqrt(np.mean(self._lengths.basis(gradients.norms) ** 2)) or 1.0
-        top = self._compass.align(gradients.top)
+        top = self.compass.align(gradients.top)
         along = gradients.values @ top / scale
         rest = gradients.values / scale - np.outer(along, top)
         if self._embedding_width is None:
@@ -92,7 +86,7 @@ class Probe(Attacker):
         # The first batch settles whether embeddings are features. A later one without them gets zeros.
         usable = self._embedding_width and seen.batch.embeddings is not None
         embeddings = seen.embeddings if usable else np.zeros((len(along), self._embedding_width))
-        summary = np.column_stack([along, gradients.norms / scale, np.sqrt(dots(rest, rest))])
+        summary = np.column_stack([along, gradients.norms / scale, Matrix(rest).norms])
         ids = np.zeros(len(along), np.uint64) if seen.batch.ids is None else seen.batch.ids
         matrices = (gradients.values / scale, rest, embeddings)
         whole, rest, embeddings = (Matrix(values).narrowed(_WIDEST).values for values in matrices)
@@ -107,7 +101,7 @@ class Probe(Attacker):
 
     def _forget(self) -> Examples:
         """Keeps the newest rows, and older ones of a class that is rare."""
-        known = Examples.join(self._known)
+        known = Examples(*map(np.concatenate, zip(*self._known, strict=True)))
         keep = np.arange(len(known.labels)) >= len(known.labels) - _TRAINING_ROWS
         for label in (False, True):
             keep[np.flatnonzero(known.labels == label)[-_KEPT_PER_CLASS:]] = True
@@ -193,24 +187,16 @@ class _Matched:
         self._gap, self._prior = contrast @ views.gradients, contrast @ views.embeddings
         # A row is (p - y) * J, and J is a function of the embedding: regress it, and keep the directions
         # that stand out from the noise.
-        left, strengths, right = np.linalg.svd(
-            _context(views).T @ (contrast[:, None] * views.rest), full_matrices=False
-        )
+        regression = _context(views).T @ (contrast[:, None] * views.rest)
+        left, strengths, right = np.linalg.svd(regression, full_matrices=False)
         noise = np.linalg.norm(contrast) * (len(left) ** 0.5 + right.shape[1] ** 0.5)
         self._jacobian = (left * np.sqrt(np.maximum(strengths**2 - noise**2, (0.1 * strengths) ** 2))) @ right
 
     def __call__(self, views: Examples) -> np.ndarray:
         on_gap, expected = views.gradients @ self._gap, _context(views) @ self._jacobian
         agreement = dots(views.rest, expected)
-        return np.column_stack(
-            [
-                on_gap,
-                divide(on_gap, views.summary[:, 1]),
-                views.embeddings @ self._prior,
-                agreement,
-                divide(agreement, Matrix(expected).norms),
-            ]
-        )
+        linear = on_gap, divide(on_gap, views.summary[:, 1]), views.embeddings @ self._prior
+        return np.column_stack([*linear, agreement, divide(agreement, Matrix(expected).norms)])
 
 
 def _context(views: Examples) -> np.ndarray:
@@ -220,12 +206,5 @@ def _context(views: Examples) -> np.ndarray:
 def _features(views: Examples, matched: np.ndarray) -> np.ndarray:
     gradients, half = views.gradients, views.gradients.shape[1] // 2
     bands = (gradients[:, half:], gradients[:, :half], views.rest[:, :4], views.rest[:, :_COMPONENTS])
-    return np.column_stack(
-        [
-            matched,
-            views.summary,
-            *(dots(band, band) for band in bands),
-            gradients[:, :_COMPONENTS],
-            views.embeddings[:, :_COMPONENTS],
-        ]
-    )
+    leading = gradients[:, :_COMPONENTS], views.embeddings[:, :_COMPONENTS]
+    return np.column_stack([matched, views.summary, *(dots(band, band) for band in bands), *leading])

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from tf_labelguard._base import _checks
 from tf_labelguard.attacks._attack import Attacker, Custom, Observation, Scored, ScoreFunction
-from tf_labelguard.attacks._batch import Batch, is_finite
-from tf_labelguard.attacks._catalogue import ATTACKS, CATALOGUE
+from tf_labelguard.attacks._batch import Batch, arrays_of, is_finite
+from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS, ATTACKS, CATALOGUE, lacking
 from tf_labelguard.attacks._history import ExampleSums, RecentScores, Window
 from tf_labelguard.attacks._leak import Leak
 from tf_labelguard.attacks._linalg import one_blas_thread
@@ -54,54 +54,40 @@ class AttackSuite:
     ) -> None:
         self._custom = dict(custom or {})
         for name, function in self._custom.items():
-            if not isinstance(name, str) or name in CATALOGUE:
-                raise ValueError(
-                    f"{name!r} cannot name a custom attack. Use a string that is not in ATTACKS."
-                )
+            if not isinstance(name, str) or name in ATTACKS:
+                raise ValueError(f"{name!r} cannot name a custom attack. Use a string outside ATTACKS.")
             if not callable(function):
-                raise ValueError(
-                    f"The custom attack {name!r} is not a function. Give fn(gradients, embeddings)."
-                )
+                raise ValueError(f"The attack {name!r} is not a function. Give fn(gradients, embeddings).")
         for setting, count in {"window": window, "per_class": per_class, "widest": widest}.items():
             if count is not None:
                 _checks.count(setting, count)
         self._seed, self._widest = seed, widest
         names = [*self._checked(ATTACKS if attacks is None else attacks), *self._custom]
-        self._kinds = {name: CATALOGUE.get(name, Custom) for name in names}
-        self._attacker_of = {name: kind.sums or name for name, kind in self._kinds.items()}
-        # The residual attack goes first, so that the others find its eigendecomposition done.
-        in_order = sorted(dict.fromkeys(self._attacker_of.values()), key=lambda name: name != "residual")
-        self._attackers = {name: self._start(name) for name in in_order}
-        self._widths: dict[str, dict[str, int]] = {name: {} for name in in_order}
+        self._attacker_of = {name: ACCUMULATED_ATTACKS.get(name, name) for name in names}
+        self._attackers = {name: self._start(name) for name in self._attacker_of.values()}
+        self._widths: dict[str, int] = {}
         recent = None if window is None else Window(window, per_class)
-        self._histories: dict[str, ExampleSums | RecentScores] = {
-            name: (ExampleSums if kind.per_example else RecentScores)(recent, calibrated=kind.calibrated)
-            for name, kind in self._kinds.items()
-        }
-        self.batches = 0
-        self.skipped = 0
+        self._histories = {}
+        for name, attacker in self._attacker_of.items():
+            kind = ExampleSums if name in ACCUMULATED_ATTACKS else RecentScores
+            self._histories[name] = kind(recent, calibrated=self._attackers[attacker].calibrated)
+        self.batches = self.skipped = 0
 
     @one_blas_thread()
     def observe(self, batch: Batch, *, only: Collection[str] | None = None) -> None:
         """Attacks one batch; with `only`, by just those of the suite's attacks."""
-        chosen = self._kinds.keys() if only is None else self._checked(only)
+        chosen = self._histories if only is None else self._checked(only)
         self.batches += 1
         if not is_finite(batch):
             self.skipped += 1
             return
         if not len(batch.labels):
             return
-        able = frozenset(
-            name
-            for name, kind in self._kinds.items()
-            if name in chosen and all(getattr(batch, need) is not None for need in kind.needs)
-        )
+        self._restart_if_reshaped(batch)
+        able = [name for name in self._histories if name in chosen and not lacking(name, arrays_of(batch))]
         seen = Observation(batch, self.batches - 1, self._widest, able)
-        wanted = {self._attacker_of[name] for name in able}
-        for attacker in self._attackers:
-            if attacker in wanted:
-                self._restart_if_reshaped(attacker, batch)
-                self._keep(attacker, self._attackers[attacker].observe(seen))
+        for attacker in dict.fromkeys(self._attacker_of[name] for name in able):
+            self._keep(attacker, self._attackers[attacker].observe(seen))
 
     @one_blas_thread()
     def results(self, *, canaries: bool = False, since: int = 0) -> dict[str, Leak]:
@@ -114,16 +100,16 @@ class AttackSuite:
         held_back = {name: attacker.held_back() for name, attacker in self._attackers.items()}
         leaks = {}
         for name, history in self._histories.items():
-            provisional = _wanted_by(name, held_back[self._attacker_of[name]])
-            if leak := history.leak(provisional, canaries=canaries, since=since):
+            provisional = [each for each in held_back[self._attacker_of[name]] if name in each.wanted_by]
+            if leak := history.leak(provisional, canaries, since):
                 leaks[name] = leak
         return leaks
 
     def _keep(self, attacker: str, scores: list[Scored]) -> None:
-        for name, history in self._histories.items():
-            if self._attacker_of[name] == attacker:
-                for scored in _wanted_by(name, scores):
-                    history.add(scored)
+        for scored in scores:
+            for name in scored.wanted_by:
+                if self._attacker_of[name] == attacker:
+                    self._histories[name].add(scored)
 
     def _checked(self, names: Iterable[str]) -> list[str]:
         if isinstance(names, str):
@@ -139,18 +125,15 @@ class AttackSuite:
         rng = np.random.default_rng([self._seed, zlib.crc32(name.encode())])
         return Custom(rng, name, self._custom[name]) if name in self._custom else CATALOGUE[name](rng)
 
-    def _restart_if_reshaped(self, name: str, batch: Batch) -> None:
+    def _restart_if_reshaped(self, batch: Batch) -> None:
         """What an attacker has learnt at one width, such as one sequence length, is useless at another."""
-        matrices = {"gradients": batch.gradients, "embeddings": batch.embeddings}
-        widths = {key: matrix.shape[1] for key, matrix in matrices.items() if matrix is not None}
-        if any(self._widths[name].get(key, width) != width for key, width in widths.items()):
-            self._keep(name, self._attackers[name].held_back())
-            self._attackers[name] = self._start(name)
-        self._widths[name].update(widths)
-
-
-def _wanted_by(name: str, scores: list[Scored]) -> list[Scored]:
-    return [scored for scored in scores if name in scored.wanted_by]
+        widths = {name: array.shape[1] for name, array in arrays_of(batch).items() if array.ndim == 2}
+        if any(self._widths.get(name, width) != width for name, width in widths.items()):
+            for name, attacker in self._attackers.items():
+                self._keep(name, attacker.held_back())
+                self._attackers[name] = self._start(name)
+            self._widths.clear()
+        self._widths.update(widths)
 
 
 class LeakReport(dict[str, float]):
@@ -166,16 +149,11 @@ def leak_report(
     gradients: ArrayLike,
     labels: ArrayLike,
     *,
-    clean: ArrayLike | None = None,
-    embeddings: ArrayLike | None = None,
-    ids: ArrayLike | None = None,
-    canaries: ArrayLike | None = None,
-    if_negative: ArrayLike | None = None,
-    if_positive: ArrayLike | None = None,
     batch_size: int | None = None,
     attacks: Sequence[str] | None = None,
     custom: Mapping[str, ScoreFunction] | None = None,
     seed: int = 0,
+    **arrays: ArrayLike | None,
 ) -> LeakReport:
     """Runs every attack that the given arrays allow, and returns a dict from each name to its AUC.
 
@@ -184,10 +162,10 @@ def leak_report(
     Args:
         gradients: What the partner received, with the rows in the order sent.
         labels: 0 or 1 for each row.
-        clean, embeddings, ids, if_negative, if_positive: As for `Batch`. Each allows further attacks.
-        canaries: True where the label is an independent random draw. Only those rows are then scored.
         batch_size: The rows of one step. By default all rows are one batch.
         attacks, custom, seed: As for `AttackSuite`.
+        **arrays: As for `Batch`. `clean`, `embeddings`, `ids`, `if_negative` and `if_positive` allow further
+            attacks. With `canaries`, only the rows that it flags are scored.
 
     Example:
         rng = np.random.default_rng(0)
@@ -198,38 +176,23 @@ def leak_report(
         print(report.details["norm"].standard_error)
     """
     suite = AttackSuite(attacks, custom=custom, seed=seed)
-    whole = Batch(
-        gradients,
-        labels,
-        clean=clean,
-        embeddings=embeddings,
-        ids=ids,
-        canaries=canaries,
-        if_negative=if_negative,
-        if_positive=if_positive,
-    )
-    _check_answerable(whole, attacks or ())
-    arrays = {name: array for name, array in vars(whole).items() if array is not None}
-    rows = len(whole.labels)
+    whole = Batch(gradients, labels, **arrays)
+    given, rows = arrays_of(whole), len(whole.labels)
+    if len(np.unique(whole.labels)) < 2:
+        raise ValueError("labels does not hold both classes. Give rows with positives and negatives.")
+    if whole.canaries is not None and len(np.unique(whole.labels[whole.canaries])) < 2:
+        raise ValueError("The canaries do not hold both classes. Flag more rows, or leave canaries out.")
+    for name in attacks or ():
+        if missing := lacking(name, given):
+            raise ValueError(f"The {name} attack needs {' and '.join(missing)}. Give that, or leave it out.")
     size = rows if batch_size is None else _checks.count("batch_size", batch_size)
     for start in range(0, rows, size):
-        part = whole if size >= rows else Batch(**{k: v[start : start + size] for k, v in arrays.items()})
+        part = whole if size >= rows else Batch(**{k: v[start : start + size] for k, v in given.items()})
         suite.observe(part)
-    details = suite.results(canaries=canaries is not None)
+    details = suite.results(canaries=whole.canaries is not None)
     if suite.skipped and not details:
         raise ValueError(
             f"Nothing could be scored: {suite.skipped} of {suite.batches} batches hold NaN or infinity. "
             "Leave out the steps that overflowed, or give the batch size so that only they are skipped."
         )
     return LeakReport(details, suite.skipped)
-
-
-def _check_answerable(batch: Batch, attacks: Sequence[str]) -> None:
-    if len(np.unique(batch.labels)) < 2:
-        raise ValueError("labels does not hold both classes. Give rows with positives and negatives.")
-    if batch.canaries is not None and len(np.unique(batch.labels[batch.canaries])) < 2:
-        raise ValueError("The canaries do not hold both classes. Flag more rows, or leave canaries out.")
-    for name in attacks:
-        needs = CATALOGUE[name].needs if name in CATALOGUE else ()
-        if missing := [need for need in needs if getattr(batch, need) is None]:
-            raise ValueError(f"The {name} attack needs {' and '.join(missing)}. Give that, or leave it out.")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.attacks._catalogue import CATALOGUE, EMBEDDING_ATTACKS, INFORMED_ATTACKS
+from tf_labelguard.attacks._catalogue import ATTACKS, EMBEDDING_ATTACKS, INFORMED_ATTACKS, lacking
 from tf_labelguard.attacks._suite import LeakReport, leak_report
 from tf_labelguard.audits._result import Rows, as_text
 
@@ -76,7 +76,7 @@ class GradientAudit:
             lines.append("Without canaries, the figures include what features predict anyway.")
         elif self.epsilon_lower:
             lines.append(f"With 95% confidence, epsilon is at least {self.epsilon_lower:.2f}.")
-        if absent := [f"{name} (needs {self._lack(name)})" for name in CATALOGUE if name not in self.report]:
+        if absent := [f"{name} (needs {self._lack(name)})" for name in ATTACKS if name not in self.report]:
             lines.append(f"Not run: {', '.join(absent)}.")
         if self.report.skipped:
             lines.append(f"Batches skipped for NaN or infinity: {self.report.skipped:,}.")
@@ -85,8 +85,8 @@ class GradientAudit:
         return "\n".join(lines)
 
     def _lack(self, attack: str) -> str:
-        missing = " and ".join(need for need in CATALOGUE[attack].needs if need not in self.arrays)
-        return missing or ("repeated ids" if "ids" in CATALOGUE[attack].needs else "more rows")
+        missing = " and ".join(lacking(attack, self.arrays))
+        return missing or ("repeated ids" if "ids" in lacking(attack, ()) else "more rows")
 
 
 def audit_gradients(path: str | Path, *, batch_size: int | None = None) -> GradientAudit:

@@ -74,7 +74,7 @@ class Vectoriser:
 
 
 def require_disjoint(both: Records, members: int) -> None:
-    """Refuses sets that share records. Twins within each set show how many across them are chance."""
+    """Refuses sets that share records. Twins within a set show how many across them are chance."""
     keys = [hash(repr(row)) for row in zip(*(x.tolist() for x in both.columns.values()), strict=True)]
     inside, outside = Counter(keys[:members]), Counter(keys[members:])
     m, n = members, len(keys) - members
