@@ -3,6 +3,7 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
+import tf_labelguard as lg
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.pooling import Pool
 from tf_labelguard.privacy._throwaway import throwaway_key
@@ -42,6 +43,7 @@ def test_the_fit_uses_all_days_even_those_that_are_not_given_again(key):
         batch = (*log(400, -1, day)[:2], 1000 * day + np.arange(400))
         errors.append(np.mean((pool.soft_labeller([batch], sum_kl=4)(groups) - truth) ** 2))
     assert errors[-1] < errors[0] / 2
+    assert lg.PooledLabels(key_file=key).privacy_statement().sum_kl == 4
 
 
 def test_batches_and_spellings_do_not_change_the_result(monkeypatch):

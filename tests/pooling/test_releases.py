@@ -12,7 +12,7 @@ from support import TESTS
 
 import tf_labelguard as lg
 from tf_labelguard.pooling import _noise, _pool, bounds
-from tf_labelguard.pooling._release import ReleaseWriter
+from tf_labelguard.pooling._release import CountRelease
 from tf_labelguard.privacy._account import Account
 from tf_labelguard.privacy._throwaway import create_throwaway_key
 
@@ -26,13 +26,13 @@ class Holder:
 
     def __init__(self, key, monkeypatch):
         self.key, self.folder, self.counted = key, Path(f"{key}.account"), []
-        finish = ReleaseWriter.finish
+        finish = CountRelease.finish
 
         def counting(writer, tokens, header, ids):
             self.counted.append(header.rows)
             finish(writer, tokens, header, ids)
 
-        monkeypatch.setattr(ReleaseWriter, "finish", counting)
+        monkeypatch.setattr(CountRelease, "finish", counting)
 
     def __call__(self, rows=IDS, labels=LABELS, tokens=IDS % 20, column="ad", first_id=0, **options):
         options = {"sum_kl": 1, "key_file": self.key, **options}
@@ -115,7 +115,7 @@ def test_a_release_is_refused_before_its_noise_is_drawn(holder, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "step"),
     [
-        (ReleaseWriter, "write_rows"),
+        (CountRelease, "write_rows"),
         (Account, "record"),
         (Account, "spent_with"),
         (Account, "sync"),

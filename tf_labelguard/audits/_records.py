@@ -93,6 +93,6 @@ def require_alike(x: np.ndarray, is_member: np.ndarray, rng: np.random.Generator
     found = auc(model.decision_function(x[test]), is_member[test])
     if found and found > 0.5 + _SIGMAS * chance_deviation(is_member[test].sum(), (~is_member[test]).sum()):
         raise InputError(
-            f"Members and non-members differ without the model (AUC {found:.2f}), which would read as a leak. "
+            f"The two sets differ even without the model (AUC {found:.2f}), which would read as a leak. "
             "Draw both from one random split."
         )

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from tf_labelguard.migrations._account import read_document
 from tf_labelguard.pooling._counting import TokenSpool
 from tf_labelguard.pooling._noise import GRID
 from tf_labelguard.pooling._pool import TOKEN_HASH, Terms
-from tf_labelguard.pooling._release import TOKEN, CountRelease, Header, ReleaseWriter
+from tf_labelguard.pooling._release import TOKEN, CountRelease, Header
 from tf_labelguard.pooling._tokens import row_hashes
 from tf_labelguard.privacy import _entries
 from tf_labelguard.privacy._account import Account, store_in
@@ -24,6 +23,7 @@ from tf_labelguard.privacy._history import EXAMPLES, History
 _OLD_TOKEN = np.dtype([("token", "<i8"), ("rows", "<i8"), ("noisy", "<i8")])
 _OLD_EXAMPLE = np.dtype([("id", "<i8"), ("tokens", "<u8"), ("label", "u1")])
 _SAMPLED_ROWS = 2**20
+_NO_IDS = np.empty(0, np.uint64)
 
 
 def import_releases(account: Account, folder: Path, charged: dict[str, float]) -> None:
@@ -58,13 +58,14 @@ def _import_release(account: Account, folder: Path, stored: dict[str, Any], is_r
         return np.frombuffer(data, dtype)
 
     header = Header(*(stored[name] for name in ("columns", "rows", "sizes", "variances", "noisy_total")))
+    tokens = read("tokens", _OLD_TOKEN).astype(TOKEN)
     rows = read("rows", np.dtype("<i4")).reshape(-1, len(header.columns))
-    name = _written(
-        account, header, read("tokens", _OLD_TOKEN).astype(TOKEN), [(rows, np.full(len(rows), GRID))]
-    )
-    charge = Terms(stored["sum_kl"], "label", stored["revision"]).charge(header.columns, name)
+    release = CountRelease.create(account.store.folder)
+    release.write_rows([(rows, np.full(len(rows), GRID))])
+    release.finish(tokens, header, _NO_IDS)
+    charge = Terms(stored["sum_kl"], "label", stored["revision"]).charge(header.columns, release.name)
     if is_replaced:
-        charge = charge._replace(setting=f"replaced/{name}")
+        charge = charge._replace(setting=f"replaced/{release.name}")
 
     # An old number was the ID itself, signed or not, or else its hash. So it is entered as each.
     examples = read("examples", _OLD_EXAMPLE)
@@ -76,15 +77,6 @@ def _import_release(account: Account, folder: Path, stored: dict[str, Any], is_r
     account.update(charges=[*account.summary.charges, charge], spent=spent, by_user=False)
     payloads = examples["tokens"][places % len(old)] & TOKEN_HASH
     account.record(past.next_names(everyone), _entries.values_for(number, _entries.PAYS, payloads))
-
-
-def _written(
-    account: Account, header: Header, tokens: np.ndarray, rows: Iterable[tuple[np.ndarray, np.ndarray]]
-) -> str:
-    writer = ReleaseWriter(account.store.folder)
-    writer.write_rows(rows)
-    writer.finish(tokens, header, np.empty(0, np.uint64))
-    return writer.name
 
 
 def name_columns(account: Account, spool: TokenSpool, terms: Terms) -> None:
@@ -100,11 +92,10 @@ def name_columns(account: Account, spool: TokenSpool, terms: Terms) -> None:
         names = [given[int(position)] for position in numbered]
         hashes = row_hashes(tokens[:, [spool.columns.index(name) for name in names]])
         if np.count_nonzero((hashes ^ values[values != 0]) & TOKEN_HASH == 0) > len(tokens) / 2:
-            old = [charge.release for charge in account.summary.charges if charge.setting == setting]
+            charges = account.summary.charges
+            old = [charge.release for charge in charges if charge.setting == setting]
             renamed = {name: terms.charge(spool.columns, _renamed(account, name, names)) for name in old}
-            account.update(
-                charges=[renamed.get(charge.release, charge) for charge in account.summary.charges]
-            )
+            account.update(charges=[renamed.get(charge.release, charge) for charge in charges])
             for name in old:
                 shutil.rmtree(account.store.folder / name)
             return
@@ -118,5 +109,7 @@ def _renamed(account: Account, name: str, columns: list[str]) -> str:
     shift = np.cumsum([0, *sizes[:-1]]) - np.cumsum([0, *old.sizes])[order]
     variances = [*(old.variances[k] for k in order), old.variances[-1]]
     header = replace(old, columns=sorted(columns), sizes=sizes, variances=variances)
-    rows = ((places[:, order] + shift, weights * GRID) for places, weights in release.rows())
-    return _written(account, header, np.concatenate([tokens[k] for k in order]), rows)
+    copy = CountRelease.create(account.store.folder)
+    copy.write_rows((places[:, order] + shift, weights * GRID) for places, weights in release.rows())
+    copy.finish(np.concatenate([tokens[k] for k in order]), header, _NO_IDS)
+    return copy.name

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
+from numpy.random import Generator
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.pooling import _noise
-from tf_labelguard.pooling._release import BATCH_CELLS, TOKEN, Header, ReleaseWriter
+from tf_labelguard.pooling._release import BATCH_CELLS, TOKEN, CountRelease, Header
 from tf_labelguard.pooling._tokens import distinct, find, row_hashes, token_columns
 from tf_labelguard.privacy._rows import Rows
 
@@ -32,7 +33,7 @@ class TokenSpool:
     def __init__(self, batches: Iterable[Batch], file: IO[bytes]) -> None:
         self._file = file
         self.columns: list[str] = []
-        parts = [self._spool(*batch) for batch in batches]
+        parts = [*map(self._spool, batches)]
         if not sum(len(weights) for _, weights, _ in parts):
             raise InputError("There are no rows to pool. Give at least one, with a weight above 0.")
         names, weights, hashes = zip(*parts, strict=True)
@@ -40,9 +41,9 @@ class TokenSpool:
         self.weights, self.token_hashes = np.concatenate(weights), np.concatenate(hashes)
         self.weights /= max(1.0, self.weights.max())
 
-    def _spool(
-        self, groups: Any, labels: Any, names: Mapping[str, Any]
-    ) -> tuple[Rows, np.ndarray, np.ndarray]:
+    def _spool(self, batch: Batch) -> tuple[Rows, np.ndarray, np.ndarray]:
+        """Writes a batch's records, and returns its names, weights and token hashes."""
+        groups, labels, names = batch
         columns = token_columns(groups)
         if not self.columns:
             self.columns = list(columns)
@@ -51,15 +52,15 @@ class TokenSpool:
         if list(columns) != self.columns:
             raise InputError("Every batch must have the same groups.")
         records = np.zeros(len(columns[self.columns[0]]), self._record)
-        records["tokens"] = np.stack(list(columns.values()), axis=1)
-        records["label"] = binary(labels, len(records))
+        np.stack(list(columns.values()), axis=1, out=records["tokens"])
+        records["label"] = _binary(labels, len(records))
         rows = Rows.named(names, len(records))
         if rows.given_ids is not None and rows.given_ids.dtype.kind not in "iu":
             rows = rows._replace(given_ids=None)  # Texts would fill the memory.
         weights = _public_weights(names.get("weights"), len(records))
         (kept,) = np.nonzero(weights)
-        self._file.write(records[kept].tobytes())
-        return rows.take(kept), weights[kept], row_hashes(records["tokens"][kept])
+        self._file.write(records[kept].data)
+        return rows.take(kept), weights[kept], row_hashes(records["tokens"])[kept]
 
     def batches(self, shares: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The records of the rows whose share is not 0, with those shares."""
@@ -70,10 +71,8 @@ class TokenSpool:
             own = shares[start : start + size]
             yield records[own > 0], own[own > 0]
 
-    def release(
-        self, shares: np.ndarray, sum_kl: float, writer: ReleaseWriter, seeded: np.random.Generator | None
-    ) -> None:
-        """`shares` are the rows' weights in steps of the grid, and 0 for rows that are not counted."""
+    def count(self, shares: np.ndarray, sum_kl: float, into: CountRelease, seeded: Generator | None) -> None:
+        """Writes the noisy counts. `shares` are the rows' weights in steps of the grid, or 0 if left out."""
         vocabularies = self._vocabularies(shares)
         sizes = [len(vocabulary) for vocabulary in vocabularies]
         offsets = np.cumsum([0, *sizes])
@@ -88,7 +87,7 @@ class TokenSpool:
                     np.add.at(positives, column, own * records["label"])
                 yield places, own
 
-        writer.write_rows(counted())
+        into.write_rows(counted())
         true_counts = np.split(positives, offsets[1:-1])
         true_counts.append(true_counts[0].sum(keepdims=True))
         all_rows = int(shares.sum()) / _noise.GRID
@@ -98,7 +97,7 @@ class TokenSpool:
         tokens["token"], tokens["noisy"] = np.concatenate(vocabularies), np.concatenate(noisy)
         tokens["rows"] = rows / _noise.GRID
         header = Header(self.columns, all_rows, sizes, variances, int(total[0]))
-        writer.finish(tokens, header, self.names.ids[shares > 0])
+        into.finish(tokens, header, self.names.ids[shares > 0])
 
     def _vocabularies(self, shares: np.ndarray) -> list[np.ndarray]:
         """Each column's tokens among the counted rows, sorted."""
@@ -121,7 +120,7 @@ def shares_of(weights: np.ndarray, rows_of_owner: np.ndarray | int) -> np.ndarra
     return np.floor(weights.astype(np.float64) * _noise.GRID).astype(np.int64) // rows_of_owner
 
 
-def binary(labels: Any, rows: int) -> np.ndarray:
+def _binary(labels: Any, rows: int) -> np.ndarray:
     values = np.asarray(labels)
     if values.shape not in ((rows,), (rows, 1)):
         raise InputError(
@@ -143,7 +142,5 @@ def _public_weights(given: Any, rows: int) -> np.ndarray:
 def _joined(parts: tuple[np.ndarray | None, ...]) -> np.ndarray | None:
     given = [part for part in parts if part is not None]
     if 0 < len(given) < len(parts):
-        raise InputError(
-            "Every batch must name its rows in the same way: the same type of IDs, and of users."
-        )
+        raise InputError("Every batch must name its rows alike: the same type of IDs, and of users.")
     return np.concatenate(given) if given else None

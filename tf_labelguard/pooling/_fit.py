@@ -5,16 +5,17 @@ prior, whose mean follows how common the token is and which tokens it shares row
 variance are estimated for each column from the same noisy counts.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.pooling._noise import GRID
-from tf_labelguard.pooling._profiles import Profiles, token_profiles
+from tf_labelguard.pooling._profiles import token_profiles
 from tf_labelguard.pooling._release import CountRelease
 from tf_labelguard.pooling._tokens import distinct, find, token_columns
 
@@ -48,9 +49,7 @@ class SoftLabeller:
     def __call__(self, groups: Any) -> np.ndarray:
         columns = token_columns(groups)
         if list(columns) != self.columns:
-            raise InputError(
-                f"The groups that were pooled are {self.columns}, but these are {list(columns)}."
-            )
+            raise InputError(f"The groups that were pooled are {self.columns}, not {list(columns)}.")
         logits: Any = self.intercept
         for k, column in enumerate(columns.values()):
             places, is_known = find(self.tokens[k], column)
@@ -65,10 +64,10 @@ class _SummedReleases:
         self._releases = releases
         self.tokens = [np.empty(0, np.int64) for _ in releases[0].header.columns]
         for release in releases:
-            self.tokens = [
-                distinct(a, b["token"]) for a, b in zip(self.tokens, release.tokens(), strict=True)
-            ]
+            columns = release.tokens()
+            self.tokens = [distinct(a, b["token"]) for a, b in zip(self.tokens, columns, strict=True)]
         self.offsets = np.cumsum([0, *map(len, self.tokens)])
+        self.columns = [slice(*ends) for ends in itertools.pairwise(self.offsets)]
         self.rows, self.positives, self.noise = np.zeros((3, self.offsets[-1]))
         self.all_rows = sum(release.header.rows for release in releases)
         total = 0.0
@@ -104,9 +103,7 @@ class _SummedReleases:
             apart += len(batch) * terms.var(axis=0).sum()
         return together / apart if apart else 1.0
 
-    def expect(
-        self, intercept: float, weights: np.ndarray, power: int = 0
-    ) -> tuple[float, float, np.ndarray]:
+    def expect(self, intercept: float, weights: np.ndarray, power: int) -> tuple[float, float, np.ndarray]:
         """One pass. The sums of log(1 + odds) and of p, and each token's sum of p (1 - p) ** power."""
         loss, total, by_token = 0.0, 0.0, np.zeros(len(weights))
         for release in self._releases:
@@ -126,61 +123,46 @@ class _SummedReleases:
 
 
 def fit(releases: Sequence[CountRelease]) -> SoftLabeller:
-    """Holds a few numbers for each token, and one batch of rows."""
+    """Fits the weights and their prior in turn. It holds a few numbers a token, and one batch of rows."""
     counts = _SummedReleases(releases)
-    columns = [slice(*ends) for ends in zip(counts.offsets, counts.offsets[1:], strict=False)]
-    usual_variance = min(0.5, 2 / len(columns))  # The more columns there are, the less each explains.
-    rate = counts.total / counts.all_rows
+    prior, rate = _Prior(counts), counts.total / counts.all_rows
     intercept, weights = float(logit(rate)), np.zeros(len(counts.rows))
-    means, variances = np.zeros_like(weights), np.full_like(weights, usual_variance)
-    unseen = np.zeros(len(columns))
     curvature = counts.rows * rate * (1 - rate)
-    profiles = token_profiles(counts.batches(), counts.rows, columns)
     for finished, steps in enumerate(_MOST_STEPS):
         if finished:
             expected, curvature = (counts.expect(intercept, weights, power)[2] for power in (0, 1))
             curvature = np.maximum(curvature, _LEAST_CURVATURE)
             # What each token's own count says of its weight, and the variance of that.
             alone = weights + (counts.positives - expected) / curvature
-            error = (curvature + counts.noise) / curvature**2
-            priors = [
-                _prior(alone[k], error[k], counts.rows[k], profile, variances[k][0], usual_variance)
-                for k, profile in zip(columns, profiles, strict=True)
-            ]
-            variances = np.repeat([prior.variance for prior in priors], np.diff(counts.offsets))
-            # Columns that say the same would each claim all of it, and together overshoot.
-            change = np.concatenate([prior.means for prior in priors]) - means
-            share = 1 / max(1.0, counts.overlap(change))
-            means += share * change
-            unseen += share * (np.array([prior.unseen for prior in priors]) - unseen)
-        # Noise makes a count worth fewer rows, which is the same as a stronger prior.
-        ridge = (1 + counts.noise / curvature) / variances
-        intercept, weights = _minimise(counts, intercept, weights, means, ridge, curvature, steps)
-    names = releases[0].header.columns
-    return SoftLabeller(names, counts.tokens, [weights[k] for k in columns], unseen.tolist(), intercept, rate)
+            prior.learn(alone, error=(curvature + counts.noise) / curvature**2)
+        intercept, weights = _minimise(counts, prior, np.append(weights, intercept), curvature, steps)
+    by_column, names = [weights[k] for k in counts.columns], releases[0].header.columns
+    return SoftLabeller(names, counts.tokens, by_column, prior.unseen.tolist(), intercept, rate)
 
 
-class _Prior(NamedTuple):
-    means: np.ndarray
-    unseen: float  # The mean for a token that was not counted.
-    variance: float
+class _Prior:
+    """The mean and variance of each token's weight, and each column's mean for a token that is `unseen`."""
 
+    def __init__(self, counts: _SummedReleases) -> None:
+        self._counts, self._profiles = counts, token_profiles(counts.batches(), counts.rows, counts.columns)
+        self._usual = min(0.5, 2 / len(counts.columns))  # The more columns there are, the less each explains.
+        self.means, self.variances = np.zeros(len(counts.rows)), np.full(len(counts.rows), self._usual)
+        self.unseen = np.zeros(len(counts.columns))
 
-def _prior(
-    alone: np.ndarray,
-    error: np.ndarray,
-    rows: np.ndarray,
-    profiles: Profiles,
-    variance: float,
-    usual_variance: float,
-) -> _Prior:
-    """Empirical Bayes for one column, from weights that were measured as `alone`, with `error`."""
-    precision = 1 / (variance + error)
-    centred = alone - np.average(alone, weights=precision)
-    means = _by_commonness(centred, precision, rows)
-    unseen, known = float(means[rows.argmin()]), profiles.places
-    means[known] += _by_profile((centred - means)[known], precision[known], profiles.values)
-    return _Prior(means, unseen, _variance(centred - means, error, usual_variance))
+    def learn(self, alone: np.ndarray, error: np.ndarray) -> None:
+        """Empirical Bayes for each column, from weights that were measured as `alone`, with `error`."""
+        means, unseen = np.empty_like(self.means), []
+        for k, (known, profiles) in zip(self._counts.columns, self._profiles, strict=True):
+            precision, rows = 1 / (self.variances[k] + error[k]), self._counts.rows[k]
+            centred = alone[k] - np.average(alone[k], weights=precision)
+            own = _by_commonness(centred, precision, rows)
+            unseen.append(own[rows.argmin()])
+            own[known] += _by_profile((centred - own)[known], precision[known], profiles)
+            means[k], self.variances[k] = own, _variance(centred - own, error[k], self._usual)
+        # Columns that say the same would each claim all of it, and together overshoot.
+        share = 1 / max(1.0, self._counts.overlap(means - self.means))
+        self.means += share * (means - self.means)
+        self.unseen += share * (np.array(unseen) - self.unseen)
 
 
 def _by_commonness(alone: np.ndarray, precision: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -215,32 +197,25 @@ def _variance(rest: np.ndarray, error: np.ndarray, usual: float) -> float:
 
 
 def _minimise(
-    counts: _SummedReleases,
-    intercept: float,
-    weights: np.ndarray,
-    means: np.ndarray,
-    ridge: np.ndarray,
-    curvature: np.ndarray,
-    steps: int,
+    counts: _SummedReleases, prior: _Prior, start: np.ndarray, curvature: np.ndarray, steps: int
 ) -> tuple[float, np.ndarray]:
-    """L-BFGS on the convex penalised likelihood, with each unknown scaled by its curvature."""
+    """L-BFGS on the convex penalised likelihood, from the weights and then the intercept in `start`."""
     from scipy.optimize import minimize
 
+    # Noise makes a count worth fewer rows, which is the same as a stronger prior.
+    means, ridge = prior.means, (1 + counts.noise / curvature) / prior.variances
+    # Each unknown is scaled by its curvature.
     scale = np.append(curvature + ridge, counts.total * (1 - counts.total / counts.all_rows)) ** -0.5
-    start = np.append(weights, intercept)
 
     def objective(step: np.ndarray) -> tuple[float, np.ndarray]:
         point = start + scale * step
         w, b = point[:-1], point[-1]
-        loss, total, expected = counts.expect(b, w)
+        loss, total, expected = counts.expect(b, w, power=0)
         loss += np.sum(ridge * (w - means) ** 2 / 2 - counts.positives * w) - counts.total * b
-        return loss, scale * np.append(
-            expected - counts.positives + ridge * (w - means), total - counts.total
-        )
+        gradient = np.append(expected - counts.positives + ridge * (w - means), total - counts.total)
+        return loss, scale * gradient
 
     options = {"maxiter": steps, "maxcor": 5, "gtol": 1e-2, "ftol": 0}
-    best = (
-        start
-        + scale * minimize(objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options).x
-    )
+    found = minimize(objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options)
+    best = start + scale * found.x
     return float(best[-1]), best[:-1]

@@ -10,10 +10,11 @@ import numpy as np
 
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.pooling._counting import Batch, TokenSpool, binary, shares_of
+from tf_labelguard._base._ids import id_numbers
+from tf_labelguard.pooling._counting import Batch, TokenSpool, shares_of
 from tf_labelguard.pooling._fit import SoftLabeller, fit
 from tf_labelguard.pooling._noise import GRID
-from tf_labelguard.pooling._release import BATCH_CELLS, CountRelease, ReleaseWriter
+from tf_labelguard.pooling._release import CountRelease
 from tf_labelguard.pooling._tokens import find, token_columns
 from tf_labelguard.privacy import _entries
 from tf_labelguard.privacy._account import Account, Charge
@@ -74,9 +75,8 @@ class Labeller:
             return cls(by_tokens, moved_ids, np.empty(0, np.float32))
         ids, tokens = map(np.concatenate, zip(*(each.tokens_of(moved_ids) for each in releases), strict=True))
         order = np.argsort(ids)
-        return cls(
-            by_tokens, ids[order], by_tokens(dict(zip(by_tokens.columns, tokens[order].T, strict=True)))
-        )
+        first_groups = dict(zip(by_tokens.columns, tokens[order].T, strict=True))
+        return cls(by_tokens, ids[order], by_tokens(first_groups))
 
     def __call__(self, groups: Any, names: Mapping[str, Any]) -> np.ndarray:
         soft = self.by_tokens(groups)
@@ -87,12 +87,11 @@ class Labeller:
 
 
 class _Plan:
-    """Which rows a new release counts, and what the account must record of it.
+    """Decides which rows a new release counts, and then makes it. The account must be locked throughout.
 
     Attributes:
         shares: Each row's weight in the release, in steps of the grid.
-        holders: The earlier releases that hold some of the rows, by the numbers of their charges.
-        spent: What the account will have spent.
+        holders: The releases that hold some of the rows, by the numbers of their charges.
         moved: The IDs that were counted with other tokens.
     """
 
@@ -100,7 +99,7 @@ class _Plan:
         self._account, self._spool, self._charge, self._cap = account, spool, charge, cap
         self.shares = np.zeros(len(spool.weights), np.int64)
         self.holders: set[int] = set()
-        self.spent: list[Cost] = []
+        self._spent: list[Cost] = []
         self.moved: list[np.ndarray] = []
         self._example_names = np.zeros(len(spool.weights), np.uint64)
         self._user_names = np.zeros(0, np.uint64)
@@ -122,7 +121,7 @@ class _Plan:
         self.moved.append(rows.ids[(past.value != 0) & has_other_tokens])
         (new,) = np.nonzero(past.value == 0)
         if rows.users is None:
-            self.spent += past.spent_after(new, self._charge.cost, self._cap)
+            self._spent += past.spent_after(new, self._charge.cost, self._cap)
         self._example_names[places[new]] = past.next_names(new)
         return places[new]
 
@@ -131,28 +130,33 @@ class _Plan:
         is_kept = ranks_among_equals(users) < GRID  # More rows would each get a share of 0.
         distinct, owners, counts = np.unique(users[is_kept], return_inverse=True, return_counts=True)
         past = History.read(self._account, USERS, distinct, self._charge.setting)
-        is_counted = (past.times == 0) | past.can_afford(
-            np.arange(len(distinct)), self._charge.cost, self._cap
-        )
-        self.shares[new[is_kept]] = (
-            shares_of(self._spool.weights[new[is_kept]], counts[owners]) * is_counted[owners]
-        )
-        (counted,) = np.nonzero(is_counted)
-        self.spent, self._user_names = (
-            past.spent_after(counted, self._charge.cost, self._cap),
-            past.next_names(counted),
-        )
+        cost = self._charge.cost
+        is_counted = (past.times == 0) | past.can_afford(np.arange(len(distinct)), cost, self._cap)
+        kept, counted = new[is_kept], np.flatnonzero(is_counted)
+        self.shares[kept] = shares_of(self._spool.weights[kept], counts[owners]) * is_counted[owners]
+        self._spent = past.spent_after(counted, cost, self._cap)
+        self._user_names = past.next_names(counted)
 
-    def record(self, number: int) -> None:
-        names, flags = self._spool.names, _entries.IS_EXAMPLE
-        if names.users is None:
-            flags |= _entries.PAYS
+    def release(self) -> None:
+        """Until the last step the entries point to an empty charge, so a crash leaves the rows uncounted."""
+        account, spool, by_user = self._account, self._spool, self._spool.names.users is not None
+        number, release = len(account.summary.charges), CountRelease.create(account.store.folder)
+        seed = [digest(account.key.derived("pooled")), number]
+        seeded = np.random.default_rng(seed) if account.key.is_throwaway else None
+        spool.count(self.shares, self._charge.cost.sum_kl, release, seeded)
+
+        account.update(charges=with_charge(account, _NOT_YET_RELEASED))
         for part in _parts(self._user_names):
-            self._account.record(part, _entries.values_for(number, _entries.PAYS, np.zeros(len(part))))
+            account.record(part, _entries.values_for(number, _entries.PAYS, np.zeros(len(part))))
+        flags = _entries.IS_EXAMPLE if by_user else _entries.IS_EXAMPLE | _entries.PAYS
         for part in _parts(np.flatnonzero(self.shares)):
-            values = _entries.values_for(number, flags, names.samples[part] << _entries.REPORT_BITS)
-            values |= self._spool.token_hashes[part] & TOKEN_HASH
-            self._account.record(self._example_names[part], values)
+            values = _entries.values_for(number, flags, spool.names.samples[part] << _entries.REPORT_BITS)
+            account.record(self._example_names[part], values | (spool.token_hashes[part] & TOKEN_HASH))
+        account.sync()
+
+        charges = [*account.summary.charges[:number], self._charge._replace(release=release.name)]
+        account.update(charges=charges, spent=account.spent_with(self._spent), by_user=by_user)
+        self.holders.add(number)
 
 
 def _parts(values: np.ndarray) -> list[np.ndarray]:
@@ -172,7 +176,7 @@ def release_and_fit(account: Account, batches: Iterable[Batch], terms: Terms, ca
                 name_columns(account, spool, terms)
             plan = _Plan(account, spool, charge, cap)
             if plan.shares.any():
-                plan.holders.add(_release(account, spool, plan, charge))
+                plan.release()
             account.sync()
             charges = account.summary.charges
     alike = [number for number, each in enumerate(charges) if each.setting == charge.setting]
@@ -180,31 +184,9 @@ def release_and_fit(account: Account, batches: Iterable[Batch], terms: Terms, ca
         raise InputError(f"No row has a weight of at least 1/{GRID}, so none was counted. Scale the weights.")
     # Later releases are left out, so that a resumed run gets the soft labels that it began with.
     recent = alike[: alike.index(max(plan.holders, default=alike[-1])) + 1][-RECENT_RELEASES:]
-    releases = [
-        CountRelease(account.store.folder, charges[n].release) for n in sorted({*plan.holders, *recent})
-    ]
+    numbers = sorted({*plan.holders, *recent})
+    releases = [CountRelease(account.store.folder, charges[number].release) for number in numbers]
     return Labeller.of(releases, np.concatenate(plan.moved))
-
-
-def _release(account: Account, spool: TokenSpool, plan: _Plan, charge: Charge) -> int:
-    """Until the last step the entries point to an empty charge, so a crash leaves the rows uncounted."""
-    number, writer = len(account.summary.charges), ReleaseWriter(account.store.folder)
-    seed = [digest(account.key.derived("pooled")), number]
-    spool.release(
-        plan.shares,
-        charge.cost.sum_kl,
-        writer,
-        np.random.default_rng(seed) if account.key.is_throwaway else None,
-    )
-    account.update(charges=with_charge(account, _NOT_YET_RELEASED))
-    plan.record(number)
-    account.sync()
-    account.update(
-        charges=[*account.summary.charges[:number], charge._replace(release=writer.name)],
-        spent=account.spent_with(plan.spent),
-        by_user=spool.names.users is not None,
-    )
-    return number
 
 
 class Pool:
@@ -231,7 +213,7 @@ class Pool:
         """Releases what is new in `batches`, and returns a function from groups to soft labels.
 
         `batches` gives `(groups, labels, ids)` or `(groups, labels, ids, users)`, and is read once. The rest
-        is as for `pool_labels`.
+        is as for `pool_labels`. The function sees no IDs, so it labels a row by the tokens that it is given.
         """
         terms = Terms(sum_kl, str(task), revision)
         cap = cap_for(terms.cost, max_epsilon)
@@ -275,24 +257,6 @@ def pool_labels(
     if ids is None or key_file is None:
         raise InputError(NEEDS_IDS)
     terms, columns = Terms(sum_kl, str(task), revision), token_columns(groups)
-    cap, rows = cap_for(terms.cost, max_epsilon), len(next(iter(columns.values())))
-    values, size = binary(labels, rows), BATCH_CELLS // len(columns)
-    given = {"ids": ids} if users is None else {"ids": ids, "users": users}
-    names = {role: _column(role, each, rows) for role, each in given.items()}
-
-    def batch(start: int) -> Batch:
-        def part(named: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-            return {name: column[start : start + size] for name, column in named.items()}
-
-        return part(columns), values[start : start + size], part(names)
-
-    batches = [batch(start) for start in range(0, rows, size)]
-    labeller = release_and_fit(open_account(key_file, account_dir), batches, terms, cap)
-    return np.concatenate([labeller(own_groups, own_names) for own_groups, _, own_names in batches])
-
-
-def _column(name: str, values: Any, rows: int) -> np.ndarray:
-    column = np.asarray(values, object if isinstance(values, list | tuple) else None)
-    if column.size != rows:
-        raise InputError(f"There are {column.size:,} {name} for {rows:,} rows. Give one for each row.")
-    return column
+    cap, names = cap_for(terms.cost, max_epsilon), {"id_numbers": id_numbers(ids), "users": users}
+    labeller = release_and_fit(open_account(key_file, account_dir), [(columns, labels, names)], terms, cap)
+    return labeller(columns, names)

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -42,9 +43,30 @@ class CountRelease:
     """The release in the folder `name` of an account's folder. Each file is checked before it is used."""
 
     def __init__(self, account_folder: Path, name: str) -> None:
-        self._store = _store(account_folder, name)
-        self.header = Header(**self._store.document("release.json"))
+        self.name, self._store = name, Store(account_folder / name, name, version=FORMAT, cure=CURE)
         self._has_checked_rows = False
+
+    @classmethod
+    def create(cls, account_folder: Path) -> "CountRelease":
+        """An empty one. It counts only once the account lists it, so what a crash leaves was never used."""
+        name = f"pooled/{secrets.token_hex(8)}"
+        make_folder(account_folder / name)
+        sync_folder(account_folder)
+        return cls(account_folder, name)
+
+    def write_rows(self, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+        """As `rows` gives them, but with the weights in steps of the grid."""
+        self._store.write("rows", (np.column_stack(batch).astype(_INDEX).tobytes() for batch in batches))
+
+    def finish(self, tokens: np.ndarray, header: Header, ids: np.ndarray) -> None:
+        """`ids` are the rows' hashed IDs, or empty if they are not known."""
+        self._store.write("ids", [ids.tobytes()])
+        self._store.write("tokens", [tokens.tobytes()])
+        self._store.save_document("release.json", asdict(header))
+
+    @cached_property
+    def header(self) -> Header:
+        return Header(**self._store.document("release.json"))
 
     def tokens(self) -> list[np.ndarray]:
         """For each column, its tokens in order, with the weight of their rows and their noisy counts."""
@@ -69,27 +91,3 @@ class CountRelease:
             found.append(tokens[places[is_wanted[start : start + len(places)]]])
             start += len(places)
         return stored[is_wanted], np.concatenate(found)
-
-
-class ReleaseWriter:
-    """A release counts only once the account lists its `name`. What a crash leaves was never used."""
-
-    def __init__(self, account_folder: Path) -> None:
-        self.name = f"pooled/{secrets.token_hex(8)}"
-        self._store = _store(account_folder, self.name)
-        make_folder(self._store.folder)
-        sync_folder(account_folder)
-
-    def write_rows(self, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
-        """As `CountRelease.rows` gives them, but with the weights in steps of the grid."""
-        self._store.write("rows", (np.column_stack(batch).astype(_INDEX).tobytes() for batch in batches))
-
-    def finish(self, tokens: np.ndarray, header: Header, ids: np.ndarray) -> None:
-        """`ids` are the rows' hashed IDs, or empty if they are not known."""
-        self._store.write("ids", [ids.tobytes()])
-        self._store.write("tokens", [tokens.tobytes()])
-        self._store.save_document("release.json", asdict(header))
-
-
-def _store(account_folder: Path, name: str) -> Store:
-    return Store(account_folder / name, name, version=FORMAT, cure=CURE)
