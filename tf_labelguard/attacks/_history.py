@@ -94,7 +94,7 @@ class RecentScores:
         if self._window is None:
             return rows
         rows = rows[-MOST_SCORES:]
-        return rows[rows["batch"] >= self._window_start(rows, canaries=rows["canary"].any())]
+        return rows[rows["batch"] >= self._window_start(rows, canaries=bool(rows["canary"].any()))]
 
     def _measure(self, rows: np.ndarray, canaries: bool, since: int) -> Leak | None:
         rows = self._chosen(rows, canaries, since)

@@ -66,6 +66,8 @@ class Matrix:
     @cached_property
     def top(self) -> np.ndarray:
         """The top right singular vector, of arbitrary sign."""
+        if "spectrum" in vars(self):
+            return self.spectrum[1][:, -1]
         if (dominant := self._dominant()) is not None:
             return dominant
         if len(self.values) < self.width:

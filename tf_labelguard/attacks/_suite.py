@@ -86,7 +86,9 @@ class AttackSuite:
         self._restart_if_reshaped(batch)
         able = [name for name in self._histories if name in chosen and not lacking(name, arrays_of(batch))]
         seen = Observation(batch, self.batches - 1, self._widest, able)
-        for attacker in dict.fromkeys(self._attacker_of[name] for name in able):
+        attackers = dict.fromkeys(self._attacker_of[name] for name in able)
+        # The residual attack goes first, so that the others find its eigendecomposition done.
+        for attacker in sorted(attackers, key=lambda name: name != "residual"):
             self._keep(attacker, self._attackers[attacker].observe(seen))
 
     @one_blas_thread()

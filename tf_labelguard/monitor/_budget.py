@@ -9,15 +9,16 @@ from tf_labelguard.attacks import Leak
 from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS
 from tf_labelguard.attacks._history import Window
 from tf_labelguard.attacks._leak import FIGURES
-from tf_labelguard.guards._guard import Guard
 from tf_labelguard.monitor._cut import Reading
 from tf_labelguard.privacy._statement import PrivacyStatement
 
 _MOST_PER_CLASS, _MOST_ROWS = 8192, 262_144
 _PROOF = "proof"
+_PROOF_REMEDY = "Give the guard a stronger setting and a lower max_epsilon, or raise the budget."
+_EMBEDDING_REMEDY = "The embedding predicts the label, and no noise hides that. Try distance_correlation=."
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Breach:
     """The worst attack that has stayed above the budget.
 
@@ -50,25 +51,6 @@ class LeakBudgetExceeded(RuntimeError):
     """Raised by `LeakageMonitor.step` when `on_breach="stop"`, to end a custom loop."""
 
 
-def _remedy(attack: str, guard: Guard) -> str:
-    if attack in EMBEDDING_ATTACKS:
-        return "The embedding itself predicts the label, and no noise hides that. Try distance_correlation=."
-    return guard.remedy(attack)
-
-
-def checked_limits(budget: float | Mapping[str, float]) -> dict[str, float]:
-    """A limit for each figure. A bare number limits the AUC."""
-    limits = dict(budget) if isinstance(budget, Mapping) else {"auc": budget}
-    if not limits or not set(limits) <= set(FIGURES):
-        raise ValueError(f"budget must be an AUC, or map some of {', '.join(FIGURES)} to their limits.")
-    for figure, limit in limits.items():
-        name = f"budget[{figure!r}]" if isinstance(budget, Mapping) else "budget"
-        _checks.number(name, limit, below=math.inf if figure == "epsilon_lower" else 1)
-        if figure == "auc" and limit <= 0.5:
-            raise ValueError(f"{name} is an AUC, so it must be above 0.5, but is {limit!r}.")
-    return {figure: float(limit) for figure, limit in limits.items()}
-
-
 class Budget:
     """An attack is above a limit only beyond sampling error, and only after `patience` reports in a row.
 
@@ -76,8 +58,17 @@ class Budget:
         is_doubtful: In the latest report a figure was above its limit, perhaps within sampling error.
     """
 
-    def __init__(self, limits: dict[str, float], attacks: Collection[str], patience: int) -> None:
-        self.limits, self._attacks, self._patience = limits, attacks, patience
+    def __init__(self, budget: float | Mapping[str, float], attacks: Collection[str], patience: int) -> None:
+        limits = budget if isinstance(budget, Mapping) else {"auc": budget}
+        if not limits or not set(limits) <= set(FIGURES):
+            raise ValueError(f"budget must be an AUC, or map some of {', '.join(FIGURES)} to their limits.")
+        for figure, limit in limits.items():
+            name = f"budget[{figure!r}]" if isinstance(budget, Mapping) else "budget"
+            _checks.number(name, limit, below=math.inf if figure == "epsilon_lower" else 1)
+            if figure == "auc" and limit <= 0.5:
+                raise ValueError(f"{name} is an AUC, so it must be above 0.5, but is {limit!r}.")
+        self.limits = {figure: float(limit) for figure, limit in limits.items()}
+        self._attacks, self._patience = attacks, patience
         self._streaks: dict[tuple[int, str, str], int] = {}
         self.is_doubtful = False
 
@@ -102,28 +93,16 @@ class Budget:
     def check(self, cuts: Sequence[Reading]) -> Breach | None:
         """A cut whose guard has a proof is judged by that proof, and any other by the attacks."""
         by_attacks = self._check_attacks([reading for reading in cuts if reading.proof is None])
-        by_proofs = (
-            self._check_proof(reading.proof, reading.report.step) for reading in cuts if reading.proof
-        )
+        by_proofs = (self._check_proof(each.proof, each.report.step) for each in cuts if each.proof)
         return by_attacks or next(filter(None, by_proofs), None)
 
     def _check_proof(self, proof: PrivacyStatement, step: int) -> Breach | None:
         epsilon = math.inf if proof.epsilon is None else proof.epsilon
         strict_tpr = min(0.001 * math.exp(min(epsilon, 20)) + proof.delta, proof.max_tpr_at_1pct_fpr)
-        bounds = dict(
-            zip(FIGURES, (proof.max_auc, proof.max_tpr_at_1pct_fpr, strict_tpr, epsilon), strict=True)
-        )
+        allowed = Leak(proof.max_auc, proof.max_tpr_at_1pct_fpr, 1.0, 0, 0, strict_tpr, epsilon_lower=epsilon)
         for figure, limit in self.limits.items():
-            if bounds[figure] > limit:
-                return Breach(
-                    step=step,
-                    attack=_PROOF,
-                    auc=proof.max_auc,
-                    budget=limit,
-                    remedy="Give the guard a stronger setting and a lower max_epsilon, or raise the budget.",
-                    figure=figure,
-                    value=None if figure == "auc" else bounds[figure],
-                )
+            if getattr(allowed, figure) > limit:
+                return self._breach(step, _PROOF, allowed, figure, _PROOF_REMEDY)
         return None
 
     def _check_attacks(self, cuts: Sequence[Reading]) -> Breach | None:
@@ -141,16 +120,12 @@ class Budget:
         if not lasting:
             return None
         index, name, figure = worst = max(lasting, key=lambda key: leaks[key].auc)
-        reading = cuts[index]
-        return Breach(
-            step=reading.report.step,
-            attack=name,
-            auc=leaks[worst].auc,
-            budget=self.limits[figure],
-            remedy=_remedy(name, reading.guard),
-            figure=figure,
-            value=None if figure == "auc" else getattr(leaks[worst], figure),
-        )
+        remedy = _EMBEDDING_REMEDY if name in EMBEDDING_ATTACKS else cuts[index].guard.remedy(name)
+        return self._breach(cuts[index].report.step, name, leaks[worst], figure, remedy)
+
+    def _breach(self, step: int, attack: str, leak: Leak, figure: str, remedy: str) -> Breach:
+        value = None if figure == "auc" else getattr(leak, figure)
+        return Breach(step, attack, leak.auc, self.limits[figure], remedy, figure, value)
 
 
 def _would_show(figure: str, limit: float, positives: int, negatives: int) -> bool:

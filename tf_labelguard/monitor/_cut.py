@@ -9,9 +9,11 @@ import numpy as np
 
 from tf_labelguard._base._compat import under_xla
 from tf_labelguard.attacks import AttackSuite, Batch, Leak
+from tf_labelguard.attacks._attack import ScoreFunction
 from tf_labelguard.attacks._auc import chance_level
 from tf_labelguard.attacks._crafted import OutlierAttack
 from tf_labelguard.attacks._history import Window
+from tf_labelguard.attacks._leak import FIGURES
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._step_parts import Crossing
 from tf_labelguard.monitor._recorder import SAMPLE_ROWS, Counts, Recorder, Sample
@@ -20,13 +22,15 @@ from tf_labelguard.ops._cell import PerReplica
 from tf_labelguard.privacy._statement import PrivacyStatement
 
 CRAFTED = "crafted"  # The attack on rows that the partner's embeddings single out.
-WIDEST = 256  # Wider rows are projected to this, which bounds the attacks' cost.
+_WIDEST = 256  # Wider rows are projected to this, which bounds the attacks' cost.
 
 _LEAST_SAMPLE_ROWS = 1024
 _MOST_INTERVALS = 4096
 
 
 class Reading(NamedTuple):
+    """A cut's report, with what a budget needs to judge it."""
+
     report: Report
     # Each attack on the sampled rows. The report's norm attack has the AUC and the counts of all rows.
     sampled: dict[str, Leak]
@@ -35,8 +39,14 @@ class Reading(NamedTuple):
 
 
 class Cut:
-    def __init__(self, guard: Guard, suite: AttackSuite, window: Window) -> None:
-        self._guard, self._suite, self._window = guard, suite, window
+    """Gathers the counts and samples of one cut's recorders, and attacks the samples."""
+
+    def __init__(
+        self, guard: Guard, names: list[str], custom: dict[str, ScoreFunction], window: Window
+    ) -> None:
+        self._guard, self._window = guard, window
+        rows, per_class = window
+        self._suite = AttackSuite(names, custom=custom, window=rows, per_class=per_class, widest=_WIDEST)
         self._outliers = OutlierAttack(window)
         self._recorders = PerReplica()
         self._intervals: deque[np.ndarray] = deque(maxlen=_MOST_INTERVALS)
@@ -69,9 +79,8 @@ class Cut:
             self._total += interval
             self._intervals.append(interval)
         for same_width in shards.values():
-            self._attack(
-                Sample(*(np.concatenate(part)[:SAMPLE_ROWS] for part in zip(*same_width, strict=True)))
-            )
+            parts = zip(*same_width, strict=True)
+            self._attack(Sample(*(np.concatenate(part)[:SAMPLE_ROWS] for part in parts)))
 
     def read(self, step: int) -> Reading:
         self._rows_since_report = 0
@@ -109,7 +118,7 @@ class Cut:
         self.sampled_by_class += np.bincount(batch.labels, minlength=2)
         self._rows_since_report += len(batch.labels)
         # The residual attack needs several rows for each column.
-        self._rows_wanted = max(_LEAST_SAMPLE_ROWS, 7 * min(batch.gradients.shape[1], WIDEST))
+        self._rows_wanted = max(_LEAST_SAMPLE_ROWS, 7 * min(batch.gradients.shape[1], _WIDEST))
 
     def _pooled(self) -> Counts:
         """The newest counts that fill the window, and more while a class is rare."""
@@ -128,13 +137,8 @@ def _folded(clear_margin: float, faint_margin: float, pairs: float) -> float | N
 
 
 def _over_all_rows(sampled: Leak | None, auc: float, counts: Counts) -> Leak:
+    """The norm attack's exact AUC. Its other figures are known only for the sampled rows."""
     positives, negatives = round(counts.positives), round(counts.rows - counts.positives)
-    exact = Leak(auc, math.nan, chance_level(positives, negatives), positives, negatives)
-    if sampled is None:
-        return exact
-    return replace(
-        exact,
-        tpr_at_1pct_fpr=sampled.tpr_at_1pct_fpr,
-        tpr_at_0_1pct_fpr=sampled.tpr_at_0_1pct_fpr,
-        epsilon_lower=sampled.epsilon_lower,
-    )
+    rates = {figure: getattr(sampled, figure, math.nan) for figure in FIGURES if figure != "auc"}
+    chance = chance_level(positives, negatives)
+    return Leak(auc, chance=chance, positives=positives, negatives=negatives, **rates)

@@ -10,13 +10,14 @@ import keras
 import numpy as np
 
 from tf_labelguard._base import _checks, _compat
-from tf_labelguard.attacks import GRADIENT_ATTACKS, AttackSuite
+from tf_labelguard.attacks import ATTACKS, GRADIENT_ATTACKS, AttackSuite
+from tf_labelguard.attacks._attack import ScoreFunction
 from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS, INFORMED_ATTACKS
 from tf_labelguard.attacks._history import Window
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._step_parts import Crossing
-from tf_labelguard.monitor._budget import Breach, Budget, LeakBudgetExceeded, checked_limits
-from tf_labelguard.monitor._cut import CRAFTED, WIDEST, Cut
+from tf_labelguard.monitor._budget import Breach, Budget, LeakBudgetExceeded
+from tf_labelguard.monitor._cut import CRAFTED, Cut
 from tf_labelguard.monitor._report import Report, worst_of
 from tf_labelguard.monitor._schedule import Schedule
 
@@ -37,7 +38,7 @@ class Monitor:
         *,
         every: int = 100,
         attacks: Sequence[str] = GRADIENT_ATTACKS,
-        custom: Mapping[str, Callable[..., Any]] | None = None,
+        custom: Mapping[str, ScoreFunction] | None = None,
         window: int = 8192,
         budget: float | Mapping[str, float] | None = None,
         budget_attacks: Sequence[str] | None = None,
@@ -47,36 +48,27 @@ class Monitor:
     ) -> None:
         super().__init__()
         self._schedule = Schedule(_checks.count("every", every))
-        self._window = Window(_checks.count("window", window), _LEAST_PER_CLASS)
         AttackSuite(attacks, custom=custom)  # Checks the names.
-        names = list(dict.fromkeys([*attacks, *_ALWAYS]))
-        if offline := [name for name in names if name in _OFFLINE]:
+        self._attacks, self._custom = list(dict.fromkeys([*attacks, *_ALWAYS])), dict(custom or {})
+        if offline := [name for name in attacks if name in _OFFLINE]:
             raise ValueError(
                 f"The monitor cannot run {offline[0]}. Use `labelguard evaluate` or `audit gradients`."
             )
 
-        limits = None if budget is None else checked_limits(budget)
+        running = [*self._attacks, CRAFTED, *self._custom]
         if budget_attacks is None:
-            budget_attacks = [*(name for name in names if name in GRADIENT_ATTACKS), CRAFTED, *(custom or ())]
-        if not budget_attacks or not set(budget_attacks) <= {*names, CRAFTED, *(custom or ())}:
-            raise ValueError(f"budget_attacks must name some of the attacks that run: {', '.join(names)}.")
+            budget_attacks = [name for name in running if name in GRADIENT_ATTACKS or name not in ATTACKS]
+        if not budget_attacks or not set(budget_attacks) <= set(running):
+            raise ValueError(f"budget_attacks must name some of the attacks that run: {', '.join(running)}.")
         if not callable(on_breach):
             _checks.choice("on_breach", on_breach, ("warn", "stop"))
         if budget is None and on_breach != "warn":
             raise ValueError("on_breach does nothing without a budget. Give one, such as budget=0.7.")
-        patience = _checks.count("patience", patience)
-        self._budget = None if limits is None else Budget(limits, budget_attacks, patience)
-        self._on_breach = on_breach
+        self._on_breach, patience = on_breach, _checks.count("patience", patience)
+        self._budget = None if budget is None else Budget(budget, budget_attacks, patience)
+        self._window = Window(_checks.count("window", window), _LEAST_PER_CLASS)
         if self._budget:
             self._window = self._budget.widened(self._window)
-        self._new_suite = functools.partial(
-            AttackSuite,
-            names,
-            custom=custom,
-            window=self._window.rows,
-            per_class=self._window.per_class,
-            widest=WIDEST,
-        )
 
         if callable(sinks) or not all(map(callable, sinks)):
             raise ValueError("sinks must be a list of functions, such as [lg.monitor.JsonLinesSink(path)].")
@@ -91,6 +83,10 @@ class Monitor:
     def steered_by_labels(self) -> bool:
         """Whether true labels decide when training ends, which a guard with a proof refuses."""
         return self._on_breach == "stop"
+
+    @property
+    def _must_stop(self) -> bool:
+        return self.breach is not None and self._on_breach == "stop"
 
     def _guards_in(self, layer: Any) -> list[Guard]:
         raise NotImplementedError
@@ -122,7 +118,7 @@ class Monitor:
     def step(self) -> Report | None:
         """Call after each step of a custom loop, outside `tf.function`. Returns a report when one is due."""
         report = self._advance(self._steps + 1)
-        if self.breach and self._on_breach == "stop":
+        if self._must_stop:
             raise LeakBudgetExceeded(str(self.breach))
         return report
 
@@ -148,8 +144,7 @@ class Monitor:
             self._sample()  # The epoch's last batch, which its report attacks, may hold only a few rows.
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        stopped = self.breach and self._on_breach == "stop"
-        if not stopped:
+        if not self._must_stop:
             self.flush()
         if self.report:
             self._after_report(self.report, logs)
@@ -161,12 +156,12 @@ class Monitor:
     def _after_report(self, report: Report, logs: Any) -> None:
         if logs is not None:
             logs.update(report.scalars())
-        if self.breach and self._on_breach == "stop":
+        if self._must_stop:
             self.model.stop_training = True
 
     def _record(self, guard: Guard, crossing: Crossing) -> None:
         if (guard, crossing.use) not in self._cuts:
-            self._cuts[guard, crossing.use] = Cut(guard, self._new_suite(), self._window)
+            self._cuts[guard, crossing.use] = Cut(guard, self._attacks, self._custom, self._window)
         self._cuts[guard, crossing.use].record(crossing)
 
     def _advance(self, steps: int) -> Report | None:
@@ -191,9 +186,7 @@ class Monitor:
         report, before = worst_of([reading.report for reading in cuts]), self.breach
         if self._budget:
             self.breach = self._budget.check(cuts)
-            report = replace(
-                report, budget=self._budget.limits.get("auc"), over_budget=self.breach is not None
-            )
+            report = replace(report, budget=self._budget.limits.get("auc"), over_budget=bool(self.breach))
         crafted_before = self.report.crafted_batches if self.report else 0
         newly_crafted = report.crafted_batches > crafted_before and not report.includes_features
         self._plan_next_report(newly_crafted=newly_crafted)
@@ -226,9 +219,7 @@ class Monitor:
             if index not in self._failing:
                 self._failing.add(index)
                 name = getattr(sink, "__name__", type(sink).__name__)
-                message = (
-                    f"The sink {name} failed: {error}. Training goes on, and each report tries it again."
-                )
+                message = f"The sink {name} failed: {error}. Training goes on, and each report tries again."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

@@ -1,12 +1,13 @@
 """What the monitor tells its sinks: aggregates only."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from tf_labelguard.attacks import Leak
 
 _FORMAT = 1
+_WORSE_WHEN_LOWER = ("noise_power", "includes_features")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,33 +67,18 @@ class Report:
 
     def document(self) -> dict[str, Any]:
         """The JSON form."""
-        document = {"format": _FORMAT, **asdict(self)}
-        document["leaks"] = {name: leak.document() for name, leak in self.leaks.items()}
-        return document
+        leaks = {name: leak.document() for name, leak in self.leaks.items()}
+        return {"format": _FORMAT, **vars(self), "leaks": leaks}
 
 
 def worst_of(reports: Sequence[Report]) -> Report:
     """One report for several cuts, with each figure from the cut where it is worst."""
-
-    def known(name: str) -> list[float]:
-        return [value for report in reports if (value := getattr(report, name)) is not None]
-
     leaks: dict[str, Leak] = {}
     for name, leak in (item for report in reports for item in report.leaks.items()):
         if name not in leaks or leak.auc > leaks[name].auc:
             leaks[name] = leak
-    return Report(
-        step=reports[0].step,
-        leaks=leaks,
-        clean_norm_auc=max(known("clean_norm_auc"), default=None),
-        noise_power=min(known("noise_power"), default=None),
-        sum_kl=max(known("sum_kl"), default=None),
-        fallback_batches=max(report.fallback_batches for report in reports),
-        crafted_batches=max(report.crafted_batches for report in reports),
-        batches=max(report.batches for report in reports),
-        path=max(report.path for report in reports),
-        includes_features=all(report.includes_features for report in reports),
-        proven_auc=max(known("proven_auc"), default=None),
-        epsilon=max(known("epsilon"), default=None),
-        total_sum_kl=max(known("total_sum_kl"), default=None),
-    )
+    worst: dict[str, Any] = {"leaks": leaks}
+    for name in vars(reports[0]).keys() - {"leaks"}:
+        known = [value for report in reports if (value := getattr(report, name)) is not None]
+        worst[name] = (min if name in _WORSE_WHEN_LOWER else max)(known, default=None)
+    return Report(**worst)

@@ -5,11 +5,12 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from prometheus_client import CollectorRegistry, Metric, start_http_server
 
 from tf_labelguard._base import _checks
 from tf_labelguard.monitor._report import Report
@@ -66,13 +67,13 @@ class PrometheusSink:
 
     def __init__(self, port: int = 9464, *, address: str = "127.0.0.1") -> None:
         self.port, self._address = _checks.count("port", port, least=0), address
-        self._collector = _Collector()
+        self._latest: tuple[Report, float] | None = None
         self._server: Any = None
         with contextlib.suppress(OSError):  # Each report tries again, and the monitor then warns.
             self._listen()
 
     def __call__(self, report: Report) -> None:
-        self._collector.latest = report, time.time()
+        self._latest = report, time.time()
         self._listen()
 
     def close(self) -> None:
@@ -82,29 +83,20 @@ class PrometheusSink:
             server.server_close()
 
     def _listen(self) -> None:
-        import prometheus_client
-
         if self._server is None:
-            registry = prometheus_client.CollectorRegistry()
-            registry.register(self._collector)
-            self._server, _ = prometheus_client.start_http_server(self.port, self._address, registry)
+            registry = CollectorRegistry()
+            registry.register(self)
+            self._server, _ = start_http_server(self.port, self._address, registry)
             self.port = self._server.server_port
 
-
-class _Collector:
-    """Builds the metrics anew at each scrape, so that a figure with no value has no series."""
-
-    latest: tuple[Report, float] | None = None
-
-    def collect(self) -> Iterator[Any]:
-        if self.latest is None:
+    def collect(self) -> Iterator[Metric]:
+        """Called at each scrape. It builds the metrics anew, so that a figure with no value has no series."""
+        if self._latest is None:
             return
-        report, when = self.latest
+        report, when = self._latest
+        marks = {"includes_features": "true"} if report.includes_features else {}
         for field, (name, text) in _PER_ATTACK.items():
-            marks = {"includes_features": "true"} if report.includes_features else {}
-            values = [
-                ({"attack": attack, **marks}, getattr(leak, field)) for attack, leak in report.leaks.items()
-            ]
+            values = (({"attack": key, **marks}, getattr(leak, field)) for key, leak in report.leaks.items())
             yield _metric(name, text, values)
         yield _metric("path", "The path that the guard runs on.", [({"path": report.path}, 1)])
         for name, text, value in (
@@ -125,9 +117,7 @@ class _Collector:
             yield _metric(name, text, [({}, value)])
 
 
-def _metric(name: str, text: str, values: Sequence[tuple[dict[str, str], float | None]]) -> Any:
-    from prometheus_client.core import Metric
-
+def _metric(name: str, text: str, values: Iterable[tuple[dict[str, str], float | None]]) -> Metric:
     kind = "counter" if name.endswith("_total") else "gauge"
     family = Metric(f"labelguard_{name.removesuffix('_total')}", text, kind)
     for labels, value in values:
