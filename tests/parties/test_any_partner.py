@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 from certificates import make_certificates
 from nacl import bindings
-from party_support import free_address, id_set, numbers_of
+from party_support import Active, Partner, cut_of, free_address, id_set, numbers_of, rows
 from support import TESTS
 
 from tf_labelguard.parties.matching._intersection import Intersection, _point
 from tf_labelguard.parties.rows._schedule import Schedule
 from tf_labelguard.parties.wire import _protocol
+from tf_labelguard.reference import WideAndDeep
 
 EXAMPLE = TESTS.parent / "examples/torch_partner.py"
 # Runs the example where importing TensorFlow, Keras or this package is an error.
@@ -53,6 +54,24 @@ def test_the_pages_vectors_are_the_products():
     assert blinded == bindings.crypto_scalarmult(b"\1" * 32, bytes.fromhex(vectors["point"]))
     assert blinded.hex() == vectors["blinded"]
     assert Intersection(number, 1, b"\2" * 32).answer(0, blinded).hex() == vectors["tag"]
+
+
+def test_without_a_guard_the_sign_of_what_is_sent_is_the_label(tmp_path):
+    """The control of the tests that read reports so. The rows' order is worked out from the page alone."""
+    data, rng = rows(320), np.random.default_rng(0)
+    numbers = [
+        int.from_bytes(hashlib.blake2b(b"%d" % each, digest_size=8).digest(), "little") for each in data["id"]
+    ]
+    labels = np.array([label for number, label in sorted(zip(numbers, data["y"], strict=True)) if number % 5])
+    with Active(tmp_path, data, WideAndDeep(), guard="none", batch_size=64) as active:
+        partner = Partner(active, data["id"], cut=cut_of(width=129))
+        keys = hashlib.shake_128(partner.plan.order_seed + b"epoch 0 block 0").digest(8 * len(labels))
+        labels = labels[np.argsort(np.frombuffer(keys, "<u8"))]
+        batches = np.array_split(labels, -(-len(labels) // 64))
+        replies = [partner.step(step, rng.random((len(batch), 129))) for step, batch in enumerate(batches)]
+    sent = np.frombuffer(b"".join(replies), "<f4").reshape(-1, 129)
+    assert 0 < labels.sum() < len(labels)
+    assert list(sent[:, -1] < 0) == list(labels)  # The last column goes straight into the logit.
 
 
 @pytest.mark.long

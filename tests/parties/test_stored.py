@@ -2,6 +2,7 @@
 
 Each archive holds both sides of a run on generated rows, stopped after three steps unless it is "finished".
 Beside them are the results that the release wrote when it went on, and in format 2 the gradients it sent.
+In "protocol_1", d173890 spoke that protocol for five of eight steps, and the gradients are by ID number.
 """
 
 import json
@@ -17,6 +18,7 @@ from support import TESTS
 
 from tf_labelguard.cli import main
 from tf_labelguard.parties.runs._folder import RunStore
+from tf_labelguard.parties.runs._passive import PassiveRun
 from tf_labelguard.parties.wire._caller import Caller
 
 pytestmark = pytest.mark.usefixtures("no_exports")
@@ -51,6 +53,20 @@ def received():
 
     with mock.patch.object(Caller, "call", tap):
         yield gradients
+
+
+@pytest.fixture
+def first_states():
+    """What each side's new run began with."""
+    states, save = {}, RunStore.save_checkpoint
+
+    def note(store, step, state):
+        if step == 0:
+            states[store.folder.parts[0]] = state
+        save(store, step, state)
+
+    with mock.patch.object(RunStore, "save_checkpoint", note):
+        yield states
 
 
 def result(side="active"):
@@ -92,21 +108,13 @@ def test_a_finished_day_is_a_parent_and_its_revision_is_kept(unpack, received):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", GUARDS)
-def test_a_run_of_format_1_goes_on_from_its_weights_optimizer_and_key(unpack, name):
-    options, first_states = unpack(name, 1), {}
+def test_a_run_of_format_1_goes_on_from_its_weights_optimizer_and_key(unpack, first_states, name):
+    options = unpack(name, 1)
     old = {
         side: dict(np.load(next(Path(side).glob("state/*/checkpoint.npz")))) for side in ("active", "passive")
     }
     keys = [json.loads(path.read_text())["key"] for path in Path().glob("active/state/*/labels.key")]
-    save = RunStore.save_checkpoint
-
-    def note(store, step, state):
-        if step == 0:
-            first_states[store.folder.parts[0]] = state
-        save(store, step, state)
-
-    with mock.patch.object(RunStore, "save_checkpoint", note):
-        assert run_both(*options) == (0, 0)
+    assert run_both(*options) == (0, 0)
     for side, state in first_states.items():
         matrices = [values for values in old[side].values() if values.shape == (128, 128)]
         kept = sum(any(np.array_equal(each, new) for new in state.values()) for each in matrices)
@@ -115,6 +123,38 @@ def test_a_run_of_format_1_goes_on_from_its_weights_optimizer_and_key(unpack, na
     assert result()["privacy"]["epsilon"] == (1 if name == "label_dp" else None)
     assert all(key in Path("active/state/labels.key").read_text() for key in keys)
     assert run_both(*options) == (0, 0)
+    assert len(list(Path("active/model").glob("[0-9]"))) == 1
+
+
+def test_a_run_of_protocol_1_goes_on_from_its_weights_with_the_same_reports(unpack, received, first_states):
+    options, sent, rows_of = unpack("protocol_1", 2), np.load("gradients.npz"), {}
+    old = {
+        side: RunStore(next(Path(side).glob("state/0*"))).checkpoint()[1] for side in ("active", "passive")
+    }
+    take_step = PassiveRun._take_step
+
+    def note_rows(self, step):
+        rows_of[f"step_{step}"] = self._batches.of_step(step).numbers
+        take_step(self, step)
+
+    # Under the first reports it makes no difference that every label has changed since.
+    header, *lines = Path("active.csv").read_text().splitlines()
+    Path("active.csv").write_text("\n".join([header, *(f"{line[:-1]}{1 - int(line[-1])}" for line in lines)]))
+    with mock.patch.object(PassiveRun, "_take_step", note_rows):
+        assert run_both(*options) == (0, 0)
+    for side, state in old.items():
+        for values in (each for each in state.values() if each.dtype == np.float32):
+            assert any(np.array_equal(values, kept) for kept in first_states[side].values())
+    first = dict(zip(sent["numbers"], sent["gradients"][:, -1] < 0, strict=True))
+    again = {
+        n: row[-1] < 0 for step in received for n, row in zip(rows_of[step], received[step], strict=True)
+    }
+    assert len(common := first.keys() & again.keys()) > 180
+    assert all(first[number] == again[number] for number in common)
+    assert (result()["settings"]["epochs"], result()["privacy"]["epsilon"]) == (1, 1)
+    run = result()["run"]
+    assert run_both(*options) == (0, 0)
+    assert result()["run"] == result("passive")["run"] == run
     assert len(list(Path("active/model").glob("[0-9]"))) == 1
 
 
