@@ -12,7 +12,7 @@ from support import TESTS
 from tensorflow_serving.config import model_server_config_pb2
 
 from tf_labelguard.serving._request_check import MOST_ROWS
-from tf_labelguard.serving._service import SERVED_VERSIONS
+from tf_labelguard.serving._server import SERVED_VERSIONS
 
 FOLDER = TESTS.parent / "serving"
 

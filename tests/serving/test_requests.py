@@ -21,7 +21,7 @@ from tensorflow_serving.apis import predict_pb2
 from tf_labelguard import serving, tiprdc
 from tf_labelguard.serving._loaded import Loaded
 from tf_labelguard.serving._request_check import MOST_ROWS, check_json_size, check_request
-from tf_labelguard.serving._service import Service
+from tf_labelguard.serving._server import Service
 
 Code = grpc.StatusCode
 GOOD = {"real": [1.5], "whole": [2], "flag": [True], "text": ["a"]}
@@ -199,10 +199,10 @@ def test_a_version_that_is_caught_in_mid_copy_loads_once_it_is_whole(tmp_path):
     whole = serving.export(constant(2), tmp_path / "elsewhere", ONE_ROW)
     shutil.copytree(whole, served / "002", ignore=shutil.ignore_patterns("*.data-*"))
     service = Service(served, "m")
-    assert service.version == 1
+    assert max(service.served) == 1
     shutil.copytree(whole, served / "002", dirs_exist_ok=True)
     service.poll()
-    assert service.version == 2
+    assert max(service.served) == 2
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])

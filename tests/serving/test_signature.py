@@ -13,7 +13,6 @@ from label_dp_support import IDS, OWN, X, dp_model, make_head
 
 import tf_labelguard as lg
 from tf_labelguard import serving
-from tf_labelguard.serving import _warm_up
 from tf_labelguard.serving._loaded import Loaded
 
 NAMES = ["user", "Price", "price", "Home town", "self", "a-b", "a_b", "zeta", "1st", "größe", "class"]
@@ -146,13 +145,16 @@ def test_the_export_is_checked_against_predict(tmp_path):
 
 
 def test_warm_up_is_small_and_blocks_no_model(tmp_path):
+    def warm_up(path):
+        return Loaded(path).warm_up_requests()
+
     word = keras.Input([1], dtype="string")
     strict = keras.Model(word, layers.StringLookup(vocabulary=["secret"], num_oov_indices=0)(word))
-    assert not list(_warm_up.read(serving.export(strict, tmp_path, [["secret"]])))
+    assert not list(warm_up(serving.export(strict, tmp_path, [["secret"]])))
     one_row = keras.Sequential([keras.Input([1], dtype="int32"), layers.Embedding(1, 2)])
-    assert len(list(_warm_up.read(serving.export(one_row, tmp_path, [[0]])))) == 2
+    assert len(list(warm_up(serving.export(one_row, tmp_path, [[0]])))) == 2
     image = keras.Sequential([keras.Input([600, 600, 3]), layers.GlobalMaxPooling2D()])
-    (request,) = _warm_up.read(serving.export(image, tmp_path, np.ones((1, 600, 600, 3), "f")))
+    (request,) = warm_up(serving.export(image, tmp_path, np.ones((1, 600, 600, 3), "f")))
     assert request.ByteSize() < 100
 
 

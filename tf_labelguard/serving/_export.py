@@ -1,13 +1,14 @@
 """Traces, verifies and publishes a model."""
 
 import contextlib
+import errno
+import functools
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -17,52 +18,41 @@ from tf_labelguard._base import _checks, _publish
 from tf_labelguard._base._compat import all_layers
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._files import write_json
-from tf_labelguard.serving import _graph_check, _saved_model, _warm_up
 from tf_labelguard.serving._loaded import Loaded
-from tf_labelguard.serving._protocol import SIGNATURE, alias_names, check_run
-from tf_labelguard.serving._seeds import SEED_INPUT, TEXT_SIGNATURE, parse_seeds
+from tf_labelguard.serving._protocol import Arrays, alias_names, check_run
+from tf_labelguard.serving._saved_model import Tensors, Traced, host_ops, require_stock
 from tf_labelguard.serving._signature import Inputs, model_inputs, named_outputs
 
 _CARD_FORMAT = 1
 # What the layers that have such a setting are told while they are traced. Beside a GPU, Keras would trace an
 # LSTM to an op that no CPU can run. A release would digest its weights at each request.
 _SERVED_SETTINGS = {"use_cudnn": False, "weights_may_change": False}
-Predict = Callable[[Mapping[str, Any]], dict[str, np.ndarray]]
+Predict = Callable[[Mapping[str, Any]], Arrays]
 
 
-@dataclass(frozen=True)
-class _Blunting:
-    """Serves less than a model's exact probabilities."""
+class _Blunting(NamedTuple):
+    """Serves less than a model's exact probabilities, unless `decimals` is None."""
 
     decimals: int | None
     label_only: bool
 
-    def __post_init__(self) -> None:
-        if self.decimals is not None and _checks.count("decimals", self.decimals, least=0) > 30:
-            raise ValueError(f"decimals must be at most 30, but is {self.decimals}.")
-
-    def __bool__(self) -> bool:
-        return self.decimals is not None or self.label_only
-
     def _picks_a_class(self, scores: tf.Tensor | np.ndarray) -> bool:
         return self.label_only and len(scores.shape) == 2 and (scores.shape[1] or 1) > 1
 
-    @property
-    def _scale(self) -> float:
-        return 1.0 if self.label_only else float(10 ** (self.decimals or 0))
-
     def apply(self, scores: tf.Tensor) -> tf.Tensor:
-        if not self:
-            return scores
         if self._picks_a_class(scores):
             return tf.one_hot(tf.argmax(scores, 1), scores.shape[1])
-        return tf.round(scores * self._scale) / self._scale
+        if self.decimals is None:
+            return scores
+        return tf.round(scores * 10.0**self.decimals) / 10.0**self.decimals
 
     def agrees(self, served: np.ndarray, exact: np.ndarray, tolerance: float) -> bool:
         """Whether `served` is what `apply` gives for some scores within `tolerance` of `exact`."""
+        if served.shape != exact.shape or exact.dtype != np.float32:
+            return np.array_equal(served, exact)
         if self._picks_a_class(exact):
             return bool(np.all((served * exact).sum(1) >= exact.max(1) - tolerance))
-        rounding = 0.5 / self._scale if self else 0
+        rounding = 0 if self.decimals is None else 0.5 / 10**self.decimals
         return bool(np.isfinite(exact).all() and np.allclose(served, exact, tolerance, tolerance + rounding))
 
 
@@ -102,49 +92,41 @@ def export(
     _checks.not_keras_2(model=model)
     check_run(run)
     require_local(folder)
-    blunting, inputs = _Blunting(decimals, label_only), model_inputs(model, examples)
+    if decimals is not None and _checks.count("decimals", decimals, least=0) > 30:
+        raise ValueError(f"decimals must be at most 30, but is {decimals}.")
+    blunting, inputs = _Blunting(0 if label_only else decimals, label_only), model_inputs(model, examples)
     with _as_served(model):
         expected = _predicted(model, inputs)
-        if blunting and not all(
-            x.dtype == np.float32 and np.all((x >= 0) & (x <= 1)) for x in expected.values()
-        ):
-            raise ValueError(
-                "decimals and label_only need probabilities. End the model in a sigmoid or softmax."
-            )
+        if blunting.decimals is not None and not all(map(_are_probabilities, expected.values())):
+            raise ValueError("decimals and label_only need probabilities. End in a sigmoid or softmax.")
         serve = _trace(model, inputs, inputs.specs, blunting)
-        used = _graph_check.read_inputs(serve) or set(inputs.specs) - set(inputs.not_given)
-        specs = {name: spec for name, spec in inputs.specs.items() if name in used}
-        if len(specs) < len(inputs.specs):
-            serve = _trace(model, inputs, specs, blunting)
-    if lacking := [name for name in inputs.not_given if name in specs]:
+        read = serve.read_inputs() or set(inputs.specs) - set(inputs.not_given)
+        if unread := [name for name in inputs.specs if name not in read]:
+            serve = _trace(model, inputs, read, blunting)
+    if lacking := [name for name in inputs.not_given if name in read]:
         raise ValueError(f"examples has no rows for the inputs {lacking}. Add them.")
-    graph = serve.graph.as_graph_def()
-    _graph_check.require_stock(graph)
-    unread = [name for name in inputs.specs if name not in specs]
-    rows = {name: tf.cast(inputs.examples[name], spec.dtype) for name, spec in specs.items()}
+    graph = serve.function.graph.as_graph_def()
+    require_stock(graph)
+    rows = {name: tf.cast(inputs.examples[name], spec.dtype) for name, spec in serve.specs.items()}
     about = {
         "format": _CARD_FORMAT,
-        "inputs": {name: _describe(spec) for name, spec in specs.items()},
-        "outputs": {name: _describe(serve.structured_outputs[name]) for name in expected},
+        "inputs": {name: _describe(spec) for name, spec in serve.specs.items()},
+        "outputs": {name: _describe(serve.function.structured_outputs[name]) for name in expected},
         "unread_inputs": unread,
-        "host_ops": _graph_check.host_ops(graph),
+        "host_ops": host_ops(graph),
         "decimals": decimals,
         "label_only": label_only,
         **({} if run is None else {"run": run}),
         "versions": {"tensorflow": tf.__version__, "tf_labelguard": metadata.version("tf_labelguard")},
     }
-    signatures = {SIGNATURE: serve, **_with_text_seeds(serve, specs)}
-    with _publish.draft(Path(folder)) as path:
-        _saved_model.save(model, signatures, path, _saved_model.node_names(specs), alias_names(run, unread))
+    with _publish.draft(Path(folder)) as path, _with_os_errors():
+        serve.save(model, path, alias_names(run, unread))
         (extra := path / "assets.extra").mkdir()
         loaded = Loaded(path)
-        _graph_check.require_stock(loaded.meta_graph.graph_def)
-        _require_a_row_each(loaded, rows)
-        for _ in range(2):  # Under a global seed, a random layer's first draw is the same in every graph.
-            _verify(loaded.predict(rows), expected, blunting, _tolerance(model))
+        _verify(loaded, rows, expected, functools.partial(blunting.agrees, tolerance=_tolerance(model)))
         with tf.device("CPU"):
             on_cpu = _checked_on_cpu(path, rows) if tf.config.list_logical_devices("GPU") else loaded
-            _warm_up.write(path, rows, on_cpu.run)
+            on_cpu.write_warm_up(rows)
         facts = card(loaded.predict) if callable(card) else card
         write_json(extra / "model_card.json", {**_privacy(model), **(facts or {}), **about})
         return _publish.publish(path)
@@ -158,11 +140,15 @@ def require_local(folder: str | os.PathLike[str]) -> None:
         )
 
 
+def _are_probabilities(x: np.ndarray) -> bool:
+    return x.dtype == np.float32 and bool(np.all((x >= 0) & (x <= 1)))
+
+
 def _widened(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, tf.float32) if x.dtype.is_floating else x
 
 
-def _predicted(model: keras.layers.Layer, inputs: Inputs) -> dict[str, np.ndarray]:
+def _predicted(model: keras.layers.Layer, inputs: Inputs) -> Arrays:
     x = inputs.packed(inputs.examples)
     if isinstance(model, keras.Model):
         # In a dataset the rows keep their types. Given as arrays, float64 would be rounded to float32.
@@ -187,16 +173,22 @@ def _as_served(model: keras.layers.Layer) -> Iterator[None]:
         yield
 
 
-def _concrete(function: Callable[..., Any], specs: Mapping[str, tf.TensorSpec]) -> Any:
-    nodes = _saved_model.node_names(specs)
-    named = {name: tf.TensorSpec.from_spec(spec, nodes[name]) for name, spec in specs.items()}
-    return tf.function(function, autograph=False).get_concrete_function(named)
+@contextlib.contextmanager
+def _with_os_errors() -> Iterator[None]:
+    """TensorFlow reports a failed write in an error of its own, which ends in the system's words."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        for number in errno.errorcode:
+            if f"; {os.strerror(number)}" in error.message:
+                raise OSError(number, os.strerror(number)) from error
+        raise
 
 
-def _trace(model: keras.layers.Layer, inputs: Inputs, names: Collection[str], blunting: _Blunting) -> Any:
+def _trace(model: keras.layers.Layer, inputs: Inputs, names: Collection[str], blunting: _Blunting) -> Traced:
     """Inference as a function of the inputs `names`. The model gets zeros for the others."""
 
-    def serve(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    def serve(given: Tensors) -> Tensors:
         tensors = dict(given)
         for name in inputs.specs.keys() - given.keys():
             rows = tf.shape(next(iter(given.values())))[0]
@@ -205,18 +197,7 @@ def _trace(model: keras.layers.Layer, inputs: Inputs, names: Collection[str], bl
         outputs = model.predict_step((x,)) if isinstance(model, keras.Model) else model(x, training=False)
         return {name: blunting.apply(_widened(y)) for name, y in named_outputs(model, outputs).items()}
 
-    return _concrete(serve, {name: inputs.specs[name] for name in names})
-
-
-def _with_text_seeds(serve: Any, specs: Mapping[str, tf.TensorSpec]) -> dict[str, Any]:
-    """A second signature for an extractor, since JavaScript rounds a JSON number to 53 bits."""
-    if specs.get(SEED_INPUT) != tf.TensorSpec([None, 2], tf.int64):
-        return {}
-
-    def from_text(given: Mapping[str, tf.Tensor]) -> Any:
-        return serve({**given, SEED_INPUT: parse_seeds(given[SEED_INPUT])})
-
-    return {TEXT_SIGNATURE: _concrete(from_text, {**specs, SEED_INPUT: tf.TensorSpec([None], tf.string)})}
+    return Traced(serve, {name: spec for name, spec in inputs.specs.items() if name in names})
 
 
 def _tolerance(model: keras.layers.Layer) -> float:
@@ -225,8 +206,9 @@ def _tolerance(model: keras.layers.Layer) -> float:
     return 1e-2 if half or tf.config.list_logical_devices("GPU") else 1e-5
 
 
-def _require_a_row_each(loaded: Loaded, rows: Mapping[str, tf.Tensor]) -> None:
-    """TF Serving joins the requests of several callers, and cuts each output into their rows again."""
+def _verify(loaded: Loaded, rows: Tensors, expected: Arrays, agrees: Callable[..., bool]) -> None:
+    require_stock(loaded.graph)
+    # TF Serving joins the requests of several callers, and cuts each output into their rows again.
     for count in (2, 3):
         for name, output in loaded.predict({n: tf.repeat(x[:1], count, 0) for n, x in rows.items()}).items():
             if np.shape(output)[:1] != (count,):
@@ -234,27 +216,16 @@ def _require_a_row_each(loaded: Loaded, rows: Mapping[str, tf.Tensor]) -> None:
                     f"The output {name!r} does not have one row for each example, so a server cannot batch "
                     "it. Keep the batch as its first axis. Nothing was published."
                 )
+    for _ in range(2):  # Under a global seed, a random layer's first draw is the same in every graph.
+        for name, served in loaded.predict(rows).items():
+            if not agrees(served, expected[name]):
+                raise ValueError(
+                    f"The export's {name} is not finite or differs from model.predict's, so nothing was "
+                    "published. Check the model for NaN, and for layers that are random at inference."
+                )
 
 
-def _verify(
-    served: Mapping[str, np.ndarray],
-    expected: Mapping[str, np.ndarray],
-    blunting: _Blunting,
-    tolerance: float,
-) -> None:
-    for name, exact in expected.items():
-        if served[name].shape == exact.shape and exact.dtype == np.float32:
-            agrees = blunting.agrees(served[name], exact, tolerance)
-        else:
-            agrees = np.array_equal(served[name], exact)
-        if not agrees:
-            raise ValueError(
-                f"The export's {name} is not finite or differs from model.predict's, so nothing was "
-                "published. Check the model for NaN, and for layers that are random at inference."
-            )
-
-
-def _checked_on_cpu(path: Path, rows: Mapping[str, tf.Tensor]) -> Loaded:
+def _checked_on_cpu(path: Path, rows: Tensors) -> Loaded:
     loaded = Loaded(path)
     try:
         loaded.predict(rows)

@@ -1,43 +1,36 @@
-"""What a client and a server agree on: errors, tensors, and what an export's signatures tell.
+"""What a client and a server agree on: errors, tensors, noise seeds, and what an export's signatures tell.
 
 TF Serving tells a client nothing about a model but its signatures. So an export's run, and each input
 that it does not read, is the name of a further signature that equals `serving_default`.
 """
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterable
 
 import grpc
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
+
+from tf_labelguard.ops._errors import require
 
 SIGNATURE = "serving_default"
 OWN_MESSAGE = "tf_labelguard: "  # Begins a graph's message that quotes no value, so a server may pass it on.
 _RUN, _UNREAD = "run/", "unread/"
 
+# A record's 128-bit noise seed travels as two int64 words, or as 32 hexadecimal digits.
+SEED_INPUT, SEED_SPEC = "noise_seed", tf.TensorSpec([None, 2], tf.int64)
+UNSET_SEED = (
+    f"A {SEED_INPUT} is unset, so a receiver could subtract the noise. "
+    "Give each record its own, from tiprdc.new_seeds or tiprdc.derive_seeds."
+)
+_BAD_SEED_TEXT = f"A {SEED_INPUT} in text must be 32 hexadecimal digits. Use tiprdc.seeds_as_text."
+_FILLERS = (0, -1, -(2**63))  # What an empty field becomes. The last is NaN cast to int64.
+
 Code = grpc.StatusCode
-# Of several codes with one status, a client reports the first. Every other code is sent as 500.
-HTTP_STATUS = {
-    Code.INVALID_ARGUMENT: 400,
-    Code.FAILED_PRECONDITION: 400,
-    Code.OUT_OF_RANGE: 400,
-    Code.UNAUTHENTICATED: 401,
-    Code.PERMISSION_DENIED: 403,
-    Code.NOT_FOUND: 404,
-    Code.ABORTED: 409,
-    Code.ALREADY_EXISTS: 409,
-    Code.RESOURCE_EXHAUSTED: 429,
-    Code.CANCELLED: 499,
-    Code.UNIMPLEMENTED: 501,
-    Code.UNAVAILABLE: 503,
-    Code.DEADLINE_EXCEEDED: 504,
-}
-_FROM_PROXIES = {408: Code.DEADLINE_EXCEEDED, 413: Code.RESOURCE_EXHAUSTED, 502: Code.UNAVAILABLE}
-CODE_OF_STATUS = {status: code for code, status in reversed(HTTP_STATUS.items())} | _FROM_PROXIES
+Arrays = dict[str, np.ndarray]
 
 
 class ServingError(RuntimeError):
@@ -65,8 +58,10 @@ def alias_names(run: str | None, unread: Iterable[str]) -> list[str]:
     return [*([_RUN + run] if run else []), *(_UNREAD + name for name in unread)]
 
 
-def is_alias(name: str) -> bool:
-    return name.startswith((_RUN, _UNREAD))
+def read_aliases(names: Collection[str]) -> tuple[str | None, set[str]]:
+    """The run and the unread inputs, from the names of a version's signatures."""
+    run = next((name.removeprefix(_RUN) for name in names if name.startswith(_RUN)), None)
+    return run, {name.removeprefix(_UNREAD) for name in names if name.startswith(_UNREAD)}
 
 
 def input_specs(signature: SignatureDef) -> dict[str, tf.TensorSpec]:
@@ -75,28 +70,15 @@ def input_specs(signature: SignatureDef) -> dict[str, tf.TensorSpec]:
     }
 
 
-@dataclass(frozen=True)
-class Metadata:
-    """What a server says of one version."""
-
-    version: int
-    signature: SignatureDef
-    run: str | None
-    unread: frozenset[str]
-
-    @classmethod
-    def of(cls, version: int, signatures: Mapping[str, SignatureDef]) -> "Metadata":
-        def after(prefix: str) -> list[str]:
-            return [name.removeprefix(prefix) for name in signatures if name.startswith(prefix)]
-
-        return cls(version, signatures[SIGNATURE], next(iter(after(_RUN)), None), frozenset(after(_UNREAD)))
-
-
-def as_array(values: Any, dtype: tf.DType) -> np.ndarray:
+def as_array(values: ArrayLike, dtype: tf.DType) -> np.ndarray:
     """None and NaN are missing values in text and floats. Raises TypeError rather than change a value."""
     if dtype == tf.string:
         cells = np.asarray(values, object)
-        return np.array(_encoded(cells.ravel().tolist()), object).reshape(cells.shape)
+        try:
+            encoded = list(map(str.encode, cells.ravel().tolist()))  # The usual case, and the quick one.
+        except TypeError:
+            encoded = list(map(_encode, cells.flat))
+        return np.array(encoded, object).reshape(cells.shape)
     array = np.asarray(values)
     if array.dtype == object:
         array = np.array(np.where(np.equal(array, np.array(None)), np.nan, array).tolist())
@@ -108,14 +90,7 @@ def as_array(values: Any, dtype: tf.DType) -> np.ndarray:
     return converted
 
 
-def _encoded(values: list[Any]) -> list[bytes]:
-    try:
-        return list(map(str.encode, values))  # The usual case, with no Python call for each value.
-    except TypeError:
-        return list(map(_encode, values))
-
-
-def _encode(value: Any) -> bytes:
+def _encode(value: object) -> bytes:
     if isinstance(value, str | bytes):
         return value.encode() if isinstance(value, str) else bytes(value)
     if value is None or (isinstance(value, float) and np.isnan(value)):
@@ -132,3 +107,21 @@ def fill_proto(proto: TensorProto, array: np.ndarray) -> None:
     proto.dtype = tf.as_dtype(array.dtype).as_datatype_enum
     for size in array.shape:
         proto.tensor_shape.dim.add(size=size)
+
+
+def is_unset(seeds: np.ndarray | tf.Tensor) -> np.ndarray | tf.Tensor:
+    """Whether each seed holds one filler twice."""
+    first, second = seeds[:, 0], seeds[:, 1]
+    return (first == second) & ((first == _FILLERS[0]) | (first == _FILLERS[1]) | (first == _FILLERS[2]))
+
+
+def parse_seeds(texts: tf.Tensor) -> tf.Tensor:
+    """From each seed's digits to its two words, in stock ops."""
+    require(
+        tf.reduce_all(tf.strings.regex_full_match(texts, "[0-9a-fA-F]{32}")), OWN_MESSAGE + _BAD_SEED_TEXT
+    )
+    characters = tf.io.decode_raw(tf.strings.lower(tf.reshape(texts, [-1])), tf.uint8, fixed_length=32)
+    characters = tf.cast(characters, tf.int64)
+    digits = tf.where(characters >= ord("a"), characters - (ord("a") - 10), characters - ord("0"))
+    shifts = tf.range(60, -1, -4, dtype=tf.int64)
+    return tf.reduce_sum(tf.bitwise.left_shift(tf.reshape(digits, [-1, 2, 16]), shifts), 2)

@@ -8,8 +8,7 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
-from tf_labelguard.serving._protocol import invalid, too_large
-from tf_labelguard.serving._seeds import SEED_INPUT, UNSET_SEED, is_unset
+from tf_labelguard.serving._protocol import SEED_INPUT, UNSET_SEED, invalid, is_unset, too_large
 
 MOST_ROWS = 2**17  # The max_batch_size of serving/batching.config.
 _TOO_MANY_ROWS = f"The request is too large: it has over {MOST_ROWS:,} rows. Send fewer."
@@ -41,7 +40,12 @@ def check_json_size(body: bytes, signature: SignatureDef) -> None:
 
 
 def check_request(request: PredictRequest, signature: SignatureDef) -> None:
-    _check_names(request, signature)
+    if set(request.inputs) != set(signature.inputs):
+        raise invalid(f"input keys do not match signature. Inputs expected: {sorted(signature.inputs)}")
+    if not set(request.output_filter) <= set(signature.outputs):
+        raise invalid(f"output tensor alias not found in signature. Outputs: {sorted(signature.outputs)}")
+    if len(set(request.output_filter)) < len(request.output_filter):
+        raise invalid("duplicate output tensor alias.")
     for name, spec in signature.inputs.items():
         _check_type(name, request.inputs[name], spec)
     batched = [name for name, spec in signature.inputs.items() if _sizes(spec)[:1] == [-1]]
@@ -55,15 +59,6 @@ def check_request(request: PredictRequest, signature: SignatureDef) -> None:
 
 def _sizes(tensor: TensorProto | TensorInfo) -> list[int]:
     return [dim.size for dim in tensor.tensor_shape.dim]
-
-
-def _check_names(request: PredictRequest, signature: SignatureDef) -> None:
-    if set(request.inputs) != set(signature.inputs):
-        raise invalid(f"input keys do not match signature. Inputs expected: {sorted(signature.inputs)}")
-    if not set(request.output_filter) <= set(signature.outputs):
-        raise invalid(f"output tensor alias not found in signature. Outputs: {sorted(signature.outputs)}")
-    if len(set(request.output_filter)) < len(request.output_filter):
-        raise invalid("duplicate output tensor alias.")
 
 
 def _check_type(name: str, given: TensorProto, spec: TensorInfo) -> None:
@@ -81,15 +76,10 @@ def _check_size(request: PredictRequest, signature: SignatureDef, rows: int) -> 
     unsent = sum(map(_unsent_bytes, request.inputs.values()))
     if unsent > _MOST_UNSENT_BYTES or (unsent and rows > _MOST_UNSENT_ROWS):
         raise too_large("The request is too large for the values that it holds. Send each one.")
-    longest_open_axis = max(
-        (
-            size
-            for name, spec in signature.inputs.items()
-            for size, wanted in zip(_sizes(request.inputs[name])[1:], _sizes(spec)[1:], strict=False)
-            if wanted == -1
-        ),
-        default=1,
-    )
+    longest_open_axis = 1
+    for name, spec in signature.inputs.items():
+        axes = zip(_sizes(request.inputs[name])[1:], _sizes(spec)[1:], strict=False)
+        longest_open_axis = max([longest_open_axis, *(size for size, wanted in axes if wanted == -1)])
     reply_bytes = 0
     for spec in signature.outputs.values():
         # An output's open axes are taken to be as long as the longest of the inputs'.

@@ -1,4 +1,4 @@
-"""TF Serving's REST form: JSON to and from its protocol buffers, by the rules of its json_tensor.cc."""
+"""TF Serving's REST form: its statuses, and tensors as JSON by the rules of its json_tensor.cc."""
 
 import base64
 import json
@@ -6,10 +6,30 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
-from tensorflow_serving.apis import predict_pb2
+from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
+from tf_labelguard.serving._loaded import Loaded
 from tf_labelguard.serving._protocol import Code, ServingError, as_array, fill_proto, invalid
+from tf_labelguard.serving._request_check import check_json_size
+
+# Of several codes with one status, a client reports the first. Every other code is sent as 500.
+HTTP_STATUS = {
+    Code.INVALID_ARGUMENT: 400,
+    Code.FAILED_PRECONDITION: 400,
+    Code.OUT_OF_RANGE: 400,
+    Code.UNAUTHENTICATED: 401,
+    Code.PERMISSION_DENIED: 403,
+    Code.NOT_FOUND: 404,
+    Code.ABORTED: 409,
+    Code.ALREADY_EXISTS: 409,
+    Code.RESOURCE_EXHAUSTED: 429,
+    Code.CANCELLED: 499,
+    Code.UNIMPLEMENTED: 501,
+    Code.UNAVAILABLE: 503,
+    Code.DEADLINE_EXCEEDED: 504,
+}
+_FROM_PROXIES = {408: Code.DEADLINE_EXCEEDED, 413: Code.RESOURCE_EXHAUSTED, 502: Code.UNAVAILABLE}
+CODE_OF_STATUS = {status: code for code, status in reversed(HTTP_STATUS.items())} | _FROM_PROXIES
 
 
 class _Constant(float):
@@ -56,33 +76,35 @@ def dumps(document: Any) -> bytes:
     return json.dumps(document, default=encode).encode()
 
 
-def signature_name(document: dict[str, Any]) -> str:
-    name = document.get("signature_name", "")
-    if not isinstance(name, str):
+def predict(model: Loaded, body: bytes) -> bytes:
+    """The reply to a request's body, by row or by column as it was asked."""
+    check_json_size(body, model.signature(""))
+    document = loads(body)
+    if not isinstance(signature_name := document.get("signature_name", ""), str):
         raise invalid('"signature_name" must be a string.')
-    return name.encode(errors="replace").decode()
+    request = PredictRequest(model_spec={"signature_name": signature_name.encode(errors="replace")})
+    specs = model.signature(request.model_spec.signature_name).inputs
+    columns = _columns(document, list(specs))
+    for name, spec in specs.items():
+        fill_proto(request.inputs[name], _array(name, columns[name], tf.as_dtype(spec.dtype)))
+    return dumps(_reply(model.answer(request), by_row="instances" in document))
 
 
-def fill_request(
-    document: dict[str, Any], signature: SignatureDef, request: predict_pb2.PredictRequest
-) -> None:
+def _columns(document: dict[str, Any], names: list[str]) -> dict[str, Any]:
     if ("instances" in document) == ("inputs" in document):
         raise invalid('Give exactly one of "instances" and "inputs".')
-    names, given = list(signature.inputs), document.get("instances", document.get("inputs"))
+    given = document.get("instances", document.get("inputs"))
     if "instances" in document:
         if not isinstance(given, list) or not given:
             raise invalid('"instances" must be a list with at least one row.')
         if isinstance(given[0], dict):
             if not all(isinstance(row, dict) and row.keys() == set(names) for row in given):
                 raise invalid(f"Each instance must have exactly the keys {sorted(names)}.")
-            given = {name: [row[name] for row in given] for name in names}
+            return {name: [row[name] for row in given] for name in names}
     columns = given if isinstance(given, dict) else dict.fromkeys(names[:1], given)
     if not columns.keys() >= set(names):  # TF Serving ignores further keys in "inputs".
         raise invalid(f"Inputs must have the keys {sorted(names)}.")
-    for name in names:
-        fill_proto(
-            request.inputs[name], _array(name, columns[name], tf.as_dtype(signature.inputs[name].dtype))
-        )
+    return columns
 
 
 def _array(name: str, values: Any, dtype: tf.DType) -> np.ndarray:
@@ -107,24 +129,21 @@ def _array(name: str, values: Any, dtype: tf.DType) -> np.ndarray:
         raise invalid(f"Input {name} must be a rectangular array of {dtype.name}, with no null.") from None
 
 
-def reply(response: predict_pb2.PredictResponse, *, by_row: bool) -> dict[str, Any]:
-    arrays = {name: np.asarray(tf.make_ndarray(x)) for name, x in response.outputs.items()}
-    if unwritable := [
-        name for name, x in response.outputs.items() if tf.as_dtype(x.dtype) not in _JSON_TYPES
-    ]:
-        raise invalid(f"REST cannot carry the type of output {unwritable[0]}. Use gRPC.")
-    if by_row and (
-        len({x.shape[:1] for x in arrays.values()}) > 1 or not all(x.ndim for x in arrays.values())
-    ):
-        raise invalid('The outputs do not all have one row for each instance. Send "inputs".')
-    for name, x in arrays.items():
+def _reply(response: PredictResponse, *, by_row: bool) -> dict[str, Any]:
+    outputs, row_counts = {}, set()
+    for name, proto in response.outputs.items():
+        if tf.as_dtype(proto.dtype) not in _JSON_TYPES:
+            raise invalid(f"REST cannot carry the type of output {name}. Use gRPC.")
+        x = np.asarray(tf.make_ndarray(proto))
         if name.endswith("_bytes") and x.dtype == object:
-            arrays[name] = np.asarray(np.frompyfunc(_base64, 1, 1)(x))
-    outputs = {name: x.tolist() for name, x in arrays.items()}
+            x = np.asarray(np.frompyfunc(_base64, 1, 1)(x))
+        outputs[name] = x.tolist()
+        row_counts.add(len(x) if x.ndim else None)
+    if by_row and (len(row_counts) > 1 or None in row_counts):
+        raise invalid('The outputs do not all have one row for each instance. Send "inputs".')
     if len(outputs) == 1:  # A single output loses its name.
         return {"predictions" if by_row else "outputs": next(iter(outputs.values()))}
     if not by_row:
         return {"outputs": outputs}
-    return {
-        "predictions": [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
-    }
+    rows = zip(*outputs.values(), strict=True)
+    return {"predictions": [dict(zip(outputs, row, strict=True)) for row in rows]}

@@ -9,6 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 _EXAMPLE_ROWS = 256
+# A structure of input names as the model takes it, what it declares of each input, and their examples.
+_Match = tuple[Any, dict[str, keras.KerasTensor], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,8 @@ class Inputs:
 
 def model_inputs(model: keras.layers.Layer, examples: Any) -> Inputs:
     """A subclassed model may have `declared_inputs()`, which gives a dtype and shape by input name."""
-    if isinstance(model, keras.Function) or (
-        isinstance(model, keras.Sequential) and hasattr(model, "inputs")
-    ):
-        structure, declared, given = _match_graph(model, examples)
-    elif hasattr(model, "declared_inputs"):
-        structure, declared, given = _match_declared(model, examples)
-    else:
-        declared, (structure, given) = {}, _name_examples(examples)
+    is_graph = isinstance(model, keras.Function | keras.Sequential) and hasattr(model, "inputs")
+    structure, declared, given = (_match_graph if is_graph else _match_subclassed)(model, examples)
     tensors = {name: _example_tensor(name, values) for name, values in given.items()}
     if len(rows := {len(x) for x in tensors.values()}) != 1 or 0 in rows:
         raise ValueError(
@@ -42,9 +38,8 @@ def model_inputs(model: keras.layers.Layer, examples: Any) -> Inputs:
         )
     count, not_given = rows.pop(), [name for name in declared if name not in tensors]
     for name in not_given:
-        tensors[name] = tf.zeros(
-            [count, *(size or 1 for size in declared[name].shape[1:])], declared[name].dtype
-        )
+        sizes = [size or 1 for size in declared[name].shape[1:]]
+        tensors[name] = tf.zeros([count, *sizes], declared[name].dtype)
     specs = {name: _spec(name, tensors[name], declared.get(name)) for name in {**declared, **tensors}}
     return Inputs(structure, tensors, specs, not_given)
 
@@ -67,49 +62,38 @@ def _as_list(examples: Any, count: int) -> list[Any]:
     return list(examples)
 
 
-def _name_examples(examples: Any) -> tuple[Any, dict[str, Any]]:
-    """The examples' structure with a name in place of each array, and the arrays by name."""
-    given: dict[str, Any] = {}
-
-    def named(part: Any, name: str | None) -> Any:
-        if isinstance(part, Mapping):
-            return {
-                key: named(x, str(key) if name is None else _joined([name, key])) for key, x in part.items()
-            }
-        given[str(name)] = part
-        return name
-
-    if isinstance(examples, Mapping):
-        return named(examples, None), given
-    parts = list(examples) if isinstance(examples, list | tuple) else [examples]
-    names = tuple(map(named, parts, _numbered("input", len(parts))))
-    return names[0] if len(names) == 1 else names, given
-
-
 def _signature_names(names: Sequence[str]) -> list[str]:
     """The name that Keras makes up for an input differs from one process to the next."""
     unnamed = any(name.startswith("keras_tensor") for name in names) or len(set(names)) < len(names)
     return _numbered("input", len(names)) if unnamed else list(names)
 
 
-def _match_declared(model: keras.Model, examples: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    """For a model with `declared_inputs`: its structure of names, its inputs and their examples."""
-    declared = {name: x for name, x in model.declared_inputs().items() if not keras.tree.is_nested(x)}
-    structure, given = _name_examples(examples)
-    if isinstance(examples, Mapping) or not declared:
-        return structure, {name: x for name, x in declared.items() if name in given}, given
-    if len(given) != len(declared):
+def _match_subclassed(model: keras.Model, examples: Any) -> _Match:
+    """The examples give the structure, unless they have no names and the model declares its inputs."""
+    declared = model.declared_inputs() if hasattr(model, "declared_inputs") else {}
+    declared = {name: x for name, x in declared.items() if not keras.tree.is_nested(x)}
+    given: dict[str, Any] = {}
+
+    def named(part: Any, *path: str) -> Any:
+        if isinstance(part, Mapping):
+            return {key: named(x, *path, key) for key, x in part.items()}
+        given[_joined(path)] = part
+        return _joined(path)
+
+    if isinstance(examples, Mapping):
+        return named(examples), {name: x for name, x in declared.items() if name in given}, given
+    parts = list(examples) if isinstance(examples, list | tuple) else [examples]
+    if not declared:
+        structure = tuple(map(named, parts, _numbered("input", len(parts))))
+        return structure[0] if len(parts) == 1 else structure, {}, given
+    if len(parts) != len(declared):
         raise ValueError(f"Give examples as a dict, with the inputs {list(declared)}.")
-    names = _signature_names(list(declared))
-    return (
-        dict(zip(declared, names, strict=True)),
-        dict(zip(names, declared.values(), strict=True)),
-        dict(zip(names, given.values(), strict=True)),
-    )
+    names = dict(zip(declared, map(named, parts, _signature_names(list(declared))), strict=True))
+    return names, {names[key]: x for key, x in declared.items()}, given
 
 
-def _match_graph(model: keras.Model, examples: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    """For a Functional or Sequential model: its structure of names, its inputs and their examples."""
+def _match_graph(model: keras.Model, examples: Any) -> _Match:
+    """A Functional or Sequential model gives the structure, and the examples are looked up in it."""
     structure = model.inputs if isinstance(model, keras.Sequential) else model.input
     if isinstance(structure, list | tuple) and len(structure) == 1 and not keras.tree.is_nested(structure[0]):
         structure = structure[0]
@@ -122,15 +106,13 @@ def _match_graph(model: keras.Model, examples: Any) -> tuple[Any, dict[str, Any]
     elif not has_keys and not by_name.keys() & set(names):
         names = _signature_names(names)
 
-    if by_name:
-        nested = {path[0] for path in paths if len(path) > 1}
-        given = {name: values for name, values in by_name.items() if name not in nested}
-        found = {name: _at(by_name, path) for name, path in zip(names, paths, strict=True) if has_keys}
-    elif all(len(path) <= 1 for path in paths):
-        given, found = {}, dict(zip(names, _as_list(examples, len(names)), strict=False))
+    nested = {path[0] for path in paths if len(path) > 1}
+    if by_name or nested:
+        given = {name: _at(examples, path) for name, path in zip(names, paths, strict=True) if path}
+        given |= {name: values for name, values in by_name.items() if name not in nested}
     else:
-        given, found = {}, {name: _at(examples, path) for name, path in zip(names, paths, strict=True)}
-    given = {name: values for name, values in {**found, **given}.items() if values is not None}
+        given = dict(zip(names, _as_list(examples, len(names)), strict=False))
+    given = {name: values for name, values in given.items() if values is not None}
 
     layers = [layer for layer in model.layers if isinstance(layer, keras.layers.InputLayer)]
     optional = {id(layer.output) for layer in layers if getattr(layer, "optional", False)}
@@ -160,12 +142,9 @@ def _example_tensor(name: str, values: Any) -> tf.Tensor:
     if isinstance(values, tf.RaggedTensor | tf.SparseTensor) or hasattr(values, "toarray"):
         raise _not_dense(name)
     try:
-        rows = values[:_EXAMPLE_ROWS]
-        array = np.asarray(rows)
+        array = np.asarray(values[:_EXAMPLE_ROWS])
     except (TypeError, IndexError, tf.errors.OpError):
-        raise ValueError(
-            f"The examples of {name!r} must be an array with one row for each example."
-        ) from None
+        raise ValueError(f"The examples of {name!r} must be an array with a row for each.") from None
     except ValueError:
         raise _not_dense(name) from None
     try:
@@ -174,7 +153,7 @@ def _example_tensor(name: str, values: Any) -> tf.Tensor:
         raise ValueError(f"The examples of {name!r} must be all numbers or all text, of one shape.") from None
 
 
-def _spec(name: str, example: tf.Tensor, declared: Any) -> tf.TensorSpec:
+def _spec(name: str, example: tf.Tensor, declared: keras.KerasTensor | None) -> tf.TensorSpec:
     sizes = list(example.shape[1:])
     if declared is None:
         return tf.TensorSpec([None, *sizes], example.dtype)

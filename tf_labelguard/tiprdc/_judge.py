@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 
 from tf_labelguard.attacks._auc import auc
 from tf_labelguard.attacks._learners import fit_linear, fit_network, fit_trees, quietly
-from tf_labelguard.serving._seeds import SEED_INPUT
+from tf_labelguard.serving._protocol import SEED_INPUT
 from tf_labelguard.tiprdc._attackers import Draw, attack, attack_from_new_rows, stronger
 
 Extractor = Callable[[Mapping[str, np.ndarray]], Mapping[str, Any]]  # A release, or an export's `predict`.

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_labelguard.ops._chacha import normals_by_row
 from tf_labelguard.ops._inputs import nan_unless
-from tf_labelguard.serving._seeds import SEED_INPUT, UNSET_SEED, is_unset, parse_seeds
+from tf_labelguard.serving._protocol import SEED_INPUT, UNSET_SEED, is_unset, parse_seeds
 
 
 def _signed(word: int) -> int:

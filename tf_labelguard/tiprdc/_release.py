@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_labelguard.serving._seeds import SEED_INPUT
+from tf_labelguard.serving._protocol import SEED_INPUT
 from tf_labelguard.serving._table_inputs import TableInputs
 from tf_labelguard.tiprdc._noise import bound_normals, seed_normals, seeds_in, weights_digest
 

@@ -17,7 +17,7 @@ from tf_labelguard import serving
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError, LimitExceeded
 from tf_labelguard.serving._export import require_local
-from tf_labelguard.serving._seeds import SEED_INPUT
+from tf_labelguard.serving._protocol import SEED_INPUT
 from tf_labelguard.tabular import Column, InputSpec, Table, class_labels, raw_columns, read_table, split_rows
 from tf_labelguard.tabular._table import require_names
 from tf_labelguard.tiprdc import _candidates, _encodings

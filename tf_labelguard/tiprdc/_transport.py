@@ -17,7 +17,7 @@ from sklearn.metrics import mutual_info_score
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._saving import read_format, register, require_tensorflow, with_format
-from tf_labelguard.serving._seeds import SEED_INPUT
+from tf_labelguard.serving._protocol import SEED_INPUT
 from tf_labelguard.tabular import Column
 from tf_labelguard.tiprdc._codes import Coder, Coding, as_column
 from tf_labelguard.tiprdc._column_laws import ColumnLaws
