@@ -176,10 +176,10 @@ def test_any_keras_model_is_a_backbone(folder):
     words = keras.layers.TextVectorization(vocabulary=["good", "bad"], output_mode="multi_hot")
     bag = keras.Sequential([keras.Input([1], dtype="string"), words], name="words")
     for cells, backbone in ((paths, pixels), (TEXTS[:40], bag)):
-        encoding = _encodings.encode_strings("c", cells, train, backbone=backbone, paper=False, verbose=False)
+        encoding = _encodings.encode_by_backbone("c", cells, train, backbone, verbose=False)
         assert (encoding.unprotected.shape, encoding.backbone) == ((40, 3), backbone.name)
         np.testing.assert_allclose(
-            encoding.layer(tf.constant(encoding.examples["c"])), encoding.x[:8], atol=1e-4
+            encoding.layer(tf.constant(encoding.records["c"])), encoding.x[:8], atol=1e-4
         )
     np.testing.assert_array_equal(encoding.unprotected[:, 1], TASK[:40])
 

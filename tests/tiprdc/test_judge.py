@@ -44,11 +44,11 @@ def test_the_figures_for_a_shift_of_one_deviation():
     def release(records):
         return {"features": records["x"][:, None] + noise_of(records, 1)}
 
-    single = attack(draw_from(release, {"x": U}), U, PUBLIC, TEST, seed=0)
-    assert single.best().auc == pytest.approx(stats.norm.cdf(0.5**0.5), abs=0.015)
+    single = attack(draw_from(release, {"x": U}), U, (PUBLIC, TEST), seed=0)
+    assert single.best().attacker_auc == pytest.approx(stats.norm.cdf(0.5**0.5), abs=0.015)
     assert single.best().tpr_at_1pct_fpr == pytest.approx(stats.norm.sf(stats.norm.isf(0.01) - 1), abs=0.03)
     assert 0.004 < single.best().standard_error < 0.015
-    assert single.on_several(5, seed=0).auc == pytest.approx(stats.norm.cdf(2.5**0.5), abs=0.015)
+    assert single.on_several(5, seed=0).attacker_auc == pytest.approx(stats.norm.cdf(2.5**0.5), abs=0.015)
 
 
 @pytest.mark.long

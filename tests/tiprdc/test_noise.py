@@ -11,8 +11,8 @@ from exports import features, table_release
 from scipy import stats
 
 from tf_labelguard import serving, tiprdc
+from tf_labelguard.migrations._extractor import SeedOnlyRelease
 from tf_labelguard.serving._loaded import Loaded
-from tf_labelguard.tiprdc._release import SeedOnlyRelease
 
 X = np.random.default_rng(0).normal(size=(3000, 4)).astype("f")
 SEEDS = np.arange(6000).reshape(-1, 2)

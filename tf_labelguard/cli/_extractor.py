@@ -8,10 +8,15 @@ from typing import Any
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._files import check_writable, write_json, write_text
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
-from tf_labelguard.cli._table_options import add_table_options, comma_list, read_file
+from tf_labelguard.cli._table_options import add_table_options, comma_list
 
 _SETTINGS = ["private", "private_positive", "task", "positive", "text", "image", "backbone", "recipe"]
 _SETTINGS += ["budgets", "max_leak", "features", "steps", "seed"]
+_REPEATS = {
+    "edited_record": "  a record and an edit of it",
+    "two_versions": "  two versions",
+    "several_records": "  {records} records of one person",
+}
 
 
 def register(commands: Commands) -> None:
@@ -56,12 +61,7 @@ def register(commands: Commands) -> None:
         help="export the least lambda that keeps attackers within this, or nothing (exit 1); "
         "without it, no export may leak over 0.75",
     )
-    add(
-        "--features",
-        metavar="N",
-        type=within(int, 1, 4096),
-        help="default: 16",
-    )
+    add("--features", metavar="N", type=within(int, 1, 4096), help="default: 16")
     add(
         "--steps",
         metavar="N",
@@ -76,21 +76,17 @@ def register(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from tf_labelguard.tabular import InputSpec
-
     for path in filter(None, (arguments.json, arguments.plot)):
         check_writable(path, source=arguments.file)
     if (out := Path(arguments.out)).exists() and not (out.is_dir() and os.access(out, os.W_OK)):
         raise InputError(f"--out {out} is not a folder that can be written. Choose another.")
-    inputs = {name: InputSpec("string") for name in (arguments.text, arguments.image) if name}
-    table = read_file(arguments, inputs=inputs)
     quiet_tensorflow()
     from tf_labelguard import tiprdc
-    from tf_labelguard.tiprdc._train import folder_of
 
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
+    reading = {name: getattr(arguments, name) for name in ("columns", "drop", "categorical")}
     try:
-        published = tiprdc.train(table, arguments.out, image_folder=folder_of(arguments.file), **settings)
+        published = tiprdc.train(arguments.file, arguments.out, read_options=reading, **settings)
     except tiprdc.NotPublished as refusal:
         _report(refusal.result, arguments)
         raise
@@ -117,12 +113,7 @@ def _show(result: dict[str, Any]) -> None:
     if rival := result["rival"]:
         rows += [("rival raw columns, test", rival)]
     rows += [(f"export (lambda {result['budget']:g}), test" if has_lambda else "export, test", result)]
-    if repeats := result.get("repeats"):
-        rows += [("  a record and an edit of it", repeats["edited_record"])]
-        rows += [("  two versions", repeats["two_versions"])]
-        rows += [
-            (f"  {repeats['several_records']['records']} records of one person", repeats["several_records"])
-        ]
+    rows += [(_REPEATS[name].format(**point), point) for name, point in result.get("repeats", {}).items()]
     print(f"{'':30}{'best attacker AUC':>18}{'task AUC':>10}{'found at 1% false':>19}")
     for title, point in rows:
         task = f"{point['task_auc']:.3f}" if "task_auc" in point else ""

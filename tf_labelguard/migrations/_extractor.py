@@ -3,12 +3,19 @@
 Such a model keeps that noise until it is trained further, since a second draw for a record would leak.
 """
 
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
+import tensorflow as tf
+
+from tf_labelguard.tiprdc._release import Release
 
 _UNMARKED, _SEED_ALONE = 0, 1
+WARNING = (
+    "This model keeps its stored noise, which follows from the seed alone: an edited record that is sent "
+    "with the same seed gives the attribute away. Train it further, or train a new one, before you "
+    "release edited records."
+)
 
 
 def noise_format(stored: Mapping[str, np.ndarray]) -> int:
@@ -21,10 +28,8 @@ def marked_format(mark: int, steps: int, current: int) -> int:
     return mark if mark != _UNMARKED else _SEED_ALONE if steps else current
 
 
-def warn_of_seed_noise() -> None:
-    warnings.warn(
-        "This model keeps its stored noise, which follows from the seed alone: an edited record that is sent "
-        "with the same seed gives the attribute away. Train it further, or train a new one, before you "
-        "release edited records.",
-        stacklevel=3,
-    )
+class SeedOnlyRelease(Release):
+    """Its noise is keyed by the seed itself."""
+
+    def _keys(self, seeds: tf.Tensor, raw: object, x: object) -> tf.Tensor:
+        return seeds

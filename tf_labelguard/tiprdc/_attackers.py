@@ -2,10 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 from scipy.special import softmax
 from sklearn.preprocessing import StandardScaler
 
@@ -14,7 +16,10 @@ from tf_labelguard.attacks._learners import Classifier, fit_linear, fit_trees, q
 
 # From row numbers to their features, with fresh noise at each call. That noise serves a measurement, which
 # should repeat, so it comes from the generator.
-Draw = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+Draw = Callable[[np.ndarray, Generator], np.ndarray]
+Rows = tuple[np.ndarray, np.ndarray]  # To learn from, and to score.
+# A "quick" attacker serves for comparisons, and stops at the first plateau. "network" has no other learner.
+Effort = Literal["full", "quick", "network"]
 
 _ROUND_ROWS = 4096, 16384  # The least and the most releases in one round of training.
 _PATIENCE = 15, 25  # Rounds with no gain. A large table can show a leak after a long plateau.
@@ -32,39 +37,29 @@ def class_columns(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return np.where(np.isin(labels, classes), np.searchsorted(classes, labels), -1)
 
 
-@dataclass(frozen=True)
-class AttackerFigures:
+class Reading(NamedTuple):
     """What an attacker reads of each class against the rest: the mean AUC, and the highest rate."""
 
-    auc: float
+    attacker_auc: float
     standard_error: float
     tpr_at_1pct_fpr: float
 
-    @classmethod
-    def of(
-        cls, probabilities: np.ndarray, labels: np.ndarray, rows: np.ndarray | None = None
-    ) -> "AttackerFigures":
-        """`labels` come from `class_columns`. `rows` names each release's record, if some have several."""
-        found = (measure(scores, labels == index, rows) for index, scores in enumerate(probabilities.T))
-        leaks = [leak for leak in found if leak is not None]
-        if not leaks:
-            return cls(0.5, 0.5, 0.01)
-        common = [leak for leak in leaks if min(leak.positives, leak.negatives) >= _LEAST_CLASS_ROWS]
-        errors = np.nan_to_num([leak.standard_error for leak in leaks], nan=0.5)
-        rate = max(leak.tpr_at_1pct_fpr for leak in common or leaks)
-        return cls(float(np.mean([leak.auc for leak in leaks])), float(errors.mean()), rate)
 
-    def to_dict(self) -> dict[str, float]:
-        return {
-            "attacker_auc": self.auc,
-            "standard_error": self.standard_error,
-            "tpr_at_1pct_fpr": self.tpr_at_1pct_fpr,
-        }
+def reading(probabilities: np.ndarray, labels: np.ndarray, rows: np.ndarray | None = None) -> Reading:
+    """`labels` come from `class_columns`. `rows` names each release's record, if some have several."""
+    found = (measure(scores, labels == index, rows) for index, scores in enumerate(probabilities.T))
+    leaks = [leak for leak in found if leak is not None]
+    if not leaks:
+        return Reading(0.5, 0.5, 0.01)
+    common = [leak for leak in leaks if min(leak.positives, leak.negatives) >= _LEAST_CLASS_ROWS]
+    errors = np.nan_to_num([leak.standard_error for leak in leaks], nan=0.5)
+    rate = max(leak.tpr_at_1pct_fpr for leak in common or leaks)
+    return Reading(float(np.mean([leak.auc for leak in leaks])), float(errors.mean()), rate)
 
 
-def strongest(*readings: AttackerFigures) -> AttackerFigures:
-    highest = max(readings, key=lambda reading: reading.auc)
-    return replace(highest, tpr_at_1pct_fpr=max(reading.tpr_at_1pct_fpr for reading in readings))
+def strongest(readings: Collection[Reading]) -> Reading:
+    highest = max(readings, key=lambda each: each.attacker_auc)
+    return highest._replace(tpr_at_1pct_fpr=max(each.tpr_at_1pct_fpr for each in readings))
 
 
 @dataclass(frozen=True)
@@ -76,19 +71,16 @@ class Attack:
     rows: np.ndarray
 
     @functools.cached_property
-    def _readings(self) -> dict[str, AttackerFigures]:
-        return {
-            name: AttackerFigures.of(scores, self.labels, self.rows)
-            for name, scores in self.probabilities.items()
-        }
+    def _readings(self) -> dict[str, Reading]:
+        return {name: reading(scores, self.labels, self.rows) for name, scores in self.probabilities.items()}
 
     def aucs(self) -> dict[str, float]:
-        return {name: reading.auc for name, reading in self._readings.items()}
+        return {name: each.attacker_auc for name, each in self._readings.items()}
 
-    def best(self) -> AttackerFigures:
-        return strongest(*self._readings.values())
+    def best(self) -> Reading:
+        return strongest(self._readings.values())
 
-    def on_several(self, records: int, seed: int) -> AttackerFigures:
+    def on_several(self, records: int, seed: int) -> Reading:
         """With that many unrelated records of one class, whose log-odds add up."""
         rng, aucs = np.random.default_rng(seed), self.aucs()
         probabilities = self.probabilities[max(aucs, key=aucs.__getitem__)].astype(float) + 1e-9
@@ -97,13 +89,11 @@ class Attack:
             members = np.flatnonzero(self.labels == label)
             for _ in range(records - 1):
                 total[members] += evidence[rng.permutation(members)]
-        return AttackerFigures.of(
-            total - np.logaddexp.reduce(total, 1, keepdims=True), self.labels, self.rows
-        )
+        return reading(total - np.logaddexp.reduce(total, 1, keepdims=True), self.labels, self.rows)
 
 
 def stronger(*attacks: Attack) -> Attack:
-    return max(attacks, key=lambda each: each.best().auc)
+    return max(attacks, key=lambda each: each.best().attacker_auc)
 
 
 def repeated(rows: np.ndarray, releases: int = _SCORED_RELEASES) -> np.ndarray:
@@ -111,20 +101,10 @@ def repeated(rows: np.ndarray, releases: int = _SCORED_RELEASES) -> np.ndarray:
     return np.repeat(rows, int(np.clip(releases // len(rows), 1, _MOST_DRAWS)))
 
 
-def attack(
-    draw: Draw,
-    labels: np.ndarray,
-    known: np.ndarray,
-    scored: np.ndarray,
-    *,
-    seed: int,
-    network_only: bool = False,
-    patient: bool = True,
-) -> Attack:
-    """Trains on the rows `known`, and scores the rows `scored`. `labels` has the class of every row.
-
-    An attacker who is not `patient` serves for comparisons. It stops at the first plateau.
-    """
+@quietly()
+def attack(draw: Draw, labels: np.ndarray, split: Rows, seed: int, effort: Effort = "full") -> Attack:
+    """Trains each learner on some rows, and scores others. `labels` has the class of every row."""
+    known, scored = split
     classes = np.unique(labels[known])
     if len(np.intersect1d(classes, labels[scored])) < 2:
         raise ValueError("The judge needs at least two classes in both the public and the test rows.")
@@ -134,36 +114,34 @@ def attack(
     scaler, has_noise = StandardScaler().fit(sample), not np.array_equal(sample, _flat(draw(some, rng)))
     mean, deviation = np.float32(scaler.mean_), np.float32(scaler.scale_)
 
-    def scaled(rows: np.ndarray) -> np.ndarray:
+    def scaled(rows: np.ndarray, rng: Generator) -> np.ndarray:
         return np.asarray((_flat(draw(rows, rng)) - mean) / deviation)
 
-    models: dict[str, _Network | Classifier] = {"neural": _network(scaled, numbers, known, rng, patient)}
-    if not network_only:
+    models: dict[str, _Network | Classifier] = {"neural": _network(scaled, numbers, known, rng, effort)}
+    if effort != "network":
         rows = repeated(known, _STATIC_RELEASES) if has_noise else known
-        x, y, rounds = scaled(rows), numbers[rows], int(np.clip(len(known) // 100, 30, 150))
+        x, y, rounds = scaled(rows, rng), numbers[rows], int(np.clip(len(known) // 100, 30, 150))
         models |= {"linear": fit_linear(x, y), "trees": fit_trees(x, y, seed=seed, rounds=rounds)}
     rows = repeated(scored) if has_noise else scored
-    x = scaled(rows)
-    with quietly():
-        probabilities = {name: model.predict_proba(x) for name, model in models.items()}
-    if not network_only:
+    x = scaled(rows, rng)
+    probabilities = {name: model.predict_proba(x) for name, model in models.items()}
+    if "trees" in models:
         probabilities["blend"] = (probabilities["neural"] + probabilities["trees"]) / 2
     return Attack(probabilities, numbers[rows], rows)
 
 
-def attack_from_new_rows(
-    draw: Draw, labels: np.ndarray, known: np.ndarray, scored: np.ndarray, *, seed: int
-) -> Attack:
-    """Learns from `known` and from the scored rows too, each fold of which is scored without its own.
+def attack_from_new_rows(draw: Draw, labels: np.ndarray, split: Rows, seed: int) -> Attack:
+    """Learns from the scored rows too, each fold of which is scored without its own.
 
     An extractor hides best on the rows that it learnt from. Only other rows teach where it fails.
     """
+    known, scored = split
     in_order = scored[np.argsort(labels[scored], kind="stable")]  # Each fold gets its share of each class.
     folds = [in_order[start::_FOLDS] for start in range(_FOLDS)]
     known_by_fold = [np.setdiff1d(np.append(known, scored), fold) for fold in folds]
     classes = functools.reduce(np.intersect1d, (labels[rows] for rows in known_by_fold))
     parts = [
-        attack(draw, labels, rows[np.isin(labels[rows], classes)], fold, seed=seed)
+        attack(draw, labels, (rows[np.isin(labels[rows], classes)], fold), seed)
         for rows, fold in zip(known_by_fold, folds, strict=True)
     ]
     return Attack(
@@ -186,7 +164,7 @@ class _Network:
     need a fixed end.
     """
 
-    def __init__(self, inputs: int, classes: int, rng: np.random.Generator) -> None:
+    def __init__(self, inputs: int, classes: int, rng: Generator) -> None:
         # The last row of each matrix is its bias.
         self._weights = [
             (rng.uniform(-1, 1, (before + 1, after)) * np.sqrt(6 / (before + after))).astype(np.float32)
@@ -210,9 +188,8 @@ class _Network:
         errors[np.arange(len(x)), labels] -= 1
         self._steps += 1
         rate = _LEARNING_RATE * (1 - 0.999**self._steps) ** 0.5 / (1 - 0.9**self._steps)
-        for below, weights, (mean, square) in zip(
-            inputs[::-1], self._weights[::-1], self._moments[::-1], strict=True
-        ):
+        layers = zip(inputs, self._weights, self._moments, strict=True)
+        for below, weights, (mean, square) in reversed(list(layers)):
             gradient = np.vstack([below.T @ errors, errors.sum(0)])
             if below is not x:
                 errors = errors @ weights[:-1].T
@@ -231,25 +208,18 @@ def _activations(weights: list[np.ndarray], x: np.ndarray) -> list[np.ndarray]:
     return layers
 
 
-@quietly()
-def _network(
-    draw: Callable[[np.ndarray], np.ndarray],
-    labels: np.ndarray,
-    known: np.ndarray,
-    rng: np.random.Generator,
-    patient: bool,
-) -> _Network:
+def _network(draw: Draw, labels: np.ndarray, known: np.ndarray, rng: Generator, effort: Effort) -> _Network:
     """Trains on fresh releases until a tenth of the rows, which it does not train on, shows no more gain."""
     held_out, train = np.split(rng.permutation(known), [max(1, len(known) // 10)])
     held_out = repeated(held_out[: _ROUND_ROWS[1]], _ROUND_ROWS[1] // 2)
-    features, round_rows = draw(held_out), int(np.clip(len(train), *_ROUND_ROWS))
-    patience = np.interp(round_rows, _ROUND_ROWS, _PATIENCE) if patient else _SHORT_PATIENCE
+    features, round_rows = draw(held_out, rng), int(np.clip(len(train), *_ROUND_ROWS))
+    patience = _SHORT_PATIENCE if effort == "quick" else np.interp(round_rows, _ROUND_ROWS, _PATIENCE)
     network = _Network(features.shape[1], labels.max() + 1, rng)
     best, best_auc, auc_to_beat, rounds_without_gain = network.averaged, 0.0, 0.0, 0
     for _ in range(_MOST_ROUNDS):
         rows = np.resize(rng.permutation(train), round_rows)
-        network.learn(draw(rows), labels[rows])
-        auc = AttackerFigures.of(network.predict_proba(features), labels[held_out]).auc
+        network.learn(draw(rows, rng), labels[rows])
+        auc = reading(network.predict_proba(features), labels[held_out]).attacker_auc
         if auc >= best_auc:
             best, best_auc = network.averaged, auc
         rounds_without_gain += 1

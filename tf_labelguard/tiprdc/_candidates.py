@@ -9,12 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_labelguard.tabular import Table, raw_columns
+from tf_labelguard.serving._protocol import Arrays
+from tf_labelguard.tabular import Table, raw_columns, split_rows
 from tf_labelguard.tiprdc._attackers import Draw
-from tf_labelguard.tiprdc._encodings import Encoding, Training
+from tf_labelguard.tiprdc._encodings import Encoding, Plan
 from tf_labelguard.tiprdc._judge import draw_from
 from tf_labelguard.tiprdc._model import TIPRDC, Recipe
-from tf_labelguard.tiprdc._seeds import new_seeds
 from tf_labelguard.tiprdc._transport import MOST_CLASSES, Transport
 
 _SKETCH_STEPS = 750  # For an extractor that is only plotted, or stands for a second version.
@@ -22,41 +22,48 @@ _KEPT_RELEASES, _LEAST_KEPT, _MOST_KEPT = 400_000, 5, 100  # Of a transport: in 
 
 
 @dataclass(frozen=True)
+class Sample:
+    """Shuffled records, with the class numbers of each private attribute and of the task."""
+
+    encoding: Encoding
+    table: Table | None  # If the records are rows of one.
+    private: Mapping[str, np.ndarray]
+    task: np.ndarray
+
+    @property
+    def parts(self) -> list[np.ndarray]:
+        """The rows for training, for validation and for the test."""
+        return split_rows(np.arange(len(self.task)))
+
+
+@dataclass(frozen=True)
 class Candidate:
     """A trained extractor that has not been judged yet."""
 
     release: keras.Model
-    examples: dict[str, np.ndarray]
+    records: Arrays  # As `release` takes them, but for their seeds.
     settings: dict[str, Any]  # For the result and the card.
     draw: Draw
 
 
-def _with_seeds(examples: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {**examples, "noise_seed": new_seeds(len(next(iter(examples.values()))))}
+def learn(sample: Sample, plan: Plan, budget: float, *, sketch: bool) -> Candidate:
+    """Transport has no lambda to set or to sketch."""
+    if plan.recipe == "transport" and sample.table is not None:
+        return _transported(sample, sample.table, plan)
+    return _adversarial(sample, plan, budget, min(plan.steps, _SKETCH_STEPS) if sketch else plan.steps)
 
 
-def adversarial(
-    encoding: Encoding,
-    private: Mapping[str, np.ndarray],
-    train: np.ndarray,
-    budget: float,
-    seed: int,
-    sketch: bool,
-    *,
-    training: Training,
-    paper: bool,
-) -> Candidate:
+def _adversarial(sample: Sample, plan: Plan, budget: float, steps: int) -> Candidate:
     """A release is clean features plus Gaussian noise, so the judge keeps those and draws this itself."""
-    keras.utils.set_random_seed(seed)
-    steps = min(training.steps, _SKETCH_STEPS) if sketch else training.steps
-    attributes = np.stack(list(private.values()), 1)
-    recipe = Recipe.paper(pretrain_steps=steps // 10) if paper else Recipe.for_tables(decay_steps=steps)
-    classes = (attributes.max(0) + 1).tolist()
-    networks = encoding.networks(classes, recipe=recipe, features=training.features)
+    keras.utils.set_random_seed(plan.seed)
+    encoding, train, attributes = sample.encoding, sample.parts[0], np.stack([*sample.private.values()], 1)
+    is_paper, classes = plan.recipe == "paper", (attributes.max(0) + 1).tolist()
+    recipe = Recipe.paper(pretrain_steps=steps // 10) if is_paper else Recipe.for_tables(decay_steps=steps)
+    networks = encoding.networks(classes, recipe=recipe, features=plan.features)
     model = TIPRDC(*networks, classes=classes, budget=budget, recipe=recipe)
     model.compile(steps_per_execution=math.gcd(steps, 50))
     x, u = tf.constant(encoding.x), tf.constant(attributes)
-    order = tf.data.Dataset.from_tensor_slices(train).shuffle(len(train)).repeat().batch(training.batch_size)
+    order = tf.data.Dataset.from_tensor_slices(train).shuffle(len(train)).repeat().batch(plan.batch_size)
     batches = order.map(lambda rows: (tf.gather(x, rows), tf.gather(u, rows)))
     model.fit(batches, steps_per_epoch=steps, verbose=0, shuffle=False)
 
@@ -65,42 +72,37 @@ def adversarial(
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if not recipe.noise:
-            return np.asarray(clean[rows])
-        return np.asarray(clean[rows] + recipe.noise * rng.standard_normal((len(rows), clean.shape[1]), "f"))
+            return clean[rows]
+        return clean[rows] + recipe.noise * rng.standard_normal((len(rows), clean.shape[1]), "f")
 
-    examples = _with_seeds(encoding.examples) if recipe.noise else encoding.examples
-    return Candidate(model.release(encoding.layer), examples, asdict(recipe), draw)
+    return Candidate(model.release(encoding.layer), encoding.records, asdict(recipe), draw)
 
 
-def transported(
-    table: Table,
-    private: Mapping[str, np.ndarray],
-    train: np.ndarray,
-    budget: float,
-    seed: int,
-    sketch: bool,
-    *,
-    steps: int,
-) -> Candidate:
-    """It has no lambda to set or to sketch. The judge picks among releases that are made beforehand."""
-    columns = raw_columns(table, list(table.columns), np.arange(table.rows))
+def _transported(sample: Sample, table: Table, plan: Plan) -> Candidate:
+    """The judge picks among releases that are made beforehand."""
+    every_row, train = np.arange(table.rows), sample.parts[0]
+    columns = {**sample.encoding.records, **raw_columns(table, list(sample.private), every_row)}
     known = {name: values[train] for name, values in columns.items()}
-    model = Transport.learn(known, {name: u[train] for name, u in private.items()}, steps=steps, seed=seed)
+    private = {name: classes[train] for name, classes in sample.private.items()}
+    model = Transport.learn(known, private, steps=plan.steps, seed=plan.seed)
     for name in private:  # An owner must send as missing a class that was too rare to be among `train`.
         if (is_text := columns[name].dtype == object) or table.columns[name].distinct <= MOST_CLASSES:
-            columns[name] = np.where(
-                np.isin(columns[name], np.unique(known[name])), columns[name], "" if is_text else np.nan
-            )
+            is_known = np.isin(columns[name], np.unique(known[name]))
+            columns[name] = np.where(is_known, columns[name], "" if is_text else np.nan)
     release = draw_from(tf.function(model, autograph=False, reduce_retracing=True), columns)
     count, rng = (
-        int(np.clip(_KEPT_RELEASES // table.rows, _LEAST_KEPT, _MOST_KEPT)),
-        np.random.default_rng(seed),
+        np.clip(_KEPT_RELEASES // table.rows, _LEAST_KEPT, _MOST_KEPT),
+        np.random.default_rng(plan.seed),
     )
-    kept = np.stack([release(np.arange(table.rows), rng).astype(np.float16) for _ in range(count)])
+    kept = np.stack([release(every_row, rng).astype(np.float16) for _ in range(count)])
+    return Candidate(model, columns, {"steps": plan.steps}, draw_among(kept))
+
+
+def draw_among(releases: np.ndarray) -> Draw:
+    """From releases of every row. A row that is asked for several times running gets different ones."""
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """A row that is asked for several times running gets different releases."""
-        return np.asarray(kept[(rng.integers(count) + np.arange(len(rows))) % count, rows], np.float32)
+        picks = (rng.integers(len(releases)) + np.arange(len(rows))) % len(releases)
+        return releases[picks, rows].astype(np.float32)
 
-    examples = _with_seeds({name: values[:256] for name, values in known.items()})
-    return Candidate(model, examples, {"steps": steps}, draw)
+    return draw

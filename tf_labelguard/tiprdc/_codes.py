@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.ops._inputs import require
 from tf_labelguard.serving._protocol import OWN_MESSAGE
 from tf_labelguard.serving._table_inputs import CategoryLookup
-from tf_labelguard.tabular import Column
+from tf_labelguard.tabular import Column, Table
 from tf_labelguard.tabular._spellings import _MISSING_WORDS, category_text
 
 _BINS = 16
@@ -65,23 +66,24 @@ class Coding:
         return np.append(0, np.linspace(-1, 1, self.size - 1)) if ordered else np.zeros(self.size)
 
 
-def as_column(name: str, values: Any) -> Column:
-    """A caller's array, read as a file's column would be."""
+def as_table(columns: Mapping[str, ArrayLike]) -> Table:
+    """A caller's arrays, read as a file's columns would be."""
+    read = {name: as_column(name, values) for name, values in columns.items()}
+    if len(lengths := {len(column.values) for column in read.values()}) != 1:
+        raise InputError("The columns must all have the same number of rows.")
+    return Table(lengths.pop(), read)
+
+
+def as_column(name: str, values: ArrayLike) -> Column:
     cells = np.asarray(values) if hasattr(values, "dtype") else np.array(values, object)
     if cells.ndim != 1 or cells.dtype.kind in "Mm":
-        raise InputError(
-            f"The column {name!r} must hold one number or text for each row, and times as seconds."
-        )
+        raise InputError(f"The column {name!r} must hold one number or text a row, and times as seconds.")
     listed = cells.tolist() if cells.dtype.kind in "OUS" else []
     if not any(isinstance(cell, str | bytes) for cell in listed):
         return Column.from_numbers(cells.astype(np.float64))
-    texts = [
-        cell.decode() if isinstance(cell, bytes) else "" if cell is None else str(cell) for cell in listed
-    ]
-    cleaned = {text: category_text(text) for text in set(texts)}
-    levels = sorted(set(cleaned.values()) - {""})
-    codes = {"": -1, **{level: code for code, level in enumerate(levels)}}
-    return Column.from_codes(np.array([codes[cleaned[text]] for text in texts]), levels)
+    texts = [x.decode() if isinstance(x, bytes) else "" if x is None else str(x) for x in listed]
+    cleaned = {text: category_text(text) or None for text in set(texts)}
+    return Column.from_arrow(pa.array([cleaned[text] for text in texts], pa.large_string()))
 
 
 def _bins(counts: np.ndarray) -> np.ndarray:
@@ -115,15 +117,9 @@ class Coder(tf.Module):
 
     def __call__(self, columns: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         for name in (*self._texts, *self._edges):
-            is_text = name in self._texts
-            if (
-                name not in columns
-                or columns[name].shape.rank != 1
-                or (columns[name].dtype == tf.string) != is_text
-            ):
-                raise ValueError(
-                    f"The input {name!r} must be {'text' if is_text else 'numbers'} of shape (rows,)."
-                )
+            kind, x = "text" if name in self._texts else "numbers", columns.get(name)
+            if x is None or x.shape.rank != 1 or (x.dtype == tf.string) != (kind == "text"):
+                raise ValueError(f"The input {name!r} must be {kind} of shape (rows,).")
         codes = {}
         if self._lookup is not None:
             found = self._lookup([columns[name] for name in self._texts])

@@ -1,8 +1,7 @@
 """One network for the law of every column, given the earlier columns and the private attributes."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
@@ -51,8 +50,13 @@ class ColumnLaws(keras.Model):
         )
         self.built = True
 
-    def _per_code(self, free: keras.Variable, smooth: keras.Variable) -> tf.Tensor:
-        return free.value + tf.matmul(self._powers, smooth.value)
+    def tables(self, dtype: tf.DType) -> tuple[tf.Tensor, ...]:
+        """Each code's embedding, and its readout."""
+        powers = tf.cast(self._powers, dtype)
+        pairs = (self.embeddings, self.smooth_embeddings), (self.readouts, self.smooth_readouts)
+        return tuple(
+            tf.cast(own.value, dtype) + powers @ tf.cast(shared.value, dtype) for own, shared in pairs
+        )
 
     def _hidden(self, context: tf.Tensor, classes: tf.Tensor, columns: int | slice) -> tf.Tensor:
         def value(weight: keras.Variable) -> tf.Tensor:
@@ -64,23 +68,14 @@ class ColumnLaws(keras.Model):
         return first + tf.nn.relu(tf.tensordot(first, value(self.kernel), 1) + value(self.biases)[columns])
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: Any) -> tf.Tensor:
+    def call(self, codes: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
         """Every column's logits at once, for training. `classes` has a 1 for each attribute."""
-        codes, classes = inputs
-        table = tf.reshape(self._per_code(self.embeddings, self.smooth_embeddings), [-1, _WIDTH])
-        embedded = tf.gather(table, codes + max(self.sizes) * tf.range(len(self.sizes)))
+        embeddings, readouts = self.tables(tf.float32)
+        places = codes + max(self.sizes) * tf.range(len(self.sizes))
+        embedded = tf.gather(tf.reshape(embeddings, [-1, _WIDTH]), places)
         hidden = self._hidden(tf.cumsum(embedded, 1, exclusive=True), classes[:, None], slice(None))
-        logits = tf.einsum("rcw,ckw->rck", hidden, self._per_code(self.readouts, self.smooth_readouts))
+        logits = tf.einsum("rcw,ckw->rck", hidden, readouts)
         return logits + self.base_logits + tf.tensordot(classes, self.class_logits.value, 1)
-
-    def tables(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each code's embedding and readout, in float64."""
-        embeddings, smooth, readouts, smooth_readouts = (
-            tf.cast(weight.value, tf.float64)
-            for weight in (self.embeddings, self.smooth_embeddings, self.readouts, self.smooth_readouts)
-        )
-        powers = self._powers.astype(np.float64)
-        return embeddings + powers @ smooth, readouts + powers @ smooth_readouts
 
     def law(self, column: int, context: tf.Tensor, classes: tf.Tensor, readouts: tf.Tensor) -> tf.Tensor:
         """One column's probabilities, in float64 so that all devices move a record to the same code."""
@@ -94,46 +89,38 @@ class ColumnLaws(keras.Model):
         rng = np.random.default_rng(seed)
         count = min(int(_HELD_OUT_SHARE * len(codes)), _MOST_HELD_OUT)
         held_out, train = np.split(rng.permutation(len(codes)), [count])
+        steps = min(steps, max(_LEAST_STEPS, 50 * math.ceil(_MOST_EPOCHS * len(train) / _BATCH_SIZE / 50)))
+        all_codes, all_classes = tf.constant(codes, tf.int32), tf.constant(classes, tf.float32)
+
+        def loss_on(rows: tf.Tensor) -> tf.Tensor:
+            own = tf.gather(all_codes, rows)
+            logits = self(own, tf.gather(all_classes, rows))
+            return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(own, logits))
+
         self._count(codes, classes)
         start, best, least_loss = self.get_weights(), self.get_weights(), math.inf
         for weight_decay in _WEIGHT_DECAYS:
             self.set_weights(start)
-            self._train(codes[train], classes[train], steps, weight_decay, rng)
-            loss = float(
-                self._mean_loss(
-                    tf.constant(codes[held_out], tf.int32), tf.constant(classes[held_out], tf.float32)
-                )
-            )
+            epochs = [rng.permutation(train) for _ in range(math.ceil(steps * _BATCH_SIZE / len(train)))]
+            self._descend(loss_on, np.resize(epochs, (steps, _BATCH_SIZE)), weight_decay)
+            loss = float(loss_on(held_out))
             if loss > least_loss:
                 break
             best, least_loss = self.get_weights(), loss
         self.set_weights(best)
 
-    def _mean_loss(self, codes: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(codes, self([codes, classes])))
-
-    def _train(
-        self,
-        codes: np.ndarray,
-        classes: np.ndarray,
-        steps: int,
-        weight_decay: float,
-        rng: np.random.Generator,
-    ) -> None:
-        steps = min(steps, max(_LEAST_STEPS, 50 * math.ceil(_MOST_EPOCHS * len(codes) / _BATCH_SIZE / 50)))
-        rate = keras.optimizers.schedules.CosineDecay(_LEARNING_RATE, steps)
-        optimizer = keras.optimizers.AdamW(rate, weight_decay=weight_decay)
+    def _descend(self, loss_on: Callable[[tf.Tensor], tf.Tensor], batches: np.ndarray, decay: float) -> None:
+        rate = keras.optimizers.schedules.CosineDecay(_LEARNING_RATE, len(batches))
+        optimizer = keras.optimizers.AdamW(rate, weight_decay=decay)
         optimizer.build(self.trainable_variables)
-        all_codes, all_classes = tf.constant(codes, tf.int32), tf.constant(classes, tf.float32)
 
         @tf.function(autograph=False)
         def step(rows: tf.Tensor) -> None:
             with tf.GradientTape() as tape:
-                loss = self._mean_loss(tf.gather(all_codes, rows), tf.gather(all_classes, rows))
+                loss = loss_on(rows)
             optimizer.apply(tape.gradient(loss, self.trainable_variables), self.trainable_variables)
 
-        epochs = [rng.permutation(len(codes)) for _ in range(math.ceil(steps * _BATCH_SIZE / len(codes)))]
-        for rows in np.concatenate(epochs)[: steps * _BATCH_SIZE].reshape(steps, _BATCH_SIZE):
+        for rows in batches:
             step(rows)
 
     def _count(self, codes: np.ndarray, classes: np.ndarray) -> None:
@@ -151,8 +138,7 @@ class ColumnLaws(keras.Model):
         trusted = np.maximum(1 - by_chance / np.maximum(chi_square, 1e-9), 0)
         counts = expected + trusted[:, None] * (counts - expected)
         smoothed = counts + shares * np.array(self.sizes)[:, None]
-        seen = np.where(shares > 0, shares, 1)
-        self.base_logits.assign(np.where(shares > 0, np.log(seen), _IMPOSSIBLE))
-        self.class_logits.assign(
-            np.log(np.where(shares > 0, smoothed / smoothed.sum(2, keepdims=True) / seen, 1))
-        )
+        smoothed /= smoothed.sum(2, keepdims=True)
+        possible, seen = shares > 0, np.where(shares > 0, shares, 1)
+        self.base_logits.assign(np.where(possible, np.log(seen), _IMPOSSIBLE))
+        self.class_logits.assign(np.log(np.where(possible, smoothed / seen, 1)))

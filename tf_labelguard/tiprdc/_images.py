@@ -16,6 +16,16 @@ _ORIENTATION_ENTRIES = (b"\x01\x12\x00\x03\x00\x00\x00\x01\x00", b"\x12\x01\x03\
 _TURNS = ((0, 0, 0), (0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 0, 0), (1, 0, 1), (1, 1, 1), (1, 1, 0))
 
 
+def paths(names: list[str], folder: Path) -> list[Path]:
+    """Each row's file. A missing one is named now, before any image is embedded."""
+    if "" in names:
+        raise InputError(f"Row {names.index('') + 1:,} names no image. Fill it in, or remove that row.")
+    found = [folder / name for name in names]
+    if missing := [path for path in found if not path.is_file()]:
+        raise _unreadable(missing[0], f"there is no such file ({len(missing):,} in all are missing)")
+    return found
+
+
 def read_image(path: Path) -> bytes:
     """The file as a request would hold it. A format that TensorFlow cannot decode becomes PNG."""
     try:
@@ -26,17 +36,17 @@ def read_image(path: Path) -> bytes:
             (image if image.mode == "I;16" else image.convert("RGB")).save(converted, "PNG")
             return converted.getvalue()
     except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise unreadable(path, getattr(error, "strerror", None)) from error
+        raise _unreadable(path, getattr(error, "strerror", None)) from error
 
 
 def require_decodable(path: Path) -> None:
     try:
         decode(tf.constant([read_image(path)]), 1, 1)
     except tf.errors.InvalidArgumentError:
-        raise unreadable(path) from None
+        raise _unreadable(path) from None
 
 
-def unreadable(path: Path, cause: str | None = None) -> InputError:
+def _unreadable(path: Path, cause: str | None = None) -> InputError:
     cause = cause or "it is damaged, too large or no image"
     return InputError(f"Cannot read the image {str(path)!r}: {cause}. Mend it, or remove its row.")
 

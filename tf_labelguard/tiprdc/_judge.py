@@ -19,12 +19,12 @@ _LEAST_SIGNAL = 0.1  # The share of a feature's variance that must come from the
 _ROUNDING_VARIANCE = 1e-8
 
 
-def draw_from(extractor: Extractor, inputs: Mapping[str, np.ndarray], *, takes_seeds: bool = True) -> Draw:
-    """Sends rows of `inputs` through `extractor`, each time with new seeds."""
+def draw_from(extractor: Extractor, inputs: Mapping[str, np.ndarray]) -> Draw:
+    """Sends rows of `inputs` through `extractor`, each time with new seeds unless its `noise` is 0."""
 
     def features(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         records = {name: values[rows] for name, values in inputs.items()}
-        if takes_seeds:
+        if getattr(extractor, "noise", True):
             records[SEED_INPUT] = rng.integers(-(2**63), 2**63, (len(rows), 2))
         return np.asarray(extractor(records)["features"]).reshape(len(rows), -1)
 
@@ -69,14 +69,13 @@ def judge_release(
     labels, count = np.append(public_labels, test_labels), np.size(public_labels)
     if any(len(np.asarray(known[name])) != count or len(x) != len(labels) for name, x in inputs.items()):
         raise ValueError("Give one label for each row. Judge several attributes one at a time.")
-    draw = draw_from(release, inputs, takes_seeds=bool(getattr(release, "noise", True)))
-    public_rows, test_rows = np.split(np.arange(len(labels)), [count])
+    draw, (public_rows, test_rows) = draw_from(release, inputs), np.split(np.arange(len(labels)), [count])
     found = stronger(
-        attack(draw, labels, public_rows, test_rows, seed=seed),
-        attack_from_new_rows(draw, labels, public_rows[:0], test_rows, seed=seed),
+        attack(draw, labels, (public_rows, test_rows), seed),
+        attack_from_new_rows(draw, labels, (public_rows[:0], test_rows), seed),
     )
     collapsed = has_collapsed(draw, test_rows, seed)
-    return {**found.best().to_dict(), "attackers": found.aucs(), "collapsed": collapsed}
+    return {**found.best()._asdict(), "attackers": found.aucs(), "collapsed": collapsed}
 
 
 @quietly()

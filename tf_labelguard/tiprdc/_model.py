@@ -1,5 +1,6 @@
 """The hybrid learning method, under `fit`."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from tf_labelguard._base._compat import replica_id_in_cluster
 from tf_labelguard._base._saving import read_format, register, require_tensorflow, with_format
 from tf_labelguard.migrations import _extractor
 from tf_labelguard.ops._inputs import require
-from tf_labelguard.tiprdc._release import Release, SeedOnlyRelease
+from tf_labelguard.tiprdc._release import Release
 
 _PARTS = ("extractor", "adversary", "critic")
 _NOISE_FORMAT = 2  # The noise follows from the seed, the record and the weights.
@@ -64,10 +65,6 @@ class Recipe:
 def class_counts(classes: int | Sequence[int]) -> list[int]:
     counts = classes if isinstance(classes, Sequence) else [classes]
     return [_checks.count("classes", count, least=2) for count in counts]
-
-
-def _as_tensor(value: Any) -> tf.Tensor | None:
-    return None if value is None else tf.convert_to_tensor(value)
 
 
 @register
@@ -148,8 +145,8 @@ class TIPRDC(keras.Model):
         _checks.not_keras_2(preprocessing=preprocessing)
         if not self.recipe.noise or self._noise_format() == _NOISE_FORMAT:
             return Release(self.extractor, self.recipe.noise, preprocessing)
-        _extractor.warn_of_seed_noise()
-        return SeedOnlyRelease(self.extractor, self.recipe.noise, preprocessing)
+        warnings.warn(_extractor.WARNING, stacklevel=2)
+        return _extractor.SeedOnlyRelease(self.extractor, self.recipe.noise, preprocessing)
 
     def _noise_format(self) -> int:
         steps = int(self.extractor_optimizer.iterations.numpy())
@@ -178,23 +175,21 @@ class TIPRDC(keras.Model):
             return z
         if draw is None:
             return z + tf.random.normal(tf.shape(z), 0, self.recipe.noise)
-        seed = [
-            tf.cast(self.extractor_optimizer.iterations.value, tf.int32),
-            draw + 1000 * replica_id_in_cluster(),
-        ]
+        step = tf.cast(self.extractor_optimizer.iterations.value, tf.int32)
+        seed = [step, draw + 1000 * replica_id_in_cluster()]
         return z + tf.random.stateless_normal(tf.shape(z), seed, 0, self.recipe.noise)
 
     def _one_hot(self, data: Any) -> tuple[Any, tf.Tensor]:
-        x, u, weights = keras.utils.unpack_x_y_sample_weight(tf.nest.map_structure(_as_tensor, data))
-        if u is None or weights is not None or u.shape[1:].num_elements() != len(self.classes):
+        x, u, weights = keras.utils.unpack_x_y_sample_weight(data)
+        columns = None if u is None else tf.TensorShape(u.shape[1:]).num_elements()
+        if weights is not None or columns != len(self.classes):
             raise ValueError(f"Call fit(x, u), with {len(self.classes)} column(s) in u and no weights.")
         u = tf.reshape(tf.cast(u, tf.float32), [-1, len(self.classes)])
-        parts = [
-            tf.cast(u[:, i : i + 1] == tf.range(float(n)), tf.float32) for i, n in enumerate(self.classes)
-        ]
-        valid = tf.reduce_all(tf.reduce_sum(one_hot := tf.concat(parts, 1), 1) == len(self.classes))
+        is_class = tf.concat([u[:, at, None] == tf.range(float(n)) for at, n in enumerate(self.classes)], 1)
+        one_hot = tf.cast(is_class, tf.float32)
+        valid = tf.reduce_all(tf.reduce_sum(one_hot, 1) == len(self.classes))
         require(valid, "Private attributes must be class numbers from 0 to classes - 1. Convert them.")
-        return x, one_hot
+        return tf.nest.map_structure(tf.convert_to_tensor, x), one_hot
 
     def _adversary_loss(self, z: tf.Tensor, u: tf.Tensor, training: bool) -> tf.Tensor:
         logits = tf.cast(self.adversary(z, training=training), tf.float32)

@@ -9,11 +9,7 @@ import tensorflow as tf
 
 from tf_labelguard.serving._protocol import SEED_INPUT
 from tf_labelguard.serving._table_inputs import TableInputs
-from tf_labelguard.tiprdc._noise import bound_normals, seed_normals, seeds_in, weights_digest
-
-
-def _declared(layer: keras.layers.Layer) -> list[Any]:
-    return list(getattr(layer, "inputs", None) or ())
+from tf_labelguard.tiprdc._noise import noise_keys, normals, seeds_in
 
 
 def _are_strings(values: object) -> bool:
@@ -22,7 +18,7 @@ def _are_strings(values: object) -> bool:
 
 def _as_read_by(layer: keras.layers.Layer, x: Any) -> list[tf.Tensor]:
     """The tensors of `x` in the layer's types, so that 1, 1.0 and a float64 1.0 are the same content."""
-    tensors, declared = keras.tree.flatten(x), _declared(layer)
+    tensors, declared = keras.tree.flatten(x), getattr(layer, "inputs", None) or []
     if len(tensors) == len(declared) == 1 and tensors[0].dtype != tf.string:
         return [tf.cast(tensors[0], declared[0].dtype)]
     float_type = tf.float64 if layer.compute_dtype == "float64" or not layer.autocast else tf.float32
@@ -45,19 +41,18 @@ class Release(keras.Model):
 
     def __call__(self, inputs: Mapping[str, Any], **options: Any) -> dict[str, tf.Tensor]:
         """Keras would take a list of texts or images for several inputs."""
-        if isinstance(inputs, Mapping):
-            inputs = {name: tf.constant(x) if _are_strings(x) else x for name, x in inputs.items()}
+        if not isinstance(inputs, Mapping):
+            raise ValueError(f"Pass a dict of the inputs and {SEED_INPUT!r}, from tiprdc.new_seeds(rows).")
+        inputs = {name: tf.constant(x) if _are_strings(x) else x for name, x in inputs.items()}
         return super().__call__(inputs, **options)
 
-    def declared_inputs(self) -> dict[str, Any]:
+    def declared_inputs(self) -> dict[str, keras.KerasTensor]:
         """For `serving.export`."""
-        declared = _declared(self.extractor) if self.preprocessing is None else []
-        return {"x": declared[0]} if len(declared) == 1 else {}
+        declared = getattr(self.extractor, "inputs", None) or []
+        return {"x": declared[0]} if len(declared) == 1 and self.preprocessing is None else {}
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Mapping[str, Any]) -> dict[str, tf.Tensor]:
-        if not isinstance(inputs, Mapping):
-            raise ValueError(f"Pass a dict of the inputs and {SEED_INPUT!r}, from tiprdc.new_seeds(rows).")
         named = {name: x for name, x in inputs.items() if name != SEED_INPUT}
         is_one = named.keys() == {"x"} and not isinstance(self.preprocessing, TableInputs)
         raw = named["x"] if is_one else named
@@ -66,24 +61,16 @@ class Release(keras.Model):
         if not self.noise:
             return {"features": z}
         if not z.shape[1:].is_fully_defined():
-            raise ValueError(
-                "An extractor with noise must give features of a fixed size. Pool its open axes."
-            )
-        normals = self._normals(seeds_in(inputs), raw, x, math.prod(z.shape[1:]))
+            raise ValueError("With noise, the features need a fixed size. Pool the extractor's open axes.")
+        seeds = seeds_in(inputs)
+        noise = normals(seeds, self._keys(seeds, raw, x), math.prod(z.shape[1:]))
         # This fails unless each row has its own seed.
-        return {"features": tf.tanh(z) + self.noise * tf.reshape(normals, tf.shape(z))}
+        return {"features": tf.tanh(z) + self.noise * tf.reshape(noise, tf.shape(z))}
 
-    def _normals(self, seeds: tf.Tensor, raw: Any, x: Any, width: int) -> tf.Tensor:
+    def _keys(self, seeds: tf.Tensor, raw: Any, x: Any) -> tf.Tensor:
         content = _as_read_by(self.extractor, x)
         exact = [part for part in keras.tree.flatten(x) if not part.dtype.is_floating]
         if len(exact) < len(content) and not isinstance(self.preprocessing, TableInputs | None):
             # Another layer's floats may differ in their last bit between devices, so its inputs stand in.
             content = [*_as_read_by(self.preprocessing, raw), *exact]
-        return bound_normals(seeds, content, weights_digest(self, self.noise), width)
-
-
-class SeedOnlyRelease(Release):
-    """The noise of the first stored format. Its models keep it: a second draw for a record would leak."""
-
-    def _normals(self, seeds: tf.Tensor, raw: Any, x: Any, width: int) -> tf.Tensor:
-        return seed_normals(seeds, width)
+        return noise_keys(seeds, content, self, self.noise)

@@ -1,9 +1,6 @@
 """From records to a judged and published extractor."""
 
-import functools
 import os
-import re
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,15 +15,16 @@ from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError, LimitExceeded
 from tf_labelguard.serving._export import require_local
 from tf_labelguard.serving._protocol import SEED_INPUT
-from tf_labelguard.tabular import Column, InputSpec, Table, class_labels, raw_columns, read_table, split_rows
+from tf_labelguard.tabular import InputSpec, Table, class_labels, raw_columns, read_table, split_rows
 from tf_labelguard.tabular._table import require_names
-from tf_labelguard.tiprdc import _candidates, _encodings
-from tf_labelguard.tiprdc._codes import as_column
+from tf_labelguard.tiprdc import _encodings, _images
+from tf_labelguard.tiprdc._candidates import Sample
+from tf_labelguard.tiprdc._codes import as_table
+from tf_labelguard.tiprdc._noise import new_seeds
 from tf_labelguard.tiprdc._trial import Trial
 
-_MOST_ROWS, _TRANSPORT_STEPS = 200_000, 3000
+_MOST_ROWS = 200_000
 _LEAST_CLASS_ROWS = 4  # Among the test rows, since the judge folds them in four.
-_IMAGE_NAME = re.compile(r".*\.(jpe?g|png|gif|bmp|webp|tiff?|p[bgp]m)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,6 @@ def train(
     image: str | None = None,
     embeddings: str | None = None,
     backbone: str | os.PathLike[str] | keras.Model | None = None,
-    image_folder: str | os.PathLike[str] | None = None,
     recipe: str = "bottleneck",
     budgets: Sequence[float] | None = None,
     max_leak: float | None = None,
@@ -70,6 +67,7 @@ def train(
     steps: int | None = None,
     private_positive: str | None = None,
     positive: str | None = None,
+    read_options: Mapping[str, Any] | None = None,
     seed: int = 0,
     verbose: bool = True,
 ) -> Published:
@@ -78,7 +76,7 @@ def train(
     It reads the one column that `text`, `image` or `embeddings` names, or else all the other columns.
 
     Args:
-        data: A file, or columns by name.
+        data: A file, or columns by name. The paths of images in a file start from its folder.
         out: The folder that gets a new numbered version.
         private: The columns to hide, of up to 50 classes each.
         task: A column that the features should predict. It is never trained on.
@@ -86,13 +84,13 @@ def train(
         embeddings: An entry of `data` with a vector for each record, which the export then takes.
         backbone: A BERT or DINOv2 model by its name on the Hugging Face hub or its folder; or any Keras model
             or `.keras` file that maps strings, or pixels from 0 to 255, to features.
-        image_folder: Where relative paths start. By default, the folder of the file `data`.
         recipe: "bottleneck", "transport" or "paper".
         budgets: The values of lambda to try, from 0 (keep everything) to 1 (only hide).
         max_leak: Exports the least lambda whose attacker's AUC is within this. Without it, the limit is 0.75,
             and the lambda is the one nearest to 0.6 for a table, and to 0.45 otherwise.
         features, steps: The size of the output, and the length of each training.
         private_positive, positive: Makes `private` or `task` binary, as in ">=45" or "Dresses".
+        read_options: How to read the file, as for `tabular.read_table`.
 
     Example:
         rng = np.random.default_rng(0)
@@ -104,21 +102,34 @@ def train(
     """
     names = list(dict.fromkeys([private] if isinstance(private, str) else private))
     _checks.at_most_one(text=text, image=image, embeddings=embeddings)
-    source = next((name for name in (text, image, embeddings) if name is not None), None)
-    _check_settings(recipe, source, embeddings, backbone, budgets, features, max_leak)
-    require_local(out)
+    source = text or image or embeddings
+    if _checks.choice("recipe", recipe, ("bottleneck", "transport", "paper")) == "transport":
+        if source:
+            raise InputError("`recipe=transport` is for tables. Leave it out for text, images or embeddings.")
+        if budgets or features:
+            raise InputError("`recipe=transport` has no lambda and no number of `features`. Leave them out.")
+        budgets = [1.0]
+    if backbone is not None and (recipe == "paper" or not (text or image)):
+        raise InputError("`backbone` needs `text` or `image`, and `recipe=paper` has networks of its own.")
+    if not all(0 <= budget <= 1 for budget in budgets or ()) or not (
+        max_leak is None or 0.5 <= max_leak <= 1
+    ):
+        raise InputError("Each lambda must be from 0 to 1, and `max_leak` from 0.5 to 1.")
     if task in names or source in (task, *names) or not names:
-        raise InputError(
-            "A column is both `private` and `task`, or also the input. Choose different columns."
+        raise InputError("A column is both `private` and `task`, or also the input. Choose different ones.")
+    require_local(out)
+
+    folder = Path()
+    if isinstance(data, str | os.PathLike):  # It may be a folder of parts, or a glob of them.
+        folder = next(
+            path for path in (Path(data).absolute(), *Path(data).absolute().parents) if path.is_dir()
         )
-    if isinstance(data, str | os.PathLike):
-        image_folder = image_folder or folder_of(data)
-        data = read_table(data, inputs={name: InputSpec("string") for name in (text, image) if name})
-    table, cells = _table_and_cells(data, [*names, task], source, bool(text or image))
+        as_text = {name: InputSpec("string") for name in (text, image) if name}
+        data = read_table(data, inputs=as_text, **(read_options or {}))
+    table, cells = _table_and_cells(data, [*names, task], source)
     inputs = [source] if source else [name for name in table.columns if name not in (*names, task)]
     if not inputs or SEED_INPUT in inputs:
         raise InputError(f"The extractor needs feature columns, and none may be named {SEED_INPUT}.")
-
     rows = np.random.default_rng(seed).permutation(table.rows)[:_MOST_ROWS]
     classes = {
         name: class_labels(table, name, private_positive, "`private`", "`private_positive`")[rows]
@@ -126,95 +137,49 @@ def train(
     }
     task_classes = class_labels(table, task, positive, "`task`", "`positive`")[rows]
     known = _training_rows([*classes.values(), task_classes])
-    if cells is None:
-        sample = Table(len(rows), {name: table.columns[name].take(rows) for name in (*inputs, *names)})
-        for name in inputs:
-            _require_no_free_text(name, sample.columns[name])
-        encoding = _encodings.encode_table(sample, inputs, known)
-    elif embeddings:
-        sample, encoding = None, _encodings.encode_embeddings(embeddings, cells[rows], known)
-    else:
-        strings = _paths(cells, Path(image_folder or ".")) if image else _texts(cells)
-        sample, encoding = (
-            None,
-            _encodings.encode_strings(
-                inputs[0],
-                [strings[row] for row in rows],
-                known,
-                backbone=_opened(backbone),
-                paper=recipe == "paper",
-                verbose=verbose,
-            ),
-        )
 
-    usual = encoding.training
-    training = replace(usual, features=features or usual.features, steps=steps or usual.steps)
-    learn = functools.partial(
-        _candidates.adversarial, encoding, classes, known, training=training, paper=recipe == "paper"
-    )
-    if sample is not None and recipe == "transport":
-        budgets, learn = (
-            [1.0],
-            functools.partial(
-                _candidates.transported, sample, classes, known, steps=steps or _TRANSPORT_STEPS
-            ),
-        )
-    say = functools.partial(print, file=sys.stderr) if verbose else lambda _: None
-    chosen, result = Trial(encoding, sample, classes, task_classes, seed, say).run(
-        learn, sorted(set(budgets or usual.budgets)), max_leak
-    )
+    sampled = None if source else table.take(rows)
+    if sampled is not None:
+        encoding = _encodings.encode_table(sampled, inputs, known)
+    elif embeddings:
+        encoding = _encodings.encode_embeddings(embeddings, np.asarray(cells)[rows], known)
+    else:
+        strings = _images.paths(_texts(cells), folder) if image else _texts(cells)
+        shuffled = [strings[row] for row in rows]
+        if recipe == "paper":
+            encoding = _encodings.encode_for_the_paper(inputs[0], shuffled, known, verbose)
+        else:
+            encoding = _encodings.encode_by_backbone(inputs[0], shuffled, known, backbone, verbose)
+
+    given: dict[str, Any] = {"budgets": budgets, "features": features, "steps": steps, "max_leak": max_leak}
+    plan = replace(encoding.plan, recipe=recipe, seed=seed, **{name: x for name, x in given.items() if x})
+    chosen, result = Trial(Sample(encoding, sampled, classes, task_classes), plan, verbose).run()
     result |= {"task": task, "recipe": {"name": recipe, **chosen.settings}}
     if result["refused"]:
         raise NotPublished(_refusal(result), {**result, "export": None})
-    path = serving.export(chosen.release, out, chosen.examples, card=result)
+    examples = dict(chosen.records)
+    if recipe != "paper":
+        examples[SEED_INPUT] = new_seeds(len(examples[inputs[0]]))
+    path = serving.export(chosen.release, out, examples, card=result)
     return Published(chosen.release, path, {**result, "export": str(path)})
 
 
-def folder_of(file: str | os.PathLike[str]) -> Path:
-    """Where a table's relative paths start. `file` may be a folder of parts, or a glob of them."""
-    return next(path for path in (Path(file).absolute(), *Path(file).absolute().parents) if path.is_dir())
-
-
-def _check_settings(
-    recipe: str,
-    source: str | None,
-    embeddings: str | None,
-    backbone: object,
-    budgets: Sequence[float] | None,
-    features: int | None,
-    max_leak: float | None,
-) -> None:
-    if _checks.choice("recipe", recipe, ("bottleneck", "transport", "paper")) == "transport":
-        if source:
-            raise InputError("`recipe=transport` is for tables. Leave it out for text, images or embeddings.")
-        if budgets or features:
-            raise InputError("`recipe=transport` has no lambda and no number of `features`. Leave them out.")
-    if backbone is not None and (source in (None, embeddings) or recipe == "paper"):
-        raise InputError("`backbone` needs `text` or `image`, and `recipe=paper` has networks of its own.")
-    if (
-        not all(0 <= budget <= 1 for budget in budgets or ())
-        or not 0.5 <= (1 if max_leak is None else max_leak) <= 1
-    ):
-        raise InputError("Each lambda must be from 0 to 1, and `max_leak` from 0.5 to 1.")
-
-
 def _table_and_cells(
-    data: Mapping[str, ArrayLike] | Table, labels: Sequence[str], source: str | None, are_strings: bool
-) -> tuple[Table, np.ndarray | None]:
-    """A table with the columns that are read as such, and apart from it the values of `source`."""
-    if isinstance(data, Table):
-        if source is None:
-            return data, None
-        if source in data.lists:
-            return data, np.array(data.lists[source].to_pylist(), np.float32)
-        data.require([source], "The input")
-        return data, raw_columns(data, [source], np.arange(data.rows))[source]
-    require_names([*labels, *filter(None, [source])], list(data), "The data")
-    columns = {name: as_column(name, data[name]) for name in (labels if source else data)}
-    cells = None if source is None else np.asarray(data[source], object if are_strings else None)
-    if len(lengths := {len(x) for x in (*(c.values for c in columns.values()), cells) if x is not None}) > 1:
-        raise InputError("The columns must all have the same number of rows.")
-    return Table(lengths.pop(), columns), cells
+    data: Mapping[str, Any] | Table, labels: list[str], source: str | None
+) -> tuple[Table, Any]:
+    """The columns that are read as a table's, and apart from them the values of `source`."""
+    if source is None:
+        return data if isinstance(data, Table) else as_table(dict(data)), None
+    if not isinstance(data, Table):
+        require_names([*labels, source], list(data), "The data")
+        table = as_table({name: data[name] for name in labels})
+        if len(data[source]) != table.rows:
+            raise InputError("The columns must all have the same number of rows.")
+        return table, data[source]
+    if source in data.lists:
+        return data, np.array(data.lists[source].to_pylist(), np.float32)
+    data.require([source], "The input")
+    return data, raw_columns(data, [source], np.arange(data.rows))[source]
 
 
 def _training_rows(labels: Sequence[np.ndarray]) -> np.ndarray:
@@ -226,49 +191,12 @@ def _training_rows(labels: Sequence[np.ndarray]) -> np.ndarray:
     return known
 
 
-def _require_no_free_text(name: str, column: Column) -> None:
-    """As categories, such values would nearly all count as unseen, and hide what the raw column tells."""
-    used = np.unique(column.values[~column.missing])
-    if column.kind != "categorical" or len(used) <= max(100, np.sum(~column.missing) // 2):
-        return
-    values = [column.levels[code] for code in used[:1000]]
-    if all(map(_IMAGE_NAME.fullmatch, values)):
-        raise InputError(f"The column {name!r} holds the paths of images. Name it in `image`, or drop it.")
-    if np.mean([len(value.split()) >= 3 or len(value.encode()) > 64 for value in values]) > 0.5:
-        raise InputError(
-            f"The column {name!r} holds free text, which would be taken for categories. Name it in "
-            "`text`, or drop it."
-        )
-
-
-def _texts(cells: np.ndarray) -> list[str]:
+def _texts(cells: ArrayLike) -> list[str]:
     """None and NaN are empty texts."""
-    if not all(isinstance(cell, str) or cell is None or cell != cell for cell in cells):
+    texts = [os.fspath(cell) if isinstance(cell, os.PathLike) else cell for cell in np.asarray(cells, object)]
+    if not all(isinstance(text, str) or text is None or text != text for text in texts):
         raise InputError("The column of `text` or `image` holds values that are not text. Name another.")
-    return [cell if isinstance(cell, str) else "" for cell in cells]
-
-
-def _paths(cells: np.ndarray, folder: Path) -> list[Path]:
-    names = _texts(
-        np.array([os.fspath(cell) if isinstance(cell, os.PathLike) else cell for cell in cells], object)
-    )
-    if "" in names:
-        raise InputError(f"Row {names.index('') + 1:,} names no image. Fill it in, or remove that row.")
-    return [folder / name for name in names]
-
-
-def _opened(backbone: str | os.PathLike[str] | keras.Model | None) -> str | keras.Model | None:
-    if not isinstance(backbone, str | os.PathLike):
-        _checks.not_keras_2(backbone=backbone)
-        return backbone
-    if not os.fspath(backbone).endswith(".keras"):
-        return os.fspath(backbone)
-    try:
-        return keras.saving.load_model(backbone, compile=False)
-    except (OSError, TypeError, ValueError) as error:
-        raise InputError(
-            f"Cannot open the backbone {backbone}. Name a model of Keras's own layers."
-        ) from error
+    return [text if isinstance(text, str) else "" for text in texts]
 
 
 def _refusal(result: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 from sklearn.metrics import mutual_info_score
 
 from tf_labelguard._base import _checks
@@ -19,15 +20,16 @@ from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._saving import read_format, register, require_tensorflow, with_format
 from tf_labelguard.serving._protocol import SEED_INPUT
 from tf_labelguard.tabular import Column
-from tf_labelguard.tiprdc._codes import Coder, Coding, as_column
+from tf_labelguard.tiprdc._codes import Coder, Coding, as_table
 from tf_labelguard.tiprdc._column_laws import ColumnLaws
-from tf_labelguard.tiprdc._noise import bound_normals, seeds_in, weights_digest
+from tf_labelguard.tiprdc._noise import noise_keys, normals, seeds_in
 
 MOST_CLASSES = 50
 # Mutual information, in nats. A number that tells more is shifted in order. Any other column keeps as many
 # values as it can, which leaves the fewest rows to the errors of the fitted laws.
 _TELLING = 0.02
 _LEAST_CLASS_ROWS = 20  # Fewer rows give no law to move a record from.
+_Stored = dict[str, Any]  # A column or a private attribute, as a `.keras` file describes it.
 
 
 @register
@@ -46,24 +48,16 @@ class Transport(keras.Model):
         features = model({**columns, "noise_seed": lg.tiprdc.new_seeds(200)})["features"]
     """
 
-    def __init__(
-        self,
-        columns: Sequence[Mapping[str, Any]],
-        attributes: Sequence[Mapping[str, Any]],
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, columns: Sequence[_Stored], attributes: Sequence[_Stored], **kwargs: Any) -> None:
         require_tensorflow()
         super().__init__(dtype="float32", autocast=False, **kwargs)
         self._description = json.dumps({"columns": columns, "attributes": attributes})
         self._columns = tuple(Coding(**column["coding"]) for column in columns)
         self._attributes = tuple(Coding(**attribute["coding"]) for attribute in attributes)
         self._coder = Coder(self._columns, self._attributes)
-        self._feature_tables = tuple(
-            _feature_table(coding, column["can_be_missing"])
-            for coding, column in zip(self._columns, columns, strict=True)
-        )
+        self._feature_tables = tuple(map(_feature_table, columns))
         self._keeps_order = tuple(column["keeps_order"] for column in columns)
-        self._class_tables = tuple(_class_table(attribute["classes"]) for attribute in attributes)
+        self._class_tables = tuple(map(_class_table, attributes))
         commonest = [table[table[:, 0] == 1][:1] for table in self._class_tables]
         self._target_classes = np.hstack(commonest)
         self.laws = ColumnLaws(self._columns, self._target_classes.shape[1])
@@ -88,24 +82,16 @@ class Transport(keras.Model):
             steps: The most training steps, of 256 rows. Training also ends after 20 epochs.
         """
         _checks.count("steps", steps)
-        table = {name: as_column(name, values) for name, values in dict(columns).items()}
-        given = (
-            private
-            if isinstance(private, Mapping)
-            else dict.fromkeys([private] if isinstance(private, str) else private)
-        )
+        table = as_table(dict(columns)).columns
+        names = [private] if isinstance(private, str) else private
+        given = private if isinstance(private, Mapping) else dict.fromkeys(names)
         if not given or not set(given) < set(table) or SEED_INPUT in table:
             raise InputError(
-                "private must name some of the columns, and leave at least one. None may be named "
-                f"{SEED_INPUT}."
+                f"private must name some of the columns, and leave at least one. None may be {SEED_INPUT}."
             )
-        if len({len(column.values) for column in table.values()}) != 1:
-            raise InputError("The columns must all have the same number of rows.")
-        attributes = [_describe_attribute(name, table[name], classes) for name, classes in given.items()]
-        members = [
-            _class_table(each["classes"])[Coding(**each["coding"]).encode(table[name])]
-            for name, each in zip(given, attributes, strict=True)
-        ]
+        attributes, members = zip(
+            *(_attribute(name, table[name], u) for name, u in given.items()), strict=True
+        )
         usable = np.all([member.any(1) for member in members], 0)
         if usable.sum() < 2 * _LEAST_CLASS_ROWS:
             raise InputError("Too few rows have a value for every private column. Use more rows.")
@@ -126,9 +112,8 @@ class Transport(keras.Model):
             for coding in codings
         ]
         model = cls(described, attributes)
-        model.laws.learn(
-            np.stack([codes[c.name] for c in codings], 1), np.hstack(members)[usable], steps, seed
-        )
+        in_order = np.stack([codes[coding.name] for coding in codings], 1)
+        model.laws.learn(in_order, np.hstack(members)[usable], steps, seed)
         return model
 
     @tf.autograph.experimental.do_not_convert
@@ -141,13 +126,12 @@ class Transport(keras.Model):
         own_classes = tf.concat(members, 1)
         # Without all its attributes a record cannot be moved, so it gets a draw from the target law.
         has_classes = tf.equal(tf.reduce_sum(own_classes, 1), len(members))
-        content = tf.concat(
-            [tf.stack([codes[c.name] for c in self._columns], 1), tf.cast(own_classes, tf.int64)], 1
-        )
-        normals = bound_normals(seeds, [content], weights_digest(self, 0.0), 2 * len(self._columns))
-        uniforms = 0.5 * tf.math.erfc(tf.cast(normals, tf.float64) * -math.sqrt(0.5))
+        own_codes = tf.stack([codes[coding.name] for coding in self._columns], 1)
+        content = tf.concat([own_codes, tf.cast(own_classes, tf.int64)], 1)
+        noise = normals(seeds, noise_keys(seeds, [content], self, 0.0), 2 * len(self._columns))
+        uniforms = 0.5 * tf.math.erfc(tf.cast(noise, tf.float64) * -math.sqrt(0.5))
 
-        embeddings, readouts = self.laws.tables()
+        embeddings, readouts = self.laws.tables(tf.float64)
         own_context = moved_context = tf.zeros([tf.shape(seeds)[0], embeddings.shape[2]], tf.float64)
         features = []
         for index, coding in enumerate(self._columns):
@@ -160,7 +144,7 @@ class Transport(keras.Model):
             moved_context += tf.gather(embeddings[index], moved)
             features.append(tf.gather(self._feature_tables[index], moved))
         # Under XLA, this passes on the NaN of an unset seed.
-        return {"features": tf.where(tf.math.is_nan(normals[:, :1]), math.nan, tf.concat(features, 1))}
+        return {"features": tf.where(tf.math.is_nan(noise[:, :1]), math.nan, tf.concat(features, 1))}
 
     def get_config(self) -> dict[str, Any]:
         return with_format({"name": self.name, **json.loads(self._description)})
@@ -201,20 +185,22 @@ def _move(
     return tf.where(stays, own, arrival)
 
 
-def _feature_table(coding: Coding, can_be_missing: bool) -> np.ndarray:
+def _feature_table(column: _Stored) -> np.ndarray:
     """Each code's features."""
+    coding = Coding(**column["coding"])
     one_hot = np.eye(coding.size, dtype=np.float32)
     present = coding.positions()[:, None].astype(np.float32) if coding.levels is None else one_hot[:, 1:]
-    return np.hstack([present, one_hot[:, :1]]) if can_be_missing else present
+    return np.hstack([present, one_hot[:, :1]]) if column["can_be_missing"] else present
 
 
-def _class_table(classes: Sequence[int]) -> np.ndarray:
+def _class_table(attribute: _Stored) -> np.ndarray:
     """Each code's class, one-hot. A code of class -1 gets zeros."""
-    return np.asarray(np.array(classes)[:, None] == np.arange(max(classes) + 1), np.float64)
+    classes = np.array(attribute["classes"])
+    return np.asarray(classes[:, None] == np.arange(classes.max() + 1), np.float64)
 
 
-def _describe_attribute(name: str, column: Column, given: Any) -> dict[str, Any]:
-    """Its coding, and each code's class. Class 0 is the commonest. Missing and rare values have none."""
+def _attribute(name: str, column: Column, given: ArrayLike | None) -> tuple[_Stored, np.ndarray]:
+    """Its description, and each row's class, one-hot. The commonest is first. Rare values have none."""
     labels = column.values if given is None else np.ravel(given)
     if len(labels) != len(column.values):
         raise InputError(f"The classes of {name!r} must have one entry for each row.")
@@ -233,7 +219,6 @@ def _describe_attribute(name: str, column: Column, given: Any) -> dict[str, Any]
     classes = np.full(coding.size, -1)
     classes[codes] = row_classes
     if not np.array_equal(classes[codes], row_classes):
-        raise InputError(
-            f"The classes of {name!r} must follow from its values, but equal values differ in class."
-        )
-    return {"coding": asdict(coding), "classes": classes.tolist()}
+        raise InputError(f"The classes of {name!r} must follow from its values, but equal values have two.")
+    attribute = {"coding": asdict(coding), "classes": classes.tolist()}
+    return attribute, _class_table(attribute)[coding.encode(column)]
