@@ -132,9 +132,7 @@ def faces(folder: str) -> tuple[list[Path], list[bool], list[bool]]:
 def embedded(name: str, folder: str) -> dict[str, np.ndarray]:
     if not (path := ROOT / "build" / f"{name}.npz").exists():
         cells, u, y = {"reviews": reviews, "faces": faces}[name](folder)
-        encoding = _encodings.encode_strings(
-            "x", cells, np.arange(len(u)), backbone=None, paper=False, verbose=True
-        )
+        encoding = _encodings.encode_by_backbone("x", cells, np.arange(len(u)), None, verbose=True)
         path.parent.mkdir(exist_ok=True)
         np.savez(path, x=encoding.unprotected, u=u, y=y)
     return dict(np.load(path))
