@@ -25,9 +25,10 @@ else:
     lg.ops.active_path()  # Loads the C++ op, which the chief's graphs use.
     tf.distribute.Server(cluster.cluster_spec(), cluster.task_type, cluster.task_id).join()
 
-ads = np.random.default_rng(0).integers(50, size=STEPS * ROWS)
+rng = np.random.default_rng(0)
+ads = rng.integers(50, size=STEPS * ROWS)
 features = {"ad": ads, "order": np.array([f"order-{n}" for n in range(len(ads))], object)}
-labels = (ads < 15).astype("float32")
+labels = (rng.random(len(ads)) < np.where(ads < 15, 0.8, 0.03)).astype("float32")
 
 with strategy.scope():
     ad = keras.Input([], dtype="int64", name="ad")
@@ -59,6 +60,6 @@ for rows in np.split(np.arange(len(ads)), STEPS):
         step(batch)
     monitor.step()
 
-report, scores = monitor.flush(), np.asarray(model({"ad": np.arange(50)}))[:, 0]
-accuracy = np.mean((scores > 0) == (np.arange(50) < 15))
-print(f"accuracy {accuracy:.2f} batches {report.batches} epsilon {model.privacy_statement().epsilon}")
+report, logits = monitor.flush(), np.asarray(model({"ad": ads}))[:, 0]
+loss = np.mean(np.logaddexp(0, logits) - labels * logits)
+print(f"loss {loss:.3f} batches {report.batches} epsilon {model.privacy_statement().epsilon}")

@@ -6,12 +6,30 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from support import TESTS, run_python
+from support import TESTS, norm_leak, run_python
 
 from tf_labelguard.pooling import bounds
 
 EPSILON = {"sum-kl": None, "label-dp": 1.0, "pooled": bounds(0.758).epsilon}
+MOST_LEAK = {"sum-kl": 0.6, "label-dp": 0.85, "pooled": 0.85}
+# Runs the example with a tap on the partner's table. It is a stock op, since a parameter server's worker
+# runs the chief's graph.
+TAPPED_EXAMPLE = f"""
+import runpy, keras, numpy as np, tensorflow as tf
+look_up = keras.layers.Embedding.call
+
+def backward(gradient):
+    numbers = tf.strings.as_string(tf.reshape(gradient, [-1]), scientific=True)
+    line = tf.strings.reduce_join(numbers, separator=" ")
+    with tf.control_dependencies([tf.raw_ops.PrintV2(input=line, output_stream="file://received.txt")]):
+        return tf.identity(gradient)
+
+tap = tf.custom_gradient(lambda cut: (tf.identity(cut), backward))
+keras.layers.Embedding.call = lambda self, inputs: tap(look_up(self, inputs))
+keras.utils.set_random_seed(0)
+np.save("labels.npy", runpy.run_path({str(TESTS.parent / "examples" / "distributed.py")!r})["labels"])"""
 
 
 @pytest.mark.long
@@ -44,11 +62,11 @@ print(np.count_nonzero(tap.received(512)))"""
     assert run_python(code, PYTHONPATH=f"{TESTS}:{TESTS.parent}").split() == ["256", "512", "0"]
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("guard", EPSILON)
-@pytest.mark.parametrize("tasks", [["worker", "worker"], ["chief", "worker", "ps"]], ids=["mirrored", "ps"])
-def test_real_worker_processes(tasks, guard, tmp_path):
-    """TensorFlow's servers listen on every interface, so they run where loopback is the only one."""
+def run_cluster(tasks, guard, folder):
+    """What the example printed, and the norm attack's AUC on all that each worker's partner received.
+
+    TensorFlow's servers listen on every interface, so they run where loopback is the only one.
+    """
     isolated = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
         pytest.skip("needs a network namespace, which unshare cannot make here")
@@ -60,18 +78,34 @@ for port, kind in enumerate(tasks, 7000):
     cluster.setdefault(kind, []).append(f"127.0.0.1:{{port}}")
 for place, kind in enumerate(tasks):
     config = json.dumps({{"cluster": cluster, "task": {{"type": kind, "index": tasks[:place].count(kind)}}}})
-    command = [sys.executable, {str(TESTS.parent / "examples" / "distributed.py")!r}, {guard!r}]
+    command = [sys.executable, "-c", {TAPPED_EXAMPLE!r}, {guard!r}]
     os.mkdir(str(place))
     started.append(subprocess.Popen(command, cwd=str(place), env={{**os.environ, "TF_CONFIG": config}}))
 sys.exit(any(process.wait() for process in started[: 1 if "ps" in tasks else 2]))"""
     environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     command = [*isolated, sys.executable, "-c", launcher]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=150)
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr[-3000:]
+    labels, taps = np.load(folder / "0" / "labels.npy"), sorted(folder.glob("*/received.txt"))
+    assert len(taps) == tasks.count("worker")
+    return done.stdout, [norm_leak(np.loadtxt(tap), labels[at :: len(taps)]) for at, tap in enumerate(taps)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("guard", EPSILON)
+@pytest.mark.parametrize("tasks", [["worker", "worker"], ["chief", "worker", "ps"]], ids=["mirrored", "ps"])
+def test_real_worker_processes(tasks, guard, tmp_path):
+    printed, leaks = run_cluster(tasks, guard, tmp_path)
+    assert max(leaks) < MOST_LEAK[guard]
     # Synchronous workers report the same figures, and their newlines may interleave.
-    ((accuracy, batches, epsilon),) = set(
-        re.findall(r"accuracy ([\d.]+) batches (\d+) epsilon (None|[\d.]+)", done.stdout)
+    ((loss, batches, epsilon),) = set(
+        re.findall(r"loss ([\d.]+) batches (\d+) epsilon (None|[\d.]+)", printed)
     )
-    assert float(accuracy) > 0.95  # A constant prediction has 0.7.
+    assert float(loss) < 0.4  # A constant prediction has 0.57.
     assert (int(batches), epsilon) == (60 if "ps" in tasks else 120, str(EPSILON[guard]))
     assert [key.parent.name for key in tmp_path.glob("*/labels.key")] == ([] if guard == "sum-kl" else ["0"])
+
+
+@pytest.mark.long
+def test_the_leak_check_of_real_workers_fails_with_no_guard(tmp_path):
+    assert min(run_cluster(["worker", "worker"], "none", tmp_path)[1]) > max(MOST_LEAK.values())

@@ -11,6 +11,7 @@ import json
 import os
 import tempfile
 import threading
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -139,11 +140,14 @@ def run(setup, seed, folder):
     model.compile(tf.keras.optimizers.legacy.Adam(0.01), loss, jit_compile=setup.endswith("xla"))
     tap = Tap(model)
     try:
-        model.fit(x, labels, batch_size=BATCH, shuffle=False, verbose=0, callbacks=[tap])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model.fit(x, labels, batch_size=BATCH, shuffle=False, verbose=0, callbacks=[tap])
     except ValueError as error:
         if setup != "dnn-only":
             raise
         return result | {"refusal of fit": str(error)}
+    result["warnings"] = sorted({str(each.message) for each in caught if each.category is RuntimeWarning})
     predictions = plain({name: column[:, None] for name, column in test_x.items()}).numpy()[:, 0]
     result |= {"auc": round(auc(test_y, predictions), 4), **tap.leaks(y)}
     return result | {"rate": round(float(test_y.mean()), 4), "predicted": round(float(predictions.mean()), 4)}

@@ -27,7 +27,7 @@ def is_useful(run):
 @pytest.mark.long
 def test_sum_kl_passes_both_checks_and_each_sabotage_fails_one():
     guarded, broken, zeros = runs("sum-kl", "broken", "zeros")
-    assert is_private(guarded) and is_useful(guarded)
+    assert is_private(guarded) and is_useful(guarded) and not guarded["warnings"]
     assert is_useful(broken) and not is_private(broken) and broken["norm"] > 0.95
     assert is_private(zeros) and not is_useful(zeros)
 
@@ -35,8 +35,8 @@ def test_sum_kl_passes_both_checks_and_each_sabotage_fails_one():
 @pytest.mark.long
 def test_xla_max_norm_randomised_labels_and_a_guard_on_the_dnn_alone():
     xla, max_norm, randomised, dnn_only = runs("sum-kl-xla", "max-norm", "randomised", "dnn-only")
-    assert is_private(xla) and is_useful(xla)
-    assert max_norm["norm"] < 0.62 and is_useful(max_norm)
+    assert is_private(xla) and is_useful(xla) and not xla["warnings"]
+    assert max_norm["norm"] < 0.62 and is_useful(max_norm) and not max_norm["warnings"]
     assert randomised["direction"] < 0.75 and is_useful(randomised)
     assert randomised["predicted"] == pytest.approx(randomised["rate"], abs=0.015)
 
