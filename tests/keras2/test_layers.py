@@ -301,7 +301,7 @@ def test_an_inserted_guard_covers_every_tensor_and_changes_no_prediction():
 @pytest.mark.parametrize(
     ("cut", "message"),
     [
-        ("deep", "also feeds 'wide'"),
+        ("deep", "'wide' reads the input 'theirs'"),
         (["deep", "wider"], "no layer 'wider'"),
         ([], "no layer with a float output"),
     ],
@@ -319,7 +319,7 @@ def test_models_that_cannot_take_a_guard_are_refused():
     with_function.add_loss(lambda: tf.reduce_sum(shared.kernel))
     for model, message in [
         (tf_keras.Model([theirs, ours], cut + shared(ours)), "weights of 'shared'"),
-        (tf_keras.Model(theirs, [Dense(1)(cut), hidden]), "an output is on the partner's side"),
+        (tf_keras.Model(theirs, [Dense(1)(cut), hidden]), "model's output\" reads the layer 'shared'"),
         (with_loss, "add_loss"),
         (with_function, "add_loss"),
         (tf_keras.Sequential([Dense(1, name="cut")]), "starts with tf_keras.Input"),

@@ -29,7 +29,7 @@ def model_with(route):
         ("input", {}, "'wide' reads the input 'theirs'.*cut="),
         ("skip", {}, "'wide' reads the layer 'below'.*cut="),
         ("shared", {}, "Both halves use 'below'.*a layer of its own"),
-        ("own", {"partner_inputs": ["theirs", "own"]}, "input 'own' reaches the loss through.*cut="),
+        ("own", {"partner_inputs": ["theirs", "own"]}, "reads the input 'own', which is the partner's.*cut="),
         ("own", {"partner_inputs": []}, "depends on 'theirs'"),
         ("own", {"cut": "cutt"}, "no layer 'cutt'.*'cut'"),
         ("own", {"shadow_inputs": "theirs"}, "your own inputs are 'own'"),

@@ -1,7 +1,7 @@
 """Keras 2 layers that hand their tensors to a Keras 3 guard, and the monitor that watches them."""
 
 import math
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
@@ -21,13 +21,6 @@ register = tf_keras.saving.register_keras_serializable(package="tf_labelguard")
 _LAYER_OPTIONS = ("name", "trainable", "dtype", "input_shape", "batch_input_shape", "batch_size")
 
 
-@dataclass(eq=False)
-class _WrappedGuard:
-    """State that Keras 2 must neither track nor save."""
-
-    guard: NoiseGuard
-
-
 class GuardLayer(tf_keras.layers.Layer):
     """Takes one tensor, or a list or dict of them, which are guarded together as one row for each example."""
 
@@ -37,7 +30,8 @@ class GuardLayer(tf_keras.layers.Layer):
         options = {name: settings.pop(name) for name in _LAYER_OPTIONS if name in settings}
         super().__init__(autocast=False, **options)
         self.supports_masking = True
-        self._unsaved = _WrappedGuard(self._guard_class(name=self.name.replace("/", "_"), **settings))
+        guard = self._guard_class(name=self.name.replace("/", "_"), **settings)
+        self._unsaved = SimpleNamespace(guard=guard)  # Keras 2 must neither track nor save it.
 
     @property
     def guard(self) -> NoiseGuard:

@@ -70,7 +70,7 @@ def with_labels(loss: Any) -> tf_keras.losses.Loss:
 
 @register
 class DebiasedCrossentropy(tf_keras.losses.Loss):
-    """`lg.DebiasedCrossentropy` as a Keras 2 loss, for the labels of `randomize_labels`.
+    """`lg.DebiasedCrossentropy` for Keras 2, with the same keywords. It takes `randomize_labels`' reports.
 
     Example:
         import tf_keras
@@ -81,20 +81,15 @@ class DebiasedCrossentropy(tf_keras.losses.Loss):
     """
 
     def __init__(
-        self,
-        *,
-        epsilon: float | None = None,
-        sum_kl: float | None = None,
-        from_logits: bool = False,
-        negative_rate: float = 1.0,
-        name: str = "debiased_crossentropy",
-        reduction: str = "auto",
+        self, *, name: str = "debiased_crossentropy", reduction: str = "auto", **settings: Any
     ) -> None:
         super().__init__(name=name, reduction=reduction)
-        self._loss = _pipeline.DebiasedCrossentropy(
-            epsilon=epsilon, sum_kl=sum_kl, from_logits=from_logits, negative_rate=negative_rate
+        self._loss = loss = _pipeline.DebiasedCrossentropy(**settings)
+        self.epsilon, self.from_logits, self.negative_rate = (
+            loss.epsilon,
+            loss.from_logits,
+            loss.negative_rate,
         )
-        self.epsilon, self.from_logits, self.negative_rate = self._loss.epsilon, from_logits, negative_rate
 
     @tf.autograph.experimental.do_not_convert
     def call(self, y_true: Any, y_pred: Any) -> tf.Tensor:

@@ -14,8 +14,8 @@ from tf_labelguard.guards._label_dp import LabelDP
 from tf_labelguard.migrations._account import FIRST_RELEASE
 from tf_labelguard.privacy._account import Mark
 from tf_labelguard.privacy._opening import PathLike
-from tf_labelguard.split import SplitModel, protect
-from tf_labelguard.split._graph import names_of, nodes_behind, replay
+from tf_labelguard.split import ActiveParty, SplitModel, protect
+from tf_labelguard.split._graph import Call, Graph, replay
 
 _LEAST_LINEAGE = 2**8  # The first release kept a small counter where the second kept a random number.
 
@@ -42,58 +42,50 @@ def load_old_mark(weight: MarkWeight, values: Sequence[np.ndarray], is_first_rel
 
 
 def party_values(
-    values: list[np.ndarray],
-    version: int,
-    variables: Sequence[keras.Variable],
-    guard: keras.layers.Layer,
-    optimizer: keras.optimizers.Optimizer,
-    of_head: Sequence[keras.Variable],
-    of_shadow: Sequence[keras.Variable],
+    party: ActiveParty, weights: Sequence[keras.Variable], values: list[np.ndarray], version: int
 ) -> list[np.ndarray]:
     """The values of an `ActiveParty`'s state of format 1 or 2, in today's order."""
-    if isinstance(guard, KeyedGuard):
+    if isinstance(guard := party.guard, KeyedGuard):
         kinds = [(value.dtype.name, value.ndim) for value in values]
-        old = (
-            [("float64", 0), ("int64", 1), ("int64", 2)]
-            if isinstance(guard, LabelDP)
-            else [("float64", 0), ("int64", 0)]
-        )
+        table_or_key = [("int64", 1), ("int64", 2)] if isinstance(guard, LabelDP) else [("int64", 0)]
+        old = [("float64", 0), *table_or_key]
         start = next((at for at in range(len(values)) if kinds[at : at + len(old)] == old), None)
         if start is None:
             return values  # It is another model's, as its shapes will show.
         load_old_mark(guard.accountant, values[start : start + len(old)], version == 1)
         values = [*values[:start], *values[start + len(old) :]]
-        place = [each is guard.accountant.mark for each in variables].index(True)
+        place = [each is guard.accountant.mark for each in weights].index(True)
         values.insert(place, guard.accountant.read().as_array())
-    if version == 1 and of_shadow:
-        slots = _split_joint_optimizer(values[len(variables) :], optimizer, of_head, of_shadow)
-        values = [*values[: len(variables)], *slots]
+    if version == 1 and (shadow := party.shareable_head) is not None:
+        values = [*values[: len(weights)], *_split_joint_optimizer(party, shadow, values[len(weights) :])]
     return values
 
 
 def _split_joint_optimizer(
-    values: list[np.ndarray],
-    optimizer: keras.optimizers.Optimizer,
-    of_head: Sequence[keras.Variable],
-    of_shadow: Sequence[keras.Variable],
+    party: ActiveParty, shadow: keras.Layer, values: list[np.ndarray]
 ) -> list[np.ndarray]:
     """The head and the shadow had one. All three are built again, to see by name which value is whose."""
 
     def names(variables: Sequence[keras.Variable], *, follows_rate: bool) -> list[tuple[str, int]]:
-        (copy := fresh_copy(optimizer, follows_rate=follows_rate)).build(list(variables))
+        (copy := fresh_copy(party.optimizer, follows_rate=follows_rate)).build(list(variables))
         found = [variable.name for variable in copy.variables]
         return [(name, found[:index].count(name)) for index, name in enumerate(found)]
 
     # An optimizer names its slots after their variables, and the two heads' have the same names.
-    head, shadow = (
-        [keras.Variable(v.numpy(), name=f"{side}{index}_{v.name}") for index, v in enumerate(variables)]
-        for side, variables in (("head", of_head), ("shadow", of_shadow))
+    of_head, of_shadow = (
+        [
+            keras.Variable(v.numpy(), name=f"{side}{index}_{v.name}")
+            for index, v in enumerate(layer.trainable_variables)
+        ]
+        for side, layer in (("head", party.head), ("shadow", shadow))
     )
-    joint = names([*head, *shadow], follows_rate=False)
+    joint = names([*of_head, *of_shadow], follows_rate=False)
     if len(joint) != len(values):
         return []
     by_name = dict(zip(joint, values, strict=True))
-    return [by_name[name] for name in (*names(head, follows_rate=False), *names(shadow, follows_rate=True))]
+    return [
+        by_name[name] for name in (*names(of_head, follows_rate=False), *names(of_shadow, follows_rate=True))
+    ]
 
 
 def to_protected(
@@ -111,34 +103,20 @@ def to_protected(
         **options: As for `lg.protect`, such as `max_epsilon`, `account_dir` or `shadow_inputs`.
     """
     if isinstance(model, SplitModel) and isinstance(old := model.guard, KeyedGuard):
-        config = model.get_config()
-        names = ("partner_inputs", "own_inputs", "public", "shadow_inputs", "groups", "input_names", "looks")
-        settings = {name: config[name] for name in names if config.get(name) is not None}
-        guard = _guard_like(old, key_file, options)
-        new = SplitModel(
-            model.partner, model.head, guard=guard, ids=ids or config["ids"], **settings | options
-        )
+        guard, settings = _guard_like(old, key_file, options), dict(model._settings)
+        settings |= {"ids": ids or settings["ids"], **options}
+        new = SplitModel(model.partner, model.head, guard=guard, **settings)
         new.build_from_config(model.get_build_config())
     else:
-        graph, node = _graph_and_guard_call(model)
-        old, (cut, *_) = node.operation, keras.tree.flatten(node.arguments.args)
-        inputs = dict(zip(names_of(graph.input), graph.inputs, strict=True))
-        ids = ids or next((name for name, x in inputs.items() if x is node.arguments.kwargs.get("ids")), None)
-
-        def operation_for(operation: Any) -> Any:
-            return (lambda x, **_: old.head(x)) if operation is old else operation
-
-        fresh = {
-            name: keras.Input(batch_shape=x.shape, dtype=x.dtype, name=name) for name, x in inputs.items()
-        }
-        given = {id(x): fresh[name] for name, x in inputs.items()}
-        cut, *outputs = replay(
-            nodes_behind(graph, graph.outputs), given, [cut, *graph.outputs], operation_for
-        )
-        structure = keras.tree.pack_sequence_as(graph.input, list(fresh.values()))
-        plain = keras.Model(structure, keras.tree.pack_sequence_as(graph.output, outputs))
+        graph, call = _graph_and_guard_call(model)
+        old, ((argument, *_), keywords) = call.operation, call.arguments
+        ids = ids or next((name for name, x in graph.inputs.items() if x is keywords.get("ids")), None)
+        served = dict(zip(map(id, call.outputs), keras.tree.flatten(old.head(argument)), strict=True))
+        plain = keras.Model(graph.model.input, replay(graph.calls, served, graph.model.output))
         options.setdefault("partner_pretrained", old.enabled)  # Its optimizer ran under this same proof.
-        new = protect(plain, cut=cut, guard=_guard_like(old, key_file, options), ids=ids, **options)
+        new = protect(
+            plain, cut=call.inputs[0], guard=_guard_like(old, key_file, options), ids=ids, **options
+        )
     _copy_shadow(old.shadow, new.guard.shadow)
     new.guard.accountant.write(old.accountant.read())
     new.guard.accountant.first_labels = old.accountant.first_labels
@@ -146,10 +124,9 @@ def to_protected(
     return new
 
 
-def _graph_and_guard_call(model: keras.Model) -> tuple[keras.Model, Any]:
-    graph = _compat.graph_of(model)
-    nodes = [] if graph is None else _compat.nodes_in_order(graph)
-    calls = [node for node in nodes if isinstance(node.operation, LabelDP)]
+def _graph_and_guard_call(model: keras.Model) -> tuple[Graph, Call]:
+    graph = None if (functional := _compat.graph_of(model)) is None else Graph.of(functional)
+    calls = [call for call in (graph.calls if graph else ()) if isinstance(call.operation, LabelDP)]
     if graph is None or len(calls) != 1:
         raise InputError(
             "to_protected takes a Functional model that calls one LabelDP layer itself. Otherwise use "

@@ -8,16 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+from keras.callbacks import Callback, History
 
 from tf_labelguard._base._optimizers import inner_optimizers
-from tf_labelguard.guards._shadow_guard import ShadowGuard
+from tf_labelguard.guards._keyed_guard import KeyedGuard
 
 _PRIVATE_FIGURES = ("epsilon", "private_loss", "val_private_loss")
 _PRIVATE_TWIN = {"loss": "private_loss", "val_loss": "val_private_loss"}
 _HARMLESS_KEYS = (*_PRIVATE_FIGURES, "learning_rate")
-_HOOKS = [
-    name for name in dir(keras.callbacks.Callback) if name.startswith(("on_train", "on_test", "on_epoch"))
-]
+_HOOKS = [name for name in dir(Callback) if name.startswith(("on_train", "on_test", "on_epoch"))]
 _RUN_USERS_CODE = (keras.callbacks.LambdaCallback, keras.callbacks.LearningRateScheduler)
 _running: "contextvars.ContextVar[_Fenced | None]" = contextvars.ContextVar("callback", default=None)
 
@@ -37,19 +36,17 @@ def may_replace_weights() -> bool:
     return False
 
 
-def _steers(callback: keras.callbacks.Callback) -> bool:
+def _steers(callback: Callback) -> bool:
     if isinstance(callback, keras.callbacks.ModelCheckpoint):
         return bool(callback.save_best_only)
     return isinstance(getattr(callback, "monitor", None), str)
 
 
-def _refuse_threshold(callback: keras.callbacks.Callback) -> None:
+def _refuse_threshold(callback: Callback) -> None:
     """The private loss is on another scale, so a figure for the true loss would never be reached."""
     threshold = getattr(callback, "baseline", None)
-    if isinstance(callback, keras.callbacks.ModelCheckpoint) and not hasattr(
-        callback, "follows_private_loss"
-    ):
-        threshold = callback.best
+    if isinstance(callback, keras.callbacks.ModelCheckpoint) and "follows_private_loss" not in vars(callback):
+        threshold = callback.best  # After an earlier fit it is that fit's private loss, and no threshold.
     if threshold is not None and math.isfinite(threshold):
         raise ValueError(
             f"{type(callback).__name__} has a threshold for {callback.monitor!r}, which true labels enter. "
@@ -58,24 +55,39 @@ def _refuse_threshold(callback: keras.callbacks.Callback) -> None:
         )
 
 
-@contextlib.contextmanager
-def private_callbacks(callbacks: Sequence[Any]) -> Iterator[list[Any]]:
-    """Yields the callbacks to run. Those that follow the loss follow the private loss meanwhile."""
-    with contextlib.ExitStack() as restore:
+def _follow_private_figure(callback: Callback) -> None:
+    if callback.monitor in _PRIVATE_TWIN:
+        _refuse_threshold(callback)
+        callback.monitor, callback.follows_private_loss = _PRIVATE_TWIN[callback.monitor], True
+    if callback.monitor not in _PRIVATE_FIGURES:
+        raise ValueError(
+            f"{type(callback).__name__} steers training by {callback.monitor!r}, which true labels enter, "
+            'and that breaks the guarantee. Use monitor="val_private_loss".'
+        )
+    if callback.monitor.endswith("private_loss") and getattr(callback, "mode", None) == "auto":
+        callback.mode = "min"
+
+
+def _is_keras_own(callback: Callback) -> bool:
+    return type(callback).__module__.startswith("keras.") and not isinstance(callback, _RUN_USERS_CODE)
+
+
+class PrivateFigures(Callback):
+    """Runs before the user's callbacks, and logs the figures that no true label enters.
+
+    Attributes:
+        means: They stay out of the model's `metrics`, so that `evaluate` returns what the user compiled.
+    """
+
+    def __init__(self, guard: KeyedGuard) -> None:
+        super().__init__()
+        self._guard, self._wants_validation = guard, False
+        self.means = {name: keras.metrics.Mean() for name in _PRIVATE_TWIN.values()}
+
+    @contextlib.contextmanager
+    def during_fit(self, callbacks: Sequence[Callback]) -> Iterator[list[Callback]]:
+        """Yields the callbacks to run. Those that follow the loss follow the private loss meanwhile."""
         for callback in callbacks:
-            if _steers(callback):
-                if callback.monitor in _PRIVATE_TWIN:
-                    _refuse_threshold(callback)
-                    callback.follows_private_loss = True
-                restore.callback(setattr, callback, "monitor", callback.monitor)
-                callback.monitor = _PRIVATE_TWIN.get(callback.monitor, callback.monitor)
-                if callback.monitor.endswith("private_loss") and getattr(callback, "mode", None) == "auto":
-                    callback.mode = "min"
-                if callback.monitor not in _PRIVATE_FIGURES:
-                    raise ValueError(
-                        f"{type(callback).__name__} steers training by {callback.monitor!r}, which true "
-                        'labels enter, and that breaks the guarantee. Use monitor="val_private_loss".'
-                    )
             if isinstance(callback, keras.callbacks.TerminateOnNaN) or getattr(
                 callback, "steered_by_labels", False
             ):
@@ -84,32 +96,26 @@ def private_callbacks(callbacks: Sequence[Any]) -> Iterator[list[Any]]:
                     "breaks the guarantee. Leave out TerminateOnNaN, and a monitor's on_breach='stop', and "
                     "look at the figures afterwards."
                 )
-        histories = [each for each in callbacks if isinstance(each, keras.callbacks.History)]
-        yield [each if _is_keras_own(each) else _Fenced(each, histories) for each in callbacks]
+        steering = [*filter(_steers, callbacks)]
+        histories = [each for each in callbacks if isinstance(each, History)]
+        with self._guard.during_fit(), contextlib.ExitStack() as restore:
+            for callback in steering:
+                restore.callback(setattr, callback, "monitor", callback.monitor)
+                _follow_private_figure(callback)
+            self._wants_validation = any(each.monitor == "val_private_loss" for each in steering)
+            yield [self, *(each if _is_keras_own(each) else _Fenced(each, histories) for each in callbacks)]
 
-
-def _is_keras_own(callback: Any) -> bool:
-    return type(callback).__module__.startswith("keras.") and not isinstance(callback, _RUN_USERS_CODE)
-
-
-def wants_private_validation(callbacks: Sequence[Any]) -> bool:
-    return any(_steers(each) and each.monitor == "val_private_loss" for each in callbacks)
-
-
-class PrivateFigures(keras.callbacks.Callback):
-    """Runs before the user's callbacks, and logs the figures that no true label enters."""
-
-    def __init__(self, guard: ShadowGuard, means: Mapping[str, keras.metrics.Mean]) -> None:
-        super().__init__()
-        self._guard, self._means = guard, means
+    def validates(self, callbacks: keras.callbacks.CallbackList | None) -> bool:
+        """Whether `evaluate` with these is the validation of a `fit` that needs the private loss."""
+        return self._wants_validation and self in getattr(callbacks, "callbacks", ())
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        for mean in self._means.values():
+        for mean in self.means.values():
             mean.reset_state()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         logs.update(self._guard.end_epoch())
-        logs.update({name: float(mean.result()) for name, mean in self._means.items() if mean.count.numpy()})
+        logs.update({name: float(mean.result()) for name, mean in self.means.items() if mean.count.numpy()})
 
 
 class _WatchedLogs(dict[str, Any]):
@@ -120,24 +126,18 @@ class _WatchedLogs(dict[str, Any]):
             note_true_figures()
         return super().__getitem__(key)
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
     def __iter__(self) -> Iterator[str]:
         return super().__iter__()  # With this, `dict(logs)` and `**logs` go through `__getitem__`.
 
-    def items(self) -> Any:
-        return {key: self[key] for key in self}.items()
-
-    def values(self) -> Any:
-        return {key: self[key] for key in self}.values()
+    # Unlike a dict's own, so do these.
+    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
 
     def copy(self) -> dict[str, Any]:
-        return dict(self.items())
+        return dict(self)
 
 
 @contextlib.contextmanager
-def _watching(history: keras.callbacks.History) -> Iterator[None]:
+def _watching(history: History) -> Iterator[None]:
     plain = history.history
     history.history = _WatchedLogs(dict.items(plain))
     try:
@@ -147,13 +147,13 @@ def _watching(history: keras.callbacks.History) -> Iterator[None]:
         history.history = plain
 
 
-class _Fenced(keras.callbacks.Callback):
+class _Fenced(Callback):
     """Runs a user's callback, which may read true figures or steer training, but not both.
 
     An error would itself end training at a step that true labels chose, so the steering is undone instead.
     """
 
-    def __init__(self, callback: keras.callbacks.Callback, histories: list[keras.callbacks.History]) -> None:
+    def __init__(self, callback: Callback, histories: list[History]) -> None:
         super().__init__()
         self._callback, self._histories, self._warned = callback, histories, False
         self.saw_labels = hasattr(callback, "steered_by_labels")  # The monitor sees them without the logs.
@@ -210,5 +210,5 @@ class _Fenced(keras.callbacks.Callback):
             )
 
 
-def _overrides(callback: keras.callbacks.Callback, hook: str) -> bool:
-    return getattr(getattr(callback, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
+def _overrides(callback: Callback, hook: str) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)

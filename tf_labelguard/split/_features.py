@@ -2,86 +2,83 @@
 
 import operator
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_labelguard._base import _compat
 from tf_labelguard.split._graph import listed
+from tf_labelguard.split._label_side import LabelSide
+from tf_labelguard.split._partner_side import WHOLE, PartnerSide
+from tf_labelguard.split._tracing import each_array
 
-_WHOLE = "features"
 _ROWS_AT_ONCE = 65_536
 
 
-@dataclass
+@dataclass(eq=False)
 class FeatureOwners:
     """Hands each half, and the guard, its own part of a batch's features.
 
     Attributes:
         row_names: The features that name a row, such as {"ids": "example_id"}. Only training reads them.
-        partner: The partner's features. None gives it all that are not `own`.
-        partner_structure: The structure of a Functional partner's inputs.
         order: The features of a batch that comes as a list.
-        optional: Those that a batch may lack.
+        declared: The symbolic inputs of both halves, once they are connected.
+        users_inputs: Those of the model that `protect` took apart, in their structure.
     """
 
+    partner: PartnerSide
+    label_side: LabelSide
     row_names: Mapping[str, str | Sequence[str]]
-    partner: Sequence[str] | None
-    partner_structure: Any
-    own: Sequence[str]
-    order: Sequence[str] | None
-    optional: Sequence[str] = ()
+    order: Sequence[str]
+    declared: dict[str, Any] = field(default_factory=dict)
+    users_inputs: Any = None
+
+    def _needed(self) -> list[str]:
+        return [*(self.partner.names or ()), *self.label_side.own_inputs]
+
+    def _optional(self) -> list[str]:
+        return [name for name, x in self.declared.items() if _compat.is_optional(x)]
 
     def by_name(self, x: Any) -> dict[str, Any]:
-        order = self.order or (None if self.partner is None else [*self.partner, *self.own])
-        if isinstance(x, Mapping):
-            return self._renamed({**dict.fromkeys(self.optional), **x}, order)
-        if order is None:
-            if self.own:
-                raise ValueError("With own_inputs=, give the features as a dict.")
-            return {_WHOLE: x}
-        flat = keras.tree.flatten(x)
-        if len(flat) != len(order):
-            raise ValueError(
-                f"The model takes {listed(order)}, but got {len(flat)} arrays. Give a dict by name."
-            )
-        return dict(zip(order, flat, strict=True))
-
-    def _renamed(self, x: dict[str, Any], order: Sequence[str] | None) -> dict[str, Any]:
-        """One input that has no entry takes the one entry that is left, so it need not be named."""
-        needed = [*(self.partner or ()), *self.own]
+        """A batch's features, however they came."""
+        needed = self._needed()
+        order = self.order or needed
+        if not isinstance(x, Mapping):
+            if self.partner.names is None and not self.order:
+                if needed:
+                    raise ValueError("With own_inputs=, give the features as a dict.")
+                return {WHOLE: x}
+            flat = keras.tree.flatten(x)
+            if len(flat) != len(order):
+                raise ValueError(
+                    f"The model takes {listed(order)}, but got {len(flat)} arrays. Give a dict by name."
+                )
+            return dict(zip(order, flat, strict=True))
+        x = {**dict.fromkeys(self._optional()), **x}
         if not (missing := [name for name in needed if name not in x]):
             return x
-        known = {*(order or needed), *keras.tree.flatten(dict(self.row_names))}
-        spare = sorted(x.keys() - known)
-        if len(needed) == len(spare) == 1:
+        spare = sorted(x.keys() - {*order, *keras.tree.flatten(dict(self.row_names))})
+        if len(needed) == len(spare) == 1:  # An only input need not be named.
             return {**x, missing[0]: x[spare[0]]}
         flat = keras.tree.flatten([x[name] for name in spare])
-        if order and len(flat) == len(order) > len(spare):
-            return {**x, **dict(zip(order, flat, strict=True))}  # Dicts inside the dict.
+        if len(flat) == len(order) > len(spare):  # Dicts inside the dict.
+            return {**x, **dict(zip(order, flat, strict=True))}
         raise ValueError(f"The features have no {listed(missing)}. They are {listed(x)}.")
 
+    def for_partner(self, features: Mapping[str, Any]) -> dict[str, Any]:
+        if self.partner.names is not None:
+            return {name: features[name] for name in self.partner.names}
+        others = [*self.label_side.own_inputs, self.row_names.get("ids"), self.row_names.get("looks")]
+        return {name: x for name, x in features.items() if name not in others}
+
     def for_model(self, x: Any) -> dict[str, Any]:
-        """The features that either half reads."""
+        """The features that either half reads, as tensors."""
         features = self.by_name(x)
-        return {name: features[name] for name in (*self.partner_names(features), *self.own)}
-
-    def partner_names(self, features: Mapping[str, Any]) -> list[str]:
-        if self.partner is not None:
-            return list(self.partner)
-        others = [*self.own, self.row_names.get("ids"), self.row_names.get("looks")]
-        return [name for name in features if name not in others]
-
-    def for_partner(self, features: Mapping[str, Any]) -> Any:
-        theirs = {name: features[name] for name in self.partner_names(features)}
-        if self.partner_structure is not None:
-            return keras.tree.pack_sequence_as(self.partner_structure, list(theirs.values()))
-        return theirs[_WHOLE] if list(theirs) == [_WHOLE] else theirs
-
-    def for_head(self, features: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: features[name] for name in self.own}
+        read = self.for_partner(features) | {name: features[name] for name in self.label_side.own_inputs}
+        return dict(keras.tree.map_structure(_as_tensor, read))
 
     def for_guard(self, x: Any) -> dict[str, Any]:
         """The row names by their roles, and as "features" those of the partner's inputs that are dense."""
@@ -93,7 +90,7 @@ class FeatureOwners:
                     "training, and for a private validation loss, give a dict that has it."
                 )
             found[role] = features[names] if isinstance(names, str) else {n: features[n] for n in names}
-        theirs = ((name, features[name]) for name in self.partner_names(features))
+        theirs = self.for_partner(features).items()
         return {**found, "features": {n: x for n, x in theirs if isinstance(x, tf.Tensor | np.ndarray)}}
 
     def for_keras(self, x: Any) -> Any:
@@ -110,13 +107,13 @@ class FeatureOwners:
         return self._columns_for_keras(batch[0], tf.constant), *batch[1:]
 
     def _columns_for_keras(self, x: Any, from_text: Callable[[np.ndarray], Any]) -> Any:
-        needed = {*(self.partner or ()), *self.own} - {*self.optional}
+        needed = {*self._needed()} - {*self._optional()}
         if hasattr(x, "columns") and needed and needed <= {*x.columns}:
             x = dict(x.items())  # Any other data frame is one matrix, as it is for Keras.
         if not isinstance(x, Mapping):
             return x
-        if self.partner is not None and needed <= x.keys():
-            read = {*self.partner, *self.own, *keras.tree.flatten(dict(self.row_names))}
+        if self.partner.names is not None and needed <= x.keys():
+            read = {*self._needed(), *keras.tree.flatten(dict(self.row_names))}
             x = {name: column for name, column in x.items() if name in read}
 
         def converted(column: Any) -> Any:
@@ -152,10 +149,10 @@ def one_pass(x: Any, y: Any, weights: Any, validation_split: float) -> Iterator[
     elif isinstance(x, tf.data.Dataset) and x.cardinality() != tf.data.INFINITE_CARDINALITY:
         yield from map(keras.utils.unpack_x_y_sample_weight, x)
     elif y is not None:
-        arrays = _each(lambda part: part if tf.is_tensor(part) else np.asarray(part), (x, y, weights))
+        arrays = each_array(lambda part: part if tf.is_tensor(part) else np.asarray(part), (x, y, weights))
         rows = int(len(keras.tree.flatten(arrays[1])[0]) * (1 - validation_split))  # The last are held out.
         for start in range(0, rows, _ROWS_AT_ONCE):
-            yield _each(operator.itemgetter(slice(start, min(start + _ROWS_AT_ONCE, rows))), arrays)
+            yield each_array(operator.itemgetter(slice(start, min(start + _ROWS_AT_ONCE, rows))), arrays)
     else:
         raise ValueError(
             "This guard reads all training rows once before the first step. Give arrays, or a data set that "
@@ -163,5 +160,5 @@ def one_pass(x: Any, y: Any, weights: Any, validation_split: float) -> Iterator[
         )
 
 
-def _each(function: Callable[[Any], Any], arrays: Any) -> Any:
-    return keras.tree.map_structure(lambda part: None if part is None else function(part), arrays)
+def _as_tensor(x: Any) -> Any:
+    return x if x is None or isinstance(x, keras.KerasTensor) or tf.is_tensor(x) else tf.convert_to_tensor(x)

@@ -34,9 +34,6 @@ class MaskOf(_MaskLayer):
     def compute_output_spec(self, inputs: Any, mask: Any = None) -> keras.KerasTensor:
         return keras.KerasTensor((None, *self.mask_shape), "bool")
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "mask_shape": self.mask_shape}
-
 
 @register
 class WithMask(_MaskLayer):
@@ -48,17 +45,13 @@ class WithMask(_MaskLayer):
     def compute_mask(self, inputs: Sequence[Any], previous_mask: Any) -> Any:
         return inputs[1]
 
-    def compute_output_spec(self, inputs: Sequence[Any]) -> keras.KerasTensor:
-        return keras.KerasTensor(inputs[0].shape, inputs[0].dtype)
-
 
 @register
 class WithoutMask(_MaskLayer):
+    """A tensor as it arrives from a real partner."""
+
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.identity(inputs)
-
-    def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
-        return keras.KerasTensor(inputs.shape, inputs.dtype)
 
 
 @register

@@ -1,26 +1,27 @@
 """A Keras model of two halves and a guard: how it is put together, called and saved."""
 
+import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_labelguard import guards
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard._base._saving import read_format, register, require_tensorflow, with_format
 from tf_labelguard.guards._guard import Guard, refuse_keras_2_call
-from tf_labelguard.guards._tensors import is_float
+from tf_labelguard.guards._tensors import without_gradient
 from tf_labelguard.privacy._statement import PrivacyStatement
 from tf_labelguard.split._bad_batches import NanCheck
 from tf_labelguard.split._features import FeatureOwners
-from tf_labelguard.split._graph import input_like, listed, names_of
-from tf_labelguard.split._label_side import LabelSide, WeightKind
+from tf_labelguard.split._graph import as_names, input_like, listed
+from tf_labelguard.split._label_side import LabelSide, WeightKind, make_guard
+from tf_labelguard.split._partner_side import PartnerSide
 from tf_labelguard.split._sharing import note_guarded, require_no_shared_layer
-from tf_labelguard.split._trainer import SplitTrainer, TrainerState
+from tf_labelguard.split._trainer import SplitTrainer
 
 _NO_GRADIENT = (
     "A gradient through a SplitModel's call would reach the partner with no guard. Train with fit, "
@@ -29,43 +30,6 @@ _NO_GRADIENT = (
 _MODEL_OPTIONS = ("name", "dtype", "trainable")
 
 Names = str | Sequence[str]
-
-
-@dataclass(eq=False)
-class _Layout:
-    """How a model was put together, in a form that Keras does not track.
-
-    Attributes:
-        settings: The arguments that its config holds.
-        inputs: Symbolic, by name.
-        output: The model's own, once it was asked for.
-        users_inputs: Those of the model that `protect` took apart.
-    """
-
-    settings: dict[str, Any]
-    inputs: dict[str, Any] = field(default_factory=dict)
-    users_inputs: Any = None
-    output: Any = None
-
-
-def as_names(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
-def make_guard(guard: Any, options: Mapping[str, Any], if_taken: Mapping[str, Any] | None = None) -> Guard:
-    """A guard with no use for a seed or a key ignores them, so that only its name has to change."""
-    if isinstance(guard, str | guards.GuardSpec):
-        shared = {
-            name: value for name, value in options.items() if name in ("seed", "key_file", "account_dir")
-        }
-        rest = {name: value for name, value in options.items() if name not in shared}
-        return guards.make(guard, {**(if_taken or {}), **shared}, **rest)
-    _checks.not_keras_2(guard=guard)
-    if not isinstance(guard, Guard):
-        raise ValueError(f'guard must be a guard or a name such as "label-dp:1", but is {guard!r}.')
-    if options:
-        raise ValueError(f"A guard object has its settings already. Give {listed(options)} to it, not here.")
-    return guard
 
 
 @register
@@ -148,30 +112,19 @@ class SplitModel(SplitTrainer):
         lists |= {"partner_inputs": partner_inputs, "own_inputs": own_inputs}
         named: dict[str, Any] = {key: None if v is None else as_names(v) for key, v in lists.items()}
         row_names = {"ids": ids, "users": users, "looks": looks, "groups": named["groups"]}
-        side = LabelSide(
-            head,
-            self.guard,
-            own_inputs=named["own_inputs"],
-            shadow_inputs=named["shadow_inputs"],
-            public=named["public"],
-            shadow=shadow,
-            sample_weights=sample_weights,
-        )
-        graph = _compat.graph_of(partner)
-        features = FeatureOwners(
-            row_names={role: name for role, name in row_names.items() if name is not None},
-            partner=_partner_names(graph, named["partner_inputs"]),
-            partner_structure=None if graph is None else graph.input,
-            own=side.name_own_inputs(graph.output) if graph is not None else named["own_inputs"] or [],
-            order=None if input_names is None else keras.tree.flatten(input_names),
-        )
         flags = {"sample_weights": sample_weights, "partner_pretrained": partner_pretrained}
-        self._layout = _Layout({**named, **row_names, **flags, "input_names": input_names})
-        self._state = TrainerState(side, features, NanCheck(self._through_halves), partner_pretrained is True)
+        self._settings = MappingProxyType({**named, **row_names, **flags, "input_names": input_names})
+        theirs, own = PartnerSide(partner, named["partner_inputs"]), named["own_inputs"] or []
+        self._side = LabelSide(
+            head, self.guard, own, named["shadow_inputs"] or [], named["public"], shadow, sample_weights
+        )
+        row_names = {role: name for role, name in row_names.items() if name is not None}
+        self._owners = FeatureOwners(theirs, self._side, row_names, keras.tree.flatten(input_names or []))
+        self._nan_check = NanCheck(self._through_halves)
         note_guarded(self)
         self._require_untrained_partner()
-        if graph is not None and (side.graph is not None or not features.own):
-            self._connect(dict(zip(features.partner or (), graph.inputs, strict=True)))
+        if theirs.graph is not None and (self._side.graph is not None or not own):
+            self._connect(dict(zip(theirs.names or (), theirs.graph.inputs, strict=True)))
 
     @property
     def cut_specs(self) -> dict[str, tf.TensorSpec]:
@@ -181,25 +134,29 @@ class SplitModel(SplitTrainer):
     @property
     def partner_inputs(self) -> list[str]:
         """The names of the features that the partner's half reads."""
-        return self._state.features.partner_names(self.declared_inputs())
+        return list(self._owners.for_partner(self.declared_inputs()))
 
     @property
     def own_inputs(self) -> list[str]:
         """The names of the features that the head reads beside the cut."""
-        return list(self._state.features.own)
+        return list(self._side.own_inputs)
 
     def declared_inputs(self) -> dict[str, Any]:
         """The inputs that a prediction reads, by name."""
         self.label_side()
-        return dict(self._layout.inputs)
+        return dict(self._owners.declared)
 
     @property
     def input(self) -> Any:
         """The symbolic inputs, in the structure of the user's own model."""
-        if self._layout.users_inputs is not None:
-            return self._layout.users_inputs
-        declared, names = self.declared_inputs(), self._layout.settings["input_names"]
-        return declared if names is None else keras.tree.map_structure(declared.__getitem__, names)
+        if self._owners.users_inputs is not None:
+            return self._owners.users_inputs
+        declared, names = self.declared_inputs(), self._settings["input_names"]
+        if names is None or len(declared) < len(
+            self._owners.order
+        ):  # An input that nothing reads is not stored.
+            return declared
+        return keras.tree.map_structure(declared.__getitem__, names)
 
     @property
     def inputs(self) -> list[keras.KerasTensor]:
@@ -217,12 +174,10 @@ class SplitModel(SplitTrainer):
     def output_shape(self) -> Any:
         return keras.tree.map_structure(lambda x: x.shape, self.output)
 
-    @property
+    @functools.cached_property
     def output(self) -> Any:
         """A model that is built on it cannot train the partner's half."""
-        if self._layout.output is None:
-            self._layout.output = self(self.input)
-        return self._layout.output
+        return self(self.input)
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> keras.layers.Layer:
         """Also finds the layers of both halves."""
@@ -243,9 +198,13 @@ class SplitModel(SplitTrainer):
 
     def label_side(self) -> LabelSide:
         """The step that `lg.ActiveParty` takes for this model."""
-        if not self._state.side.connected:
+        if not self._side.cut_specs:
             raise ValueError("This model has not seen its inputs yet. Call it once on a batch.")
-        return self._state.side
+        return self._side
+
+    def partner_side(self) -> PartnerSide:
+        """The step that `lg.PassiveParty` takes for this model."""
+        return self._owners.partner
 
     def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
         """What the partner can have learnt so far, and the assumptions that this rests on."""
@@ -256,16 +215,15 @@ class SplitModel(SplitTrainer):
 
         It shares its layers with this model, and takes the partner's inputs and any `shadow_inputs`.
         """
-        state, declared = self._state, self.declared_inputs()
+        declared, shown = self.declared_inputs(), self._side.shadow_inputs
         if (shadow := self.guard.shareable_head) is None:
             raise ValueError(
                 "Only a guard with a proof has a model that the partner may keep. This one's head has learnt "
                 'true labels. Use guard="label-dp:1".'
             )
-        names = [*self.partner_inputs, *state.side.shadow_inputs]
-        inputs = {name: _inputs_like(declared[name], name) for name in names}
-        cut = keras.tree.flatten(state.side.as_received(self.partner(state.features.for_partner(inputs))))
-        outputs = shadow([*cut, *(inputs[name] for name in state.side.shadow_inputs)])
+        inputs = {name: input_like(declared[name], name) for name in (*self.partner_inputs, *shown)}
+        cut = self._side.received(self.partner(self._partners_argument(inputs)))
+        outputs = shadow([*cut, *(inputs[name] for name in shown)])
         model = keras.Model(keras.tree.flatten(list(inputs.values())), outputs, name="shareable")
         if hasattr(self, "output_names"):
             model.output_names = list(self.output_names)
@@ -275,68 +233,55 @@ class SplitModel(SplitTrainer):
 
     def _connect(self, features: Mapping[str, Any]) -> None:
         """Builds both halves and the guard, once the inputs' shapes and types are known."""
-        state = self._state
+        owners, side = self._owners, self._side
         with tf.init_scope():
-            theirs = {
-                name: _inputs_like(features[name], name) for name in state.features.partner_names(features)
-            }
-            cut = self.partner(state.features.for_partner(theirs))
-            state.features.own = own_names = state.side.name_own_inputs(cut)
-            theirs = {
-                name: x for name, x in theirs.items() if state.features.partner or name not in own_names
-            }
-            if both := [name for name in own_names if name in theirs]:
+            theirs = {name: input_like(x, name) for name, x in owners.for_partner(features).items()}
+            cut = self.partner(self._partners_argument(theirs))
+            side.wire(cut)
+            theirs = owners.for_partner(theirs)  # Now that our own inputs are known.
+            if both := [name for name in side.own_inputs if name in theirs]:
                 raise ValueError(
                     f"There is a route around the cut: the head reads the partner's input {listed(both)}. If "
                     "you hold that feature too, give your copy another name."
                 )
-            hidden = set(own_names) - set(state.side.shadow_inputs)
-            if shown := [name for name in state.features.row_names.get("groups", ()) if name in hidden]:
+            hidden = set(side.own_inputs) - set(side.shadow_inputs)
+            if shown := [name for name in owners.row_names.get("groups", ()) if name in hidden]:
                 raise ValueError(
                     f"groups names your own input {listed(shown)}, which the partner could read from its "
                     "gradient. Use the partner's columns, or allow that with shadow_inputs=."
                 )
-            own = {name: _inputs_like(features[name], name) for name in own_names if state.side.graph is None}
-            state.side.connect(
-                cut, own, partner_inputs=list(theirs), row_names=list(state.features.row_names)
-            )
+            inputs = theirs | side.connect(cut, features, list(theirs), list(owners.row_names))
             require_no_shared_layer(self.partner, self.head)
-        inputs = {**theirs, **state.side.own_tensors}
-        self._layout.inputs = {
-            name: inputs[name] for name in state.features.order or inputs if name in inputs
-        }
-        state.features.optional = [name for name, x in inputs.items() if _compat.is_optional(x)]
+        owners.declared = {name: inputs[name] for name in owners.order or inputs if name in inputs}
         for half in (self.partner, self.head):  # So that a party with one half knows the cut.
-            object.__setattr__(half, "cut_specs", MappingProxyType(state.side.cut_specs))
+            object.__setattr__(half, "cut_specs", MappingProxyType(side.cut_specs))
         self.built = True
 
     def _features(self, x: Any) -> dict[str, Any]:
-        if not self._state.side.connected:
-            self._connect(self._state.features.by_name(x))
-        return dict(keras.tree.map_structure(_as_tensor, self._state.features.for_model(x)))
+        if not self._side.cut_specs:
+            self._connect(self._owners.by_name(x))
+        return self._owners.for_model(x)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         refuse_keras_2_call(self, inputs)
         return super().__call__(self._features(inputs), *args, **kwargs)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
-        gate = _without_gradient if self.guard.enabled else None
-        return self._through_halves(self._features(inputs), training, gate)
+        return self._through_halves(self._features(inputs), training, stops_gradient=self.guard.enabled)
 
     def _through_halves(
-        self, features: Mapping[str, Any], training: bool = False, gate: Callable[[Any], Any] | None = None
+        self, features: Mapping[str, Any], training: bool = False, stops_gradient: bool = False
     ) -> Any:
-        side = self._state.side
-        cut = side.as_received(self.partner(self._state.features.for_partner(features), training=training))
-        cut = cut if gate is None else tf.nest.map_structure(gate, cut)
-        return self.head(side.argument(cut, features), training=training)
+        cut = self.partner(self._partners_argument(features), training=training)
+        if stops_gradient:
+            cut = without_gradient(cut, _NO_GRADIENT)
+        return self._side.predict(cut, features, training)
 
     def get_config(self) -> dict[str, Any]:
-        parts = {"partner": self.partner, "head": self.head, "guard": self.guard}
-        parts["shadow"] = self._state.side.given_shadow
+        parts = {"partner": self.partner, "head": self.head, "guard": self.guard, "shadow": self._side.shadow}
         serialised = {name: keras.saving.serialize_keras_object(part) for name, part in parts.items()}
         own = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy.name}
-        return with_format({**serialised, **self._layout.settings, **own})
+        return with_format({**serialised, **self._settings, **own})
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SplitModel":
@@ -351,44 +296,12 @@ class SplitModel(SplitTrainer):
         def described(x: Any) -> dict[str, Any]:
             return {"shape": list(x.shape[1:]), "dtype": x.dtype}
 
-        return {
-            "inputs": {
-                n: [described(x) for x in keras.tree.flatten(xs)] for n, xs in self._layout.inputs.items()
-            }
-        }
+        declared = self._owners.declared
+        return {"inputs": {name: [*map(described, keras.tree.flatten(declared[name]))] for name in declared}}
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        if config["inputs"] and not self._state.side.connected:
+        if config["inputs"] and not self._side.cut_specs:
             inputs = {
                 name: [keras.Input(**each) for each in parts] for name, parts in config["inputs"].items()
             }
             self._connect({name: parts if len(parts) > 1 else parts[0] for name, parts in inputs.items()})
-
-
-def _as_tensor(x: Any) -> Any:
-    return x if x is None or isinstance(x, keras.KerasTensor) or tf.is_tensor(x) else tf.convert_to_tensor(x)
-
-
-def _inputs_like(feature: Any, name: str) -> Any:
-    if keras.tree.is_nested(feature):
-        return keras.tree.map_structure(input_like, feature)
-    return input_like(feature, name)
-
-
-def _partner_names(graph: keras.Model | None, given: list[str] | None) -> list[str] | None:
-    if graph is None:
-        return given
-    names = names_of(graph.input)
-    if given is None or set(given) == set(names):
-        return names
-    if len(given) != len(names):
-        raise ValueError(
-            f"partner_inputs names {listed(given)}, but the partner's half takes {listed(names)}."
-        )
-    return given
-
-
-def _without_gradient(x: Any) -> Any:
-    if not is_float(x):
-        return x
-    return _compat.with_mask(tf.raw_ops.PreventGradient(input=x, message=_NO_GRADIENT), _compat.mask_of(x))

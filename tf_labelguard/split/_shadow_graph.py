@@ -9,7 +9,7 @@ import keras
 from tf_labelguard._base import _compat
 from tf_labelguard.guards._shadow import GIVE_A_SHADOW, fresh_copy, require_apart
 from tf_labelguard.guards._shadow_start import start_without_labels
-from tf_labelguard.split._graph import input_like, replay
+from tf_labelguard.split._graph import Graph, input_like, replay
 from tf_labelguard.split._layers import StandIn
 from tf_labelguard.split._sharing import was_trained_without_proof
 
@@ -44,8 +44,8 @@ def build_shadow(
     def stand_in(tensor: Any) -> Any:
         return StandIn(tensor.shape[1:], tensor.dtype, name=f"stand_in_{next(numbers)}")(inputs[0])
 
-    outputs = replay(_compat.nodes_in_order(graph), given, graph.outputs, copy, stand_in)
-    shadow = keras.Model(inputs, keras.tree.pack_sequence_as(graph.output, outputs), name="shadow")
+    outputs = replay(Graph.of(graph).calls, given, graph.output, copy, stand_in)
+    shadow = keras.Model(inputs, outputs, name="shadow")
     require_apart(head, shadow)
     start_without_labels(shadow, pairs)
     return shadow

@@ -1,11 +1,12 @@
 """How a `SplitModel` trains under stock Keras: only the guard's output passes from one half to the other."""
 
 import contextlib
+import enum
 import functools
+import inspect
 import os
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,11 @@ from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._passes import pass_counters
 from tf_labelguard.split import _sharing
 from tf_labelguard.split._bad_batches import NanCheck, plain_errors
-from tf_labelguard.split._callbacks import (
-    PrivateFigures,
-    may_replace_weights,
-    note_true_figures,
-    private_callbacks,
-    wants_private_validation,
-)
+from tf_labelguard.split._callbacks import PrivateFigures, may_replace_weights, note_true_figures
 from tf_labelguard.split._features import FeatureOwners, one_pass
-from tf_labelguard.split._label_side import Labels, LabelSide
+from tf_labelguard.split._label_side import Batch, LabelSide
 from tf_labelguard.split._optimizer import SplitOptimizer
-from tf_labelguard.split._partner_side import partner_gradients, run_partner
+from tf_labelguard.split._tracing import each_array
 
 _PRETRAINED = (
     "The partner's half was trained with no proof, so its weights may give away labels whatever this guard "
@@ -40,47 +35,36 @@ _PLAIN_WEIGHTS = (
 )
 
 
-@dataclass(frozen=True)
-class Call:
-    """The call of `fit`, `evaluate` or the like that is running. Each kind has a trace of its own.
+class _Purpose(enum.Enum):
+    """What a step must know of the call that runs it. Each purpose has a trace of its own."""
 
-    Attributes:
-        by_class: Its weights come from `class_weight`.
-        validated_by: The callback of a `fit` whose validation rows the guard sees.
-        predicts: It is `predict`, and not an export, which traces the same step for a server with no XLA.
-    """
-
-    by_class: bool = False
-    validated_by: PrivateFigures | None = None
-    predicts: bool = False
-
-
-@dataclass(eq=False)
-class TrainerState:
-    """What Keras must neither track nor save."""
-
-    side: LabelSide
-    features: FeatureOwners
-    nan_check: NanCheck
-    partner_pretrained: bool
-    call: Call = field(default_factory=Call)
-    private_means: dict[str, keras.metrics.Mean] = field(default_factory=dict)
-    under_xla: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    PLAIN = enum.auto()
+    BY_CLASS = enum.auto()  # The weights come from `class_weight`.
+    PRIVATE_VALIDATION = enum.auto()  # The guard sees these validation rows.
+    PREDICT = enum.auto()  # Not an export, which traces the same step for a server with no XLA.
 
 
 class SplitTrainer(keras.Model):
-    """The part of `SplitModel` that replaces Keras's training."""
+    """The part of `SplitModel` that replaces Keras's training. Keras tracks none of its private state."""
 
     partner: keras.layers.Layer
     head: keras.layers.Layer
     guard: Guard
     optimizer: Any
     jit_compile: bool
-    _state: TrainerState
+    _settings: Mapping[str, Any]
+    _side: LabelSide
+    _owners: FeatureOwners
+    _nan_check: NanCheck
+    _figures: PrivateFigures | None = None
+    _purpose = _Purpose.PLAIN
 
     def _features(self, x: Any) -> dict[str, Any]:
         """The features that either half reads, by name."""
         raise NotImplementedError
+
+    def _partners_argument(self, features: Mapping[str, Any]) -> Any:
+        return self._owners.partner.argument(self._owners.for_partner(features))
 
     @property
     def losses(self) -> list[tf.Tensor]:
@@ -118,19 +102,21 @@ class SplitTrainer(keras.Model):
             _sharing.note_labels_in(self.partner.weights)
 
     def _require_untrained_partner(self) -> None:
-        is_needed = self.guard.has_proof and not self._state.partner_pretrained
+        is_needed = self.guard.has_proof and self._settings["partner_pretrained"] is not True
         if is_needed and _sharing.was_trained_without_proof(self.partner.weights):
             raise ValueError(_PRETRAINED)
 
     def compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`. The losses need no wrapping."""
         self._compile(optimizer, loss, *args, **kwargs)
-        if (side := self._state.side).connected and loss is not None:
-            side.targets(Labels([0] * len(side.outputs.names)))
+        if (
+            self._side.cut_specs and loss is not None
+        ):  # So that a loss which cannot be guarded is refused now.
+            self._side.targets(Batch({}, [0] * len(self._side.outputs.names)))
 
     def _compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any) -> None:
         _checks.not_keras_2(optimizer=optimizer, loss=loss, **kwargs)
-        state, earlier = self._state, getattr(self, "optimizer", None)
+        earlier = getattr(self, "optimizer", None)
         super().compile(
             optimizer.head if isinstance(optimizer, SplitOptimizer) else optimizer, loss, *args, **kwargs
         )
@@ -140,82 +126,59 @@ class SplitTrainer(keras.Model):
             self.optimizer = SplitOptimizer(
                 self.optimizer,
                 partner_variables=lambda: self.partner.trainable_variables,
-                shadow_variables=lambda: state.side.guard_variables,
+                shadow_variables=self._side.guard_variables,
                 apart=self.guard.enabled,
             )
-        state.side.loss, state.side.compiled_loss = self.loss, _compat.compiled_loss(self)
-        if self.guard.has_proof:  # They stay out of `metrics`, so `evaluate` returns what the user compiled.
-            state.private_means = {
-                name: keras.metrics.Mean() for name in ("private_loss", "val_private_loss")
-            }
+        self._side.loss, self._side.compiled_loss = self.loss, _compat.compiled_loss(self)
+        if (proof := self._side.proof) is not None:
+            self._figures = PrivateFigures(proof)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        self._compile(
-            **keras.saving.deserialize_keras_object(config)
-        )  # A model that cannot train still loads.
+        """It leaves out the check of `compile`, so that a model which cannot train still loads."""
+        self._compile(**keras.saving.deserialize_keras_object(config))
         if self.built and self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
 
-    def fit(
-        self,
-        x: Any = None,
-        y: Any = None,
-        batch_size: int | None = None,
-        epochs: int = 1,
-        verbose: int | str = "auto",
-        callbacks: Any = None,
-        validation_split: float = 0.0,
-        validation_data: Any = None,
-        shuffle: bool = True,
-        class_weight: Mapping[int, float] | None = None,
-        sample_weight: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> keras.callbacks.History:
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """As `keras.Model.fit`. Under a guard with a proof it also logs `epsilon` and `private_loss`.
 
         Callbacks that follow `loss` or `val_loss` then follow the shadow's loss on private labels, and
         those that true labels could steer are refused.
         """
+        x = self._owners.for_keras(x)
+        given = inspect.signature(super().fit).bind(x, y, *args, **kwargs).arguments
+        callbacks, validation = given.pop("callbacks", None), given.pop("validation_data", None)
         _checks.not_keras_2(callbacks=callbacks)
         if not self.compiled:
             raise ValueError("Call compile() on the protected model before fit().")
         self._require_untrained_partner()
-        state, for_keras = self._state, self._state.features.for_keras
-        x, held_out = for_keras(x), validation_split if validation_data is None else 0.0
-        if isinstance(validation_data, list | tuple):
-            validation_data = (for_keras(validation_data[0]), *validation_data[1:])
+        held_out = given.get("validation_split", 0.0) if validation is None else 0.0
+        if isinstance(validation, list | tuple):
+            validation = (self._owners.for_keras(validation[0]), *validation[1:])
         else:
-            validation_data = for_keras(validation_data)
+            validation = self._owners.for_keras(validation)
         callbacks = [*filter(None, keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)))]
-        with contextlib.ExitStack() as stack:
-            call, running = Call(by_class=bool(class_weight)), callbacks
-            if (proof := state.side.proof) is not None:
-                figures = PrivateFigures(proof, state.private_means)
-                running = [figures, *stack.enter_context(private_callbacks(callbacks))]
-                call = replace(call, validated_by=figures if wants_private_validation(callbacks) else None)
-                stack.enter_context(proof.during_fit())
-            stack.enter_context(self._during(call))
-            self.prepare(x, y, sample_weight=sample_weight, validation_split=held_out)
-            running = [*pass_counters(self.guard, x, batch_size, held_out), *running]
-            arguments = (x, y, batch_size, epochs, verbose, running, validation_split)
-            return super().fit(
-                *arguments, validation_data, shuffle, class_weight, sample_weight, *args, **kwargs
-            )
+        fencing = (
+            contextlib.nullcontext(callbacks)
+            if self._figures is None
+            else self._figures.during_fit(callbacks)
+        )
+        purpose = _Purpose.BY_CLASS if given.get("class_weight") else _Purpose.PLAIN
+        with fencing as callbacks, self._running_for(purpose):
+            self.prepare(x, y, sample_weight=given.get("sample_weight"), validation_split=held_out)
+            counters = pass_counters(self.guard, x, given.get("batch_size"), held_out)
+            return super().fit(**given, callbacks=[*counters, *callbacks], validation_data=validation)
 
     def prepare(
         self, x: Any, y: Any = None, *, sample_weight: Any = None, validation_split: float = 0.0
     ) -> None:
         """Shows all training rows to a guard that pools labels. `fit` calls this; `train_on_batch` cannot."""
-        state = self._state
 
-        def batches() -> Iterator[tuple[Labels, dict[str, Any]]]:
-            rows = state.features.for_keras(x)
-            for features, labels, weights in one_pass(rows, y, sample_weight, validation_split):
-                self._features(features)
-                yield Labels(labels, weights), state.features.for_guard(features)
+        def batches() -> Iterator[Batch]:
+            for rows in one_pass(self._owners.for_keras(x), y, sample_weight, validation_split):
+                yield self._batch(rows, with_row_names=True)
 
-        state.side.prepare(batches)
+        self._side.prepare(batches)
 
     def train_on_batch(
         self,
@@ -223,42 +186,41 @@ class SplitTrainer(keras.Model):
         y: Any = None,
         sample_weight: Any = None,
         class_weight: Any = None,
-        *args: Any,
-        **kwargs: Any,
+        return_dict: bool = False,
     ) -> Any:
         if self.train_function is None:
             self._require_untrained_partner()
-        with self._during(Call(by_class=bool(class_weight))):
-            x = self._state.features.for_keras(x)
-            return super().train_on_batch(x, y, sample_weight, class_weight, *args, **kwargs)
+        with self._running_for(_Purpose.BY_CLASS if class_weight else _Purpose.PLAIN):
+            return super().train_on_batch(
+                self._owners.for_keras(x), y, sample_weight, class_weight, return_dict
+            )
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        state = self._state
-        is_private_validation = state.call.validated_by in getattr(kwargs.get("callbacks"), "callbacks", ())
-        with self._during(state.call if is_private_validation else Call()):
-            return super().evaluate(state.features.for_keras(x), *args, **kwargs)
+        is_private = self._figures is not None and self._figures.validates(kwargs.get("callbacks"))
+        with self._running_for(_Purpose.PRIVATE_VALIDATION if is_private else _Purpose.PLAIN):
+            return super().evaluate(self._owners.for_keras(x), *args, **kwargs)
 
     def test_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._during(Call()):
-            return super().test_on_batch(self._state.features.for_keras(x), *args, **kwargs)
+        with self._running_for(_Purpose.PLAIN):
+            return super().test_on_batch(self._owners.for_keras(x), *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._during(Call(predicts=True)):
-            return super().predict(self._state.features.for_keras(x), *args, **kwargs)
+        with self._running_for(_Purpose.PREDICT):
+            return super().predict(self._owners.for_keras(x), *args, **kwargs)
 
     def predict_on_batch(self, x: Any) -> Any:
-        with self._during(Call(predicts=True)):
+        with self._running_for(_Purpose.PREDICT):
             return super().predict_on_batch(self._features(x))
 
     @contextlib.contextmanager
-    def _during(self, call: Call) -> Iterator[None]:
-        """A callback may make one call inside another."""
+    def _running_for(self, purpose: _Purpose) -> Iterator[None]:
+        """Encloses `fit`, `evaluate` and the like. A callback may call one inside another."""
         note_true_figures()  # Every call that comes here returns some.
-        before, self._state.call = self._state.call, call
+        before, self._purpose = self._purpose, purpose
         try:
             yield
         finally:
-            self._state.call = before
+            self._purpose = before
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Under a strategy Keras builds on the mean of the replicas' batches, and text has no mean."""
@@ -268,117 +230,109 @@ class SplitTrainer(keras.Model):
         super()._maybe_symbolic_build(iterator=iterator, data_batch=data_batch)
 
     def make_train_function(self, force: bool = False) -> None:
-        self._make("train", super().make_train_function, force, lambda call: call.by_class)
+        self._make("train_function", super().make_train_function, force)
 
     def make_test_function(self, force: bool = False) -> None:
-        self._make("test", super().make_test_function, force, lambda call: call.validated_by is not None)
+        self._make("test_function", super().make_test_function, force)
 
     def make_predict_function(self, force: bool = False) -> None:
-        self._make("predict", super().make_predict_function, force, lambda call: call.predicts)
+        self._make("predict_function", super().make_predict_function, force)
 
-    def _make(
-        self, name: str, make: Callable[..., Any], force: bool, kind_of: Callable[[Call], bool]
-    ) -> None:
-        """Sets `NAME_function` to one that runs Keras's own, traced once for each kind of call."""
-        state, attribute, functions = self._state, f"{name}_function", {}
+    def _make(self, attribute: str, make: Callable[..., None], force: bool) -> None:
+        """Sets `attribute` to a function that runs Keras's own, traced once for each purpose."""
         if getattr(self, attribute) is not None and not force:
             return
+        functions = {}
 
         def run(data: Any) -> Any:
-            if (kind := kind_of(state.call)) not in functions:
+            if self._purpose not in functions:
                 # Keras would put the whole step under XLA. The account needs the host, so `_run` does it.
                 wanted, self.jit_compile = self.jit_compile, False
                 make(force=True)
-                functions[kind], self.jit_compile = getattr(self, attribute), wanted
+                functions[self._purpose], self.jit_compile = getattr(self, attribute), wanted
                 setattr(self, attribute, run)
             with plain_errors(self.guard):
                 try:
-                    return functions[kind](data)
+                    return functions[self._purpose](data)
                 except (ValueError, TypeError, LookupError):
-                    del functions[kind]  # A function whose first trace failed would do nothing from then on.
+                    del functions[self._purpose]  # After a failed first trace it would do nothing.
                     raise
 
-        state.under_xla.pop(name, None)
+        self._under_xla.cache_clear()
         setattr(self, attribute, run)
 
-    def _run(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        if not self.jit_compile or self.run_eagerly or _compat.under_xla() or tf.distribute.has_strategy():
-            return function(*arguments)
-        compiled = self._state.under_xla
-        if name not in compiled:
-            compiled[name] = tf.function(function, jit_compile=True, autograph=False, reduce_retracing=True)
-        return compiled[name](*arguments)
-
-    def _admit(self, x: Any, labels: Labels) -> tuple[Any, list[Any]]:
-        return self._state.side.admit(
-            labels, self._state.features.for_guard(x) if self.guard.has_proof else {}
+    @functools.cached_property
+    def _under_xla(self) -> Any:
+        """Compiles each method once."""
+        return functools.cache(
+            lambda f: tf.function(f, jit_compile=True, autograph=False, reduce_retracing=True)
         )
+
+    def _run(self, method: Callable[[Any], Any], argument: Any) -> Any:
+        if not self.jit_compile or self.run_eagerly or _compat.under_xla() or tf.distribute.has_strategy():
+            return method(argument)
+        return self._under_xla(method)(argument)
+
+    def _batch(self, data: Any, *, with_row_names: bool) -> Batch:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        features, row_names = self._features(x), self._owners.for_guard(x) if with_row_names else {}
+        return Batch(features, y, weights, self._purpose is _Purpose.BY_CLASS, row_names)
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> dict[str, Any]:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        features, labels = self._features(x), Labels(y, sample_weight, self._state.call.by_class)
+        batch = self._batch(data, with_row_names=self.guard.has_proof)
         if not self.optimizer.built:
             self.optimizer.build(self.trainable_variables)
         if not self.guard.has_proof:
             _sharing.note_labels_in(self.partner.trainable_weights)
-        with tf.control_dependencies(self._state.nan_check.in_step(features)):
-            admitted, checks = self._admit(x, labels)
-            with tf.control_dependencies(checks):
-                return dict(self._run("train", self._learn, features, labels, admitted))
+        with tf.control_dependencies(self._nan_check.in_step(batch.features)):
+            return dict(self._run(self._learn, self._side.admit(batch)))
 
-    def _learn(self, features: dict[str, Any], labels: Labels, admitted: Any) -> dict[str, Any]:
-        state, theirs = self._state, self.partner.trainable_variables
+    def _learn(self, batch: Batch) -> dict[str, Any]:
+        partner, theirs = self._owners.partner, self.partner.trainable_variables
         with tf.GradientTape() as tape:
-            cut, penalty = run_partner(self.partner, state.features.for_partner(features), training=True)
+            cut, penalty = partner.run(self._partners_argument(batch.features), training=True)
         _sharing.require_unread(self.head.trainable_variables, tape.watched_variables())
 
-        with self.guard.collecting_errors() as checks:
-            answer = state.side.answer(
-                cut, state.features.for_head(features), labels, admitted, self.optimizer
-            )
+        answer = self._side.answer(cut, batch, self.optimizer)
         _sharing.require_unread(theirs, answer.variables_read)
-        gradients = partner_gradients(tape, cut, penalty, answer.sent, theirs, self.optimizer.partner)
-        with tf.control_dependencies(checks):
+        gradients = partner.gradients(tape, (cut, penalty), answer.sent, self.optimizer.partner)
+        with tf.control_dependencies(answer.checks):
             self.optimizer.apply([*gradients, *answer.gradients], [*theirs, *answer.variables])
+            loss, labels = each_array(tf.identity, (answer.loss, batch.labels))  # So the metrics wait too.
 
-        if answer.private_loss is not None and self.guard.has_proof:
-            state.private_means["private_loss"].update_state(answer.private_loss, _rows(cut))
-        return self._logs(features, labels, answer.predictions, answer.loss, penalty)
+        if self._figures is not None:
+            self._figures.means["private_loss"].update_state(answer.private_loss, _rows(cut))
+        return self._logs(batch._replace(labels=labels), answer.predictions, loss, penalty)
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> dict[str, Any]:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        features, labels = self._features(x), Labels(y, sample_weight)
-        admitted, checks = self._admit(x, labels) if self._state.call.validated_by else (None, [])
-        with tf.control_dependencies(checks):
-            return dict(self._run("test", self._test, features, labels, admitted))
+        is_private = self._purpose is _Purpose.PRIVATE_VALIDATION
+        batch = self._batch(data, with_row_names=is_private)
+        return dict(self._run(self._test, self._side.admit(batch) if is_private else batch))
 
-    def _test(self, features: dict[str, Any], labels: Labels, admitted: Any) -> dict[str, Any]:
-        state, side = self._state, self._state.side
-        cut, penalty = run_partner(self.partner, state.features.for_partner(features), training=False)
-        if admitted is not None:
-            private_loss = side.private_loss(cut, state.features.for_head(features), labels, admitted)
-            state.private_means["val_private_loss"].update_state(private_loss, _rows(cut))
-        predictions = self.head(side.argument(side.as_received(cut), features), training=False)
-        return self._logs(features, labels, predictions, side.served_loss(labels, predictions), penalty)
+    def _test(self, batch: Batch) -> dict[str, Any]:
+        cut, penalty = self._owners.partner.run(self._partners_argument(batch.features), training=False)
+        if self._figures is not None and batch.admitted is not None:
+            self._figures.means["val_private_loss"].update_state(
+                self._side.private_loss(cut, batch), _rows(cut)
+            )
+        predictions = self._side.predict(cut, batch.features)
+        return self._logs(batch, predictions, self._side.served_loss(batch, predictions), penalty)
 
-    def _logs(
-        self, features: dict[str, Any], labels: Labels, predictions: Any, loss: tf.Tensor, penalty: tf.Tensor
-    ) -> dict[str, Any]:
+    def _logs(self, batch: Batch, predictions: Any, loss: tf.Tensor, penalty: tf.Tensor) -> dict[str, Any]:
         """From one replica's share of the head's loss, and the partner's penalty."""
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
         tracker.update_state(
             loss * self.distribute_strategy.num_replicas_in_sync + penalty, _rows(predictions)
         )
-        y, sample_weight, _ = self._state.side.filled_in(labels)
-        return dict(self.compute_metrics(features, y, predictions, sample_weight=sample_weight))
+        labels = self._side.served_labels(batch)
+        return dict(self.compute_metrics(batch.features, labels, predictions, sample_weight=batch.weights))
 
     @tf.autograph.experimental.do_not_convert
     def predict_step(self, data: Any) -> Any:
         features = self._features(keras.utils.unpack_x_y_sample_weight(data)[0])
-        predict = functools.partial(self.__call__, training=False)
-        return self._run("predict", predict, features) if self._state.call.predicts else predict(features)
+        return self._run(self.__call__, features) if self._purpose is _Purpose.PREDICT else self(features)
 
 
 def _is_of_a_plain_model(path: Path) -> bool:
