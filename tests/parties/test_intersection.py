@@ -86,7 +86,7 @@ def test_bad_messages_are_refused():
         (lambda: one.answer(0, b"x" * 64), "64 bytes, not 32"),
         (lambda: one.answer(0, bytes(32)), "no blinded ID"),
         (lambda: one.accept(0, b"x" * 16), "16 bytes, not 32"),
-        (lambda: one.offer(-1), "no chunk -1"),
+        (lambda: one.accept(-1, b""), "no chunk -1"),
         (one.common, "before all IDs"),
         (lambda: side(ids([1]), 2**40), "IDs a side"),
     ]:

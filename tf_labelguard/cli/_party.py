@@ -17,9 +17,6 @@ from tf_labelguard.cli._model_options import add_model_options, load_guard_files
 from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list
 
 if TYPE_CHECKING:
-    import keras
-
-    from tf_labelguard.evaluate import TableModel
     from tf_labelguard.monitor import LeakageMonitor
 
 _LIST: dict[str, Any] = {"type": comma_list, "action": "extend", "default": []}
@@ -119,42 +116,6 @@ def _side(sides: Commands, name: str, purpose: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _run_active(arguments: argparse.Namespace) -> None:
-    options = _shared_options(arguments)
-    load_guard_files(arguments)
-    guard = guards.parse(arguments.guard)
-    from tf_labelguard import monitor, parties
-
-    def on_listen(port: int) -> None:
-        print(f"Listening on {arguments.address.rpartition(':')[0]}:{port}", flush=True)
-
-    with _as_input_errors(), contextlib.ExitStack() as stack:
-        options |= {"peer": _peers(arguments.peer), "monitor": _monitor(arguments, guard.has_proof, stack)}
-        try:
-            result = _call(
-                parties.serve, arguments, model=_half(arguments, "head"), on_listen=on_listen, **options
-            )
-        except monitor.LeakBudgetExceeded as breach:
-            raise LimitExceeded(f"{breach} No side published the run.") from None
-    _print_result(result)
-    _finish(result, arguments)
-
-
-def _run_passive(arguments: argparse.Namespace) -> None:
-    options = _shared_options(arguments)
-    from tf_labelguard import parties
-
-    with _as_input_errors():
-        result = _call(parties.connect, arguments, model=_half(arguments, "partner"), **options)
-    _finish(result, arguments)
-
-
-def _call(side: Callable[..., dict[str, Any]], arguments: argparse.Namespace, **made: Any) -> dict[str, Any]:
-    """Calls `serve` or `connect` with the flags that it takes, and with what was `made` of the others."""
-    keywords, given = inspect.signature(side).parameters, vars(arguments) | made
-    return side(**{name: value for name, value in given.items() if name in keywords and value is not None})
-
-
 @contextlib.contextmanager
 def _as_input_errors() -> Iterator[None]:
     try:
@@ -163,10 +124,45 @@ def _as_input_errors() -> Iterator[None]:
         raise InputError(str(error)) from error
 
 
-def _shared_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of `serve` and `connect` that are no flags."""
+@_as_input_errors()
+def _run_active(arguments: argparse.Namespace) -> None:
+    quiet_tensorflow()
+    from tf_labelguard import monitor, parties
+
+    def on_listen(port: int) -> None:
+        print(f"Listening on {arguments.address.rpartition(':')[0]}:{port}", flush=True)
+
+    load_guard_files(arguments)
+    with _monitor(arguments) as watcher:
+        try:
+            _call(
+                parties.serve,
+                "head",
+                arguments,
+                peer=_peers(arguments.peer),
+                monitor=watcher,
+                on_listen=on_listen,
+            )
+        except monitor.LeakBudgetExceeded as breach:
+            raise LimitExceeded(f"{breach} No side published the run.") from None
+
+
+@_as_input_errors()
+def _run_passive(arguments: argparse.Namespace) -> None:
     quiet_tensorflow()
     from tf_labelguard import parties
+
+    _call(parties.connect, "partner", arguments)
+
+
+def _call(side: Callable[..., dict[str, Any]], half: str, arguments: argparse.Namespace, **made: Any) -> None:
+    """Calls `serve` or `connect` with the flags that it takes, and with what is `made` of the others."""
+    import keras
+
+    from tf_labelguard import parties, reference, split
+
+    def notify(message: str) -> None:
+        print(f"Warning: {with_flags(message, arguments)}", file=sys.stderr, flush=True)
 
     if arguments.json is not None:
         check_writable(arguments.json, source=arguments.file)
@@ -175,28 +171,23 @@ def _shared_options(arguments: argparse.Namespace) -> dict[str, Any]:
         raise InputError(
             "Give --cert, --key and --ca for mutual TLS, or --plaintext alone on a trusted network."
         )
-    return {
+    if arguments.seed is not None:
+        keras.utils.set_random_seed(arguments.seed)
+    if (model := load_model(arguments)) is not None:  # Only its half is used, and `serve` brings the guard.
+        model = getattr(split.protect(model, cut=arguments.cut, guard="frozen"), half)
+    made |= {
+        "model": model or reference.WideAndDeep(),
         "data": parties.Files(arguments.file, arguments.columns, arguments.drop, arguments.categorical),
         "ids": arguments.id,
         "tls": None if arguments.plaintext else parties.Tls(**files),
         "on_step": _progress(),
-        "on_notice": lambda text: print(
-            f"Warning: {with_flags(text, arguments)}", file=sys.stderr, flush=True
-        ),
+        "on_notice": notify,
     }
-
-
-def _half(arguments: argparse.Namespace, name: str) -> "keras.Model | TableModel":
-    """The "head" or "partner" of the user's model, or else the reference model."""
-    import keras
-
-    from tf_labelguard import reference, split
-
-    if arguments.seed is not None:
-        keras.utils.set_random_seed(arguments.seed)
-    if (model := load_model(arguments)) is None:
-        return reference.WideAndDeep()
-    return getattr(split.protect(model, cut=arguments.cut, guard="frozen"), name)  # `serve` brings the guard.
+    keywords, given = inspect.signature(side).parameters, vars(arguments) | made
+    result = side(**{name: value for name, value in given.items() if name in keywords and value is not None})
+    _print_result(result)
+    if arguments.json is not None:
+        write_json(arguments.json, result)
 
 
 def _peers(given: list[str] | None) -> list[str] | dict[str, list[str]] | None:
@@ -205,20 +196,23 @@ def _peers(given: list[str] | None) -> list[str] | dict[str, list[str]] | None:
     return {name: comma_list(tensors) for name, _, tensors in (each.partition("=") for each in given)}
 
 
-def _monitor(arguments: argparse.Namespace, has_proof: bool, stack: contextlib.ExitStack) -> "LeakageMonitor":
+@contextlib.contextmanager
+def _monitor(arguments: argparse.Namespace) -> Iterator["LeakageMonitor"]:
     from tf_labelguard import monitor
 
     sinks: list[Callable[[monitor.Report], None]] = []
+    on_breach = "warn" if guards.parse(arguments.guard).has_proof or arguments.max_leak is None else "stop"
     if arguments.json_lines is not None:
         check_writable(arguments.json_lines, source=arguments.file)
         sinks.append(monitor.JsonLinesSink(arguments.json_lines))
-    if arguments.prometheus is not None:
-        host, _, port = arguments.prometheus.rpartition(":")
-        sinks.append(stack.enter_context(contextlib.closing(monitor.PrometheusSink(int(port), address=host))))
-    on_breach = "warn" if has_proof or arguments.max_leak is None else "stop"
-    return monitor.LeakageMonitor(
-        every=20, window=200_000, sinks=sinks, budget=arguments.max_leak, on_breach=on_breach
-    )
+    with contextlib.ExitStack() as stack:
+        if arguments.prometheus is not None:
+            host, _, port = arguments.prometheus.rpartition(":")
+            sinks.append(server := monitor.PrometheusSink(int(port), address=host))
+            stack.callback(server.close)
+        yield monitor.LeakageMonitor(
+            every=20, window=200_000, sinks=sinks, budget=arguments.max_leak, on_breach=on_breach
+        )
 
 
 def _progress() -> Callable[[int, int], None]:
@@ -233,24 +227,23 @@ def _progress() -> Callable[[int, int], None]:
     return show
 
 
-def _finish(result: dict[str, Any], arguments: argparse.Namespace) -> None:
-    if arguments.json is not None:
-        write_json(arguments.json, result)
-    print(
-        f"This half of the model is in {result['export']}." if "export" in result else "Nothing was trained."
-    )
-
-
 def _figure(value: float | None) -> str:
     return "not measurable" if value is None else f"{value:.3f}"
 
 
 def _print_result(result: dict[str, Any]) -> None:
+    if "positives" in result:
+        print(f"Matched {result['rows_matched']:,} rows, {result['positives']:,} of them positive.")
+    if "runs" in result:
+        _print_figures(result)
+    print(
+        f"This half of the model is in {result['export']}." if "export" in result else "Nothing was trained."
+    )
+
+
+def _print_figures(result: dict[str, Any]) -> None:
     from tf_labelguard.privacy import PrivacyStatement
 
-    print(f"Matched {result['rows_matched']:,} rows, {result['positives']:,} of them positive.")
-    if "runs" not in result:
-        return
     (run,) = result["runs"]
     print(f"{run['guard']}: test AUC {_figure(run['test_auc'])}, calibration {_figure(run['calibration'])}.")
     for name, other in run.get("other_outputs", {}).items():

@@ -5,9 +5,10 @@ IDs' text, and those that 89a01bb began had a key each, and a shadow that saw al
 run is closed, and the command that would have resumed it begins a new one from its last checkpoint.
 """
 
+import contextlib
 import copy
-import dataclasses
 import hashlib
+import io
 import json
 import re
 import shutil
@@ -32,14 +33,14 @@ from tf_labelguard.parties.matching._seats import Seat
 from tf_labelguard.parties.rows._reading import as_files
 from tf_labelguard.parties.rows._schedule import shuffled
 from tf_labelguard.parties.rows._spool import Spool
-from tf_labelguard.parties.runs._active import RunSettings, begin_run
+from tf_labelguard.parties.runs._active import begin_run
 from tf_labelguard.parties.runs._folder import ANSWERED, CHECKPOINT, ENCODER, RESULT, RUN, RunStore
 from tf_labelguard.parties.runs._history import KEY, History
 from tf_labelguard.parties.runs._learner import Learner
 from tf_labelguard.parties.runs._passive import PassiveSide
 from tf_labelguard.parties.runs._record import has_answers
 from tf_labelguard.parties.runs._terms import ActiveTerms, Terms
-from tf_labelguard.parties.wire._protocol import Message
+from tf_labelguard.parties.wire._protocol import VERSION, Message
 from tf_labelguard.privacy._cost import Cost
 from tf_labelguard.privacy._key import read_key
 from tf_labelguard.privacy._opening import open_account
@@ -87,9 +88,10 @@ def upgrade_passive(side: PassiveSide, plan: Message) -> None:
     """Makes a parent of the run that the plan goes on from, if 89a01bb stored that."""
     for folder in side.runs.folder.glob(f"{plan.parent}-*") if plan.parent else ():
         if side.runs.latest(plan.parent) is None:
+            state = _read_format_1(folder / CHECKPOINT)
             with side.runs.new_run(0, plan.parent) as draft:
                 draft.save_document(ENCODER, _encoding("partner", side.terms, side.spool, plan.order_seed))
-                draft.save_checkpoint(*_checkpoint_of(folder))
+                draft.save_checkpoint(int(state.pop("step")), state)
         _publish.discard(folder)
 
 
@@ -97,23 +99,21 @@ def _only_seat(terms: Terms, groups: Sequence[str] = ()) -> dict[str, Seat]:
     return {"": Seat(list(range(len(terms.spec.cut))), list(groups))}
 
 
-def _settings(
-    old: Mapping[str, Any], terms: ActiveTerms, has_proof: bool, revision: int = 0
-) -> dict[str, Any]:
+def _settings(old: Mapping[str, Any], terms: ActiveTerms, has_proof: bool, revision: int) -> dict[str, Any]:
     """The epochs and the cut were not stored. They are right for the one command that can resume the run."""
-    settings = RunSettings(
-        run=old["run"],
-        parent=old.get("parent", ""),
-        order_seed=old["order_seed"],
-        epochs=terms.epochs,
-        checkpoint_every=old["checkpoint_every"],
-        rows=old.get("rows", 0),
-        seats=_only_seat(terms, old.get("groups", ())),
-        has_proof=has_proof,
-        revision=revision,
-        labels_digest=old.get("labels_digest", ""),
-    )
-    return dataclasses.asdict(settings)
+    return {
+        "protocol": VERSION,
+        **{name: old[name] for name in ("run", "order_seed", "checkpoint_every")},
+        **{
+            name: old.get(name, blank)
+            for name, blank in {"parent": "", "rows": 0, "labels_digest": ""}.items()
+        },
+        "epochs": terms.epochs,
+        "seats": _only_seat(terms, old.get("groups", ())),
+        "has_proof": has_proof,
+        "revision": revision,
+        "sum_kl": None,
+    }
 
 
 def _upgrade_key(earlier: Sequence[RunStore], history: History) -> int:
@@ -126,16 +126,12 @@ def _upgrade_key(earlier: Sequence[RunStore], history: History) -> int:
     if not key_file.exists():
         return 0
     was_served(key_file, account_dir)
-    account, epsilon = (
-        open_account(key_file, account_dir),
-        getattr(history.terms.chosen_guard, "strength", 0.0),
-    )
-    if history.terms.needs_groups:
+    account, guard = open_account(key_file, account_dir), history.terms.chosen_guard
+    if guard.needs_groups:
         return account.latest_revision()
     # Label DP named a charge by a hash of its settings, so its revision is found by trying.
-    revisions = {
-        _charge_name(account, Mechanism(epsilon, ((1, 2),), "label", n), 0): n for n in range(10_000)
-    }
+    tried = (Mechanism(getattr(guard, "strength", 0.0), ((1, 2),), "label", n) for n in range(10_000))
+    revisions = {_charge_name(account, mechanism, 0): number for number, mechanism in enumerate(tried)}
     paid = (account.summary.earlier or {}).get("paid", ())
     return next((revisions[name] for name in reversed(paid) if name in revisions), 0)
 
@@ -152,7 +148,8 @@ def _rewrite_settings(store: RunStore, history: History, revision: int) -> None:
 def _import_format_1(folder: Path, history: History) -> None:
     runs, terms, has_key = history.runs, history.terms, (folder / KEY).exists()
     if (folder / CHECKPOINT).exists() or any(folder.glob("*.step")):
-        old, (step, state) = _document_of(folder, RUN), _checkpoint_of(folder)
+        old, labels, state = (_read_format_1(folder / name) for name in (RUN, "labels.json", CHECKPOINT))
+        step = int(state.pop("step"))
         epsilon = _epsilon_of(folder, state)
         if has_key and not epsilon:  # It stopped before its second checkpoint.
             epsilon = getattr(terms.chosen_guard, "strength", 1.0) if terms.has_proof else 1.0
@@ -160,10 +157,8 @@ def _import_format_1(folder: Path, history: History) -> None:
             raise _damage(folder / KEY)
         if runs.latest(folder.name) is None:
             with runs.new_run(runs.next_sequence(), folder.name) as draft:
-                draft.save_document(RUN, _settings(old, terms, has_proof=has_key))
-                draft.save_document(
-                    _OLD, {"epsilon": epsilon, "is_first": True, **_document_of(folder, "labels.json")}
-                )
+                draft.save_document(RUN, _settings(old, terms, has_key, revision=0))
+                draft.save_document(_OLD, {"epsilon": epsilon, "is_first": True, **labels})
                 draft.save_document(RESULT, _CLOSED)
                 draft.save_checkpoint(step, state)
                 draft.write(ANSWERED, [max(step, 1).to_bytes(8, "little")])
@@ -175,7 +170,7 @@ def _import_format_1(folder: Path, history: History) -> None:
 def _epsilon_of(folder: Path, state: Mapping[str, np.ndarray]) -> float:
     """Without a result, it is the accountant's total: the first float64 scalar of a checkpoint."""
     if (folder / RESULT).exists():
-        guard = parse(_document_of(folder, RESULT)["runs"][0]["guard"])
+        guard = parse(_read_format_1(folder / RESULT)["runs"][0]["guard"])
         return guard.strength if guard.has_proof else 0.0
     totals = [values for values in _values(state) if values.dtype == np.float64 and not values.ndim]
     return float(totals[0]) if totals else 0.0
@@ -202,9 +197,8 @@ def _settle_key(store: RunStore, history: History) -> None:
     if read_key(store.folder / KEY).secret == account.key.secret:
         was_served(history.key_file, history.account_dir)
     else:
-        account.carry(
-            f"the key of the run {store.document(RUN)['run']}", Cost(store.document(_OLD)["epsilon"])
-        )
+        run, epsilon = store.document(RUN)["run"], store.document(_OLD)["epsilon"]
+        account.carry(f"the key of the run {run}", Cost(epsilon))
     (store.folder / KEY).unlink()
 
 
@@ -215,22 +209,17 @@ def _go_on_from(store: RunStore, history: History) -> None:
         store.save_document(ENCODER, _encoding("own", terms, spool, bytes.fromhex(old["order_seed"])))
     if store.document(_OLD)["is_first"]:
         _rewrite_checkpoint(store, history)
-    settings = RunSettings.new(
-        history, hashlib.sha256(old["run"].encode()).hexdigest()[:16], _only_seat(terms)
-    )
     steps_per_epoch = -(-int(0.8 * len(spool.ids)) // terms.batch_size)
-    settings.epochs = max(terms.epochs - store.checkpoint()[0] // steps_per_epoch, 1)
-    settings.order_seed = old["order_seed"]
-    begin_run(_apart(history), settings, {"": spool.ids}, parent=store)
+    epochs = max(terms.epochs - store.checkpoint()[0] // steps_per_epoch, 1)
+    run, fixed = hashlib.sha256(old["run"].encode()).hexdigest()[:16], {"order_seed": old["order_seed"]}
+    begin_run(_apart(history), run, _only_seat(terms), {"": spool.ids}, store, epochs=epochs, **fixed)
 
 
 def _apart(history: History) -> History:
     """For a learner that only converts. The user's own optimizer and monitor are left for the run."""
     terms = copy.copy(history.terms)
-    terms.optimizer, terms.monitor = (
-        fresh_copy(keras.optimizers.get(terms.optimizer), follows_rate=False),
-        None,
-    )
+    terms.optimizer = fresh_copy(keras.optimizers.get(terms.optimizer), follows_rate=False)
+    terms.monitor = None
     return History(terms, history.runs, history.spool)
 
 
@@ -271,40 +260,25 @@ def _text_order(terms: Terms, spool: Spool) -> np.ndarray:
     if files is None:
         raise InputError("An earlier release began this run on a file. Give the same file as `data`.")
     with open_table(files.path, columns=files.columns, categorical=[terms.ids]) as source:
-        texts = [
-            text.encode() for batch in source.batches([terms.ids]) for text in batch.column(0).to_pylist()
-        ]
-    return np.searchsorted(spool.ids.read(), id_numbers(sorted(texts)))
+        texts = [text for batch in source.batches([terms.ids]) for text in batch.column(0).to_pylist()]
+    return np.searchsorted(spool.ids.read(), id_numbers(sorted(texts, key=str.encode)))
 
 
 def _encoding(group: str, terms: Terms, spool: Spool, seed: bytes) -> dict[str, Any]:
     """89a01bb stored none, and fitted it at each start to the four fifths of the rows that it trained on."""
-    numbers = spool.ids.read()
-    trained = np.sort(
-        _text_order(terms, spool)[shuffled(len(numbers), seed, "split")[: int(0.8 * len(numbers))]]
-    )
-    encoder = Encoder.fit(spool.features(numbers[trained]), spool.feature_names, np.arange(len(trained)))
+    order = _text_order(terms, spool)[shuffled(len(spool.ids), seed, "split")]
+    trained = spool.ids.read()[np.sort(order[: int(0.8 * len(order))])]
+    encoder = Encoder.fit(spool.features(trained), spool.feature_names, np.arange(len(trained)))
     return Encoding({group: encoder}, len(trained)).to_dict()
 
 
-def _document_of(folder: Path, name: str) -> dict[str, Any]:
-    try:
-        if (document := json.loads((folder / name).read_bytes())).pop("format") == 1:
-            return dict(document)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise _damage(folder / name)
-
-
-def _checkpoint_of(folder: Path) -> tuple[int, dict[str, np.ndarray]]:
-    try:
-        with np.load(folder / CHECKPOINT) as arrays:
-            state = dict(arrays)
-        if state.pop("format") == 1:
-            return int(state.pop("step")), state
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        pass
-    raise _damage(folder / CHECKPOINT)
+def _read_format_1(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        data = path.read_bytes()
+        content = dict(np.load(io.BytesIO(data)) if path.name == CHECKPOINT else json.loads(data))
+        if content.pop("format") == 1:
+            return content
+    raise _damage(path)
 
 
 def _damage(path: Path) -> InputError:

@@ -1,69 +1,43 @@
 """The calls that train a split model over the network, one for each side, and the one that scores with it."""
 
 import contextlib
-import os
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
-import keras
 import numpy as np
 
-from tf_labelguard import guards, serving
-from tf_labelguard._base._tls import Tls
-from tf_labelguard.evaluate import TableModel
-from tf_labelguard.monitor import LeakageMonitor
-from tf_labelguard.parties.matching._seats import Peers, Seating
+from tf_labelguard import serving
 from tf_labelguard.parties.runs._history import History
 from tf_labelguard.parties.runs._host import Host
 from tf_labelguard.parties.runs._label_checks import check_own_rows
 from tf_labelguard.parties.runs._passive import PassiveRun, PassiveSide
-from tf_labelguard.parties.runs._side import RESULT_FORMAT, open_out
+from tf_labelguard.parties.runs._side import open_out
 from tf_labelguard.parties.runs._terms import ActiveTerms, Terms
 from tf_labelguard.parties.wire._caller import Caller
 
+_FORMAT = 2
+_Fields = ParamSpec("_Fields")
+_Result = dict[str, Any]
 
-def serve(
-    model: keras.Model | TableModel,
-    data: Any,
-    *,
-    ids: str,
-    address: str,
-    label: str | None = None,
-    positive: str | None = None,
-    out: str | os.PathLike[str] = "labelguard-active",
-    tls: Tls | None = None,
-    peer: Peers | None = None,
-    plaintext: bool = False,
-    partners: int = 1,
-    match: str = "exact",
-    dry_run: bool = False,
-    guard: str | guards.GuardSpec | None = None,
-    max_epsilon: float | None = None,
-    revision: int | None = None,
-    users: str | None = None,
-    rows_per_user: int = 1,
-    passes: int | None = None,
-    looks: str | None = None,
-    groups: Sequence[str] = (),
-    shadow_inputs: Sequence[str] = (),
-    cut_tensors: int | None = None,
-    public: Sequence[str] = (),
-    weight: str | None = None,
-    sample_weights: str | None = None,
-    warm_start: bool = False,
-    run_name: str = "",
-    epochs: int = 6,
-    patience: int | None = None,
-    batch_size: int = 1024,
-    optimizer: keras.optimizers.Optimizer | str | None = None,
-    monitor: LeakageMonitor | None = None,
-    checkpoint_every: int = 100,
-    timeout: float = 300.0,
-    seed: int | None = None,
-    on_listen: Callable[[int], None] | None = None,
-    on_step: Callable[[int, int], None] | None = None,
-    on_notice: Callable[[str], None] | None = None,
-) -> dict[str, Any]:
+
+def _takes_fields_of(terms: Callable[_Fields, Terms]) -> Callable[..., Callable[_Fields, _Result]]:
+    """Lets a function of one dataclass be called with its fields, so that each option is listed once."""
+
+    def decorate(function: Callable[[Terms], _Result]) -> Callable[_Fields, _Result]:
+        @functools.wraps(function)
+        def call(*arguments: _Fields.args, **keywords: _Fields.kwargs) -> _Result:
+            return function(terms(*arguments, **keywords))
+
+        vars(call)["__signature__"] = inspect.signature(terms).replace(return_annotation=_Result)
+        return call
+
+    return decorate
+
+
+@_takes_fields_of(ActiveTerms)
+def serve(terms: ActiveTerms) -> _Result:
     """Holds the labels, trains the head against partners who call `connect`, and exports it under `out`.
 
     Each step is answered once. After any failure, call it again with the same arguments to resume.
@@ -138,37 +112,19 @@ def serve(
             lg.parties.connect(partner, {"id": ids, "x": x}, address=address, **both)
         assert served.result()["privacy"]["epsilon"] == 1
     """
-    terms = ActiveTerms(**locals())  # Every argument, by its name.
     from tf_labelguard.migrations._parties import upgrade_active
 
-    seating = Seating(terms.spec.cut, terms.partners, peer)
     with open_out(terms) as (runs, spool):
         history = History(terms, runs, spool)
-        if match != "partner":
+        if terms.match != "partner":
             check_own_rows(history)
         upgrade_active(history)
         history.require_account()
-        return {"format": RESULT_FORMAT, **Host(history, seating).listen()}
+        return {"format": _FORMAT, **Host(history).listen()}
 
 
-def connect(
-    model: keras.Model | TableModel,
-    data: Any,
-    *,
-    ids: str,
-    address: str,
-    out: str | os.PathLike[str] = "labelguard-passive",
-    tls: Tls | None = None,
-    peer: str | None = None,
-    plaintext: bool = False,
-    match: str = "exact",
-    warm_start: bool = False,
-    groups: Sequence[str] = (),
-    optimizer: keras.optimizers.Optimizer | str | None = None,
-    timeout: float = 300.0,
-    on_step: Callable[[int, int], None] | None = None,
-    on_notice: Callable[[str], None] | None = None,
-) -> dict[str, Any]:
+@_takes_fields_of(Terms)
+def connect(terms: Terms) -> _Result:
     """Trains the partner's half against an active party that calls `serve`, and exports it under `out`.
 
     After any failure, call it again with the same arguments to resume. The example of `serve` runs both
@@ -187,14 +143,14 @@ def connect(
     Returns:
         The result: `run`, `rows`, `rows_matched`, `steps`, and the path of the `export`.
     """
-    terms = Terms(**locals())  # Every argument, by its name.
     from tf_labelguard.migrations._parties import upgrade_passive
 
-    with open_out(terms) as (runs, spool), contextlib.closing(Caller(address, tls, timeout, peer)) as caller:
+    caller = Caller(terms.address, terms.tls, terms.timeout, terms.peer)
+    with contextlib.closing(caller), open_out(terms) as (runs, spool):
         side = PassiveSide(terms, runs, spool, caller)
         plan, store = side.join()
         upgrade_passive(side, plan)
-        return {"format": RESULT_FORMAT, **PassiveRun(side, plan, store).finish()}
+        return {"format": _FORMAT, **PassiveRun(side, plan, store).finish()}
 
 
 def score(

@@ -20,19 +20,14 @@ _TOKEN = np.dtype("<i8")
 _READ_CHUNKS = 16
 
 
-def tokens_of(spool: Spool, numbers: np.ndarray, names: Sequence[str], key: bytes) -> np.ndarray:
-    (rows := spool.features(numbers)).require(names, "`groups`")
-    columns = [
-        keyed_tokens(key, name, rows.columns[name].array.to_numpy(zero_copy_only=False)) for name in names
-    ]
-    return (np.stack(columns, axis=1) * ~is_test(numbers)[:, None]).astype(_TOKEN)
-
-
 def token_chunks(spool: Spool, examples: IdSet, names: Sequence[str], key: bytes) -> Iterator[bytes]:
-    rows = CHUNK_IDS // len(names)
-    for start in range(0, len(examples), _READ_CHUNKS * rows):
-        tokens = tokens_of(spool, examples.read(start, start + _READ_CHUNKS * rows), names, key)
-        yield from (tokens[at : at + rows].tobytes() for at in range(0, len(tokens), rows))
+    size = CHUNK_IDS // len(names)
+    for numbers in examples.chunks(_READ_CHUNKS * size):
+        rows = spool.features(numbers)
+        rows.require(names, "`groups`")
+        columns = [keyed_tokens(key, name, np.asarray(rows.columns[name].array)) for name in names]
+        tokens = (np.stack(columns, axis=1) * ~is_test(numbers)[:, None]).astype(_TOKEN)
+        yield from (tokens[at : at + size].tobytes() for at in range(0, len(tokens), size))
 
 
 class ReceivedTokens:

@@ -49,14 +49,13 @@ class Intersection:
         self._peer_tags: dict[int, bytes] = {}
 
     def offer(self, chunk: int) -> bytes:
-        """This side's blinded IDs, for the other side's `answer`."""
-        size = _chunk_size(chunk, len(self._numbers))
-        numbers = self._numbers[self._order[chunk * CHUNK :][:size]]
+        """This side's blinded IDs, for the other side's `answer`. Past the last chunk there are none."""
+        numbers = self._numbers[self._order[chunk * CHUNK : (chunk + 1) * CHUNK]]
         return b"".join(bindings.crypto_scalarmult(self._secret, _point(each.tobytes())) for each in numbers)
 
     def answer(self, chunk: int, offer: bytes) -> bytes:
         """The reply to the other side's `offer`, for its `accept`. A chunk's first offer stands."""
-        _check_length(offer, _chunk_size(chunk, self._peer_count) * _POINT_BYTES)
+        _require_whole(chunk, self._peer_count, offer, _POINT_BYTES)
         if chunk not in self._peer_tags:
             points = (offer[start : start + _POINT_BYTES] for start in range(0, len(offer), _POINT_BYTES))
             try:
@@ -70,7 +69,7 @@ class Intersection:
 
     def accept(self, chunk: int, answer: bytes) -> None:
         """Takes the other side's `answer` to this side's offer."""
-        _check_length(answer, _chunk_size(chunk, len(self._numbers)) * _TAG_BYTES)
+        _require_whole(chunk, len(self._numbers), answer, _TAG_BYTES)
         self._own_tags[chunk] = answer
 
     def exchange(self, chunk: Message) -> Message:
@@ -78,7 +77,7 @@ class Intersection:
         if chunk.answer:
             self.accept(chunk.answer_index, chunk.answer)
         answer = self.answer(chunk.index, chunk.offer) if chunk.offer else b""
-        return ChunkReply(answer=answer, offer=self._offer_if_any(chunk.index))
+        return ChunkReply(answer=answer, offer=self.offer(chunk.index))
 
     def call_through(self, match: Callable[..., Message]) -> np.ndarray:
         """The partner's end of all calls, which returns `common`. `match` sends a `Chunk` of its keywords.
@@ -94,14 +93,11 @@ class Intersection:
                     match, index=index, offer=offer, answer_index=max(index - 2, 0), answer=answer
                 )
                 answer = self.answer(index - 1, peer_offer) if 0 < index <= self.peer_chunks else b""
-                offer = self._offer_if_any(index + 1)
+                offer = self.offer(index + 1)
                 peer_offer = call.result().offer
                 if index < self.chunks:
                     self.accept(index, call.result().answer)
         return self.common()
-
-    def _offer_if_any(self, chunk: int) -> bytes:
-        return self.offer(chunk) if chunk < self.chunks else b""
 
     def common(self) -> np.ndarray:
         """This side's numbers that the other side holds too, in ascending order."""
@@ -126,14 +122,11 @@ def _joined(tags: dict[int, bytes]) -> np.ndarray:
     return np.frombuffer(b"".join(tags[chunk] for chunk in sorted(tags)), f"S{_TAG_BYTES}")
 
 
-def _chunk_size(chunk: int, count: int) -> int:
+def _require_whole(chunk: int, count: int, message: bytes, width: int) -> None:
+    """Refuses a message that is not `width` bytes for each ID of this chunk of `count` IDs."""
     if not 0 <= chunk * CHUNK < count:
         raise Malformed(f"There is no chunk {chunk} of {count:,} IDs. Use one release on both sides.")
-    return min(CHUNK, count - chunk * CHUNK)
-
-
-def _check_length(message: bytes, expected: int) -> None:
-    if len(message) != expected:
+    if len(message) != (expected := min(CHUNK, count - chunk * CHUNK) * width):
         raise Malformed(
             f"A chunk of IDs has {len(message):,} bytes, not {expected:,}. Use one release on both sides."
         )

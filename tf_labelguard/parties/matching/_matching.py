@@ -1,6 +1,5 @@
 """How the active party finds a run's examples with its partners."""
 
-import functools
 import hashlib
 import secrets
 from collections.abc import Mapping
@@ -28,33 +27,31 @@ class Matching:
     In an intersection a partner is held to the first list that it offered, also across restarts. One that
     could match again with other lists would learn all our IDs.
 
-    Args:
-        purpose: Names that run. The offers for any other are forgotten.
-
     Attributes:
-        run: The ID that it will have.
+        run: The ID of the run that `sequence` and `tag` name. The offers for any other are forgotten.
     """
 
-    def __init__(self, match: str, ids: IdSet, store: Store, purpose: str) -> None:
+    def __init__(self, match: str, ids: IdSet, store: Store, sequence: int, tag: str) -> None:
         self._intersects, self._ids, self._store = match == "intersect", ids, store
         self._first = store.document(_OFFERS) if self._intersects and store.has(_OFFERS) else {}
-        if self._first.get("purpose") != purpose:
+        if self._first.get("purpose") != (purpose := f"{sequence}-{tag}"):
             self._first = {"purpose": purpose, "run": secrets.token_hex(8), "offers": {}}
         self.run: str = self._first["run"]
+        self._plan = _protocol.Plan(
+            protocol=_protocol.VERSION, run=self.run, sequence=sequence, matching=True
+        )
+        self._plan.rows = len(ids) if self._intersects else 0
         self._begun: dict[int, Intersection | _PartnersRows] = {}
 
-    def begin(self, place: int, rows: int, sequence: int) -> Message:
+    def begin(self, place: int, rows: int) -> Message:
         """The plan that tells a partner with so many IDs to call `Match`."""
-        if self._intersects:
-            begun = self._begun.get(place) or Intersection(self._ids.read(), rows, secrets.token_bytes(32))
-            self._require_first(f"{place} rows", b"%d" % rows)
-        else:
-            begun = _PartnersRows(rows, self._store.folder)
-        self._begun[place] = begun
-        own_rows = len(self._ids) if self._intersects else 0
-        return _protocol.Plan(
-            protocol=_protocol.VERSION, run=self.run, matching=True, rows=own_rows, sequence=sequence
-        )
+        if not self._intersects:
+            self._begun[place] = _PartnersRows(rows, self._store.folder)
+            return self._plan
+        if place not in self._begun:
+            self._begun[place] = Intersection(self._ids.read(), rows, secrets.token_bytes(32))
+        self._require_first(f"{place} rows", b"%d" % rows)
+        return self._plan
 
     def exchange(self, place: int | None, chunk: Message) -> Message:
         reply = self._with(place, chunk.run).exchange(chunk)
@@ -64,10 +61,8 @@ class Matching:
 
     def end(self, place: int, greeting: Message) -> IdSet:
         """The partner's matches, which its greeting must confirm."""
-        begun = self._with(place, greeting.matched_run)
-        matches = (
-            IdSet(self._store.folder, [begun.common()]) if isinstance(begun, Intersection) else begun.ids()
-        )
+        begun, folder = self._with(place, greeting.matched_run), self._store.folder
+        matches = IdSet(folder, [begun.common()]) if isinstance(begun, Intersection) else begun.ids()
         if matches.digest != greeting.ids_digest:  # It ends the wait, or a partner could test guesses so.
             raise Disagreement("The parties matched different IDs. Start all sides again.")
         return matches
@@ -106,7 +101,9 @@ class _PartnersRows:
             size = min(CHUNK_IDS, self._rows - len(self._received))
             if chunk.index > self._chunks or not size or len(chunk.offer) != 8 * size:
                 raise Malformed(f"Chunk {self._chunks} is due, with {size} IDs.")
-            if not self._received.follows(numbers := np.frombuffer(chunk.offer, ID_NUMBER)):
+            numbers = np.frombuffer(chunk.offer, ID_NUMBER)
+            with_last = np.concatenate([self._received.read(max(len(self._received) - 1, 0)), numbers])
+            if (with_last[1:] <= with_last[:-1]).any():
                 raise Malformed("The IDs must ascend, with none repeated.")
             self._received.extend(numbers)
             self._chunks += 1
@@ -120,14 +117,11 @@ class _PartnersRows:
 
 def common_to_all(matches: Mapping[str, IdSet], folder: Path) -> IdSet:
     """A run's examples, from each partner's matches."""
-    first, *others = matches.values()
-    if all(other is first for other in others):
-        return first
-
-    def in_all(numbers: np.ndarray) -> np.ndarray:
-        return numbers[functools.reduce(np.logical_and, (other.holds(numbers) for other in others))]
-
-    return IdSet(folder, map(in_all, first.chunks()))
+    examples, *others = matches.values()
+    for other in others:
+        if other is not examples:
+            examples = IdSet(folder, (numbers[other.holds(numbers)] for numbers in examples.chunks()))
+    return examples
 
 
 def dropped_from(matches: IdSet, examples: IdSet) -> bytes:

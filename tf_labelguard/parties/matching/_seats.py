@@ -1,7 +1,7 @@
 """Who the partners are, and which tensors of the cut each one sends."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tf_labelguard._base._errors import InputError
@@ -11,6 +11,10 @@ from tf_labelguard.tabular._table import listing
 
 Peers = str | Sequence[str] | Mapping[str, Sequence[str]]
 _LONGEST_NAME = 256
+
+
+def as_names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
 class Seat(NamedTuple):
@@ -45,19 +49,14 @@ class Seating:
         self._peers = None if peers is None else self._places_by_peer(peers)
 
     def _places_by_peer(self, peers: Peers) -> dict[str, list[int]]:
-        names, places = [peers] if isinstance(peers, str) else list(peers), range(len(self.cut))
+        names, places = as_names(peers), range(len(self.cut))
         if len({name.casefold() for name in names}) != self.partners or len(names) != self.partners:
             raise InputError(
                 f"Give one `peer` for each of the {self.partners} `partners`, each with its own name."
             )
         if isinstance(peers, Mapping):
-            tensors = [
-                tensor.name.removesuffix("_mask") if tensor.is_mask else tensor.name for tensor in self.cut
-            ]
-            given = {name: [own] if isinstance(own, str) else own for name, own in peers.items()}
-            found = {
-                name: [place for place in places if tensors[place] in own] for name, own in given.items()
-            }
+            tensors = [x.name.removesuffix("_mask") if x.is_mask else x.name for x in self.cut]
+            found = {name: [at for at in places if tensors[at] in as_names(peers[name])] for name in names}
         elif self.partners == 1:
             found = {names[0]: list(places)}
         else:

@@ -54,8 +54,7 @@ class IdSet:
     """ID numbers in ascending order, on disk."""
 
     def __init__(self, folder: Path, chunks: Iterable[np.ndarray] = ()) -> None:
-        self._file, self._hash, self._last = ScratchFile(folder), hashlib.sha256(), -1
-        self._counts = np.zeros(BUCKETS, np.int64)
+        self._file, self._hash, self._counts = ScratchFile(folder), hashlib.sha256(), np.zeros(BUCKETS, int)
         for numbers in chunks:
             self.extend(numbers)
 
@@ -66,22 +65,18 @@ class IdSet:
     def digest(self) -> bytes:
         return self._hash.digest()
 
-    def follows(self, numbers: np.ndarray) -> bool:
-        """Whether `numbers` go on in strictly ascending order."""
-        return not len(numbers) or (int(numbers[0]) > self._last and bool((numbers[1:] > numbers[:-1]).all()))
-
     def extend(self, numbers: np.ndarray) -> None:
         data = numbers.astype(ID_NUMBER, copy=False).tobytes()
         self._file.append(data)
         self._hash.update(data)
-        self._last = int(numbers[-1]) if len(numbers) else self._last
         self._counts += np.bincount(buckets_of(numbers), minlength=BUCKETS)
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        return np.frombuffer(self._file.read(8 * start, 8 * (len(self) if stop is None else stop)), ID_NUMBER)
+        stop = len(self) if stop is None else stop
+        return np.frombuffer(self._file.read(8 * start, 8 * stop), ID_NUMBER)
 
-    def chunks(self) -> Iterator[np.ndarray]:
-        return (self.read(start, start + CHUNK_IDS) for start in range(0, len(self), CHUNK_IDS))
+    def chunks(self, size: int = CHUNK_IDS) -> Iterator[np.ndarray]:
+        return (self.read(start, start + size) for start in range(0, len(self), size))
 
     def holds(self, numbers: np.ndarray) -> np.ndarray:
         """Which of these numbers are here. They ascend, so only the buckets that they span are read."""

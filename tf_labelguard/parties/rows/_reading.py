@@ -1,9 +1,10 @@
 """Reads a party's rows, from files or from the user's own reader, into a spool."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from tf_labelguard._base._ids import id_numbers
 from tf_labelguard.parties.rows._spool import Chunk, Spool
 from tf_labelguard.tabular import InputSpec
 from tf_labelguard.tabular._read import open_table
-from tf_labelguard.tabular._table import listing, require_names
+from tf_labelguard.tabular._table import listing, require_columns
 
 USERS = "/users"  # The spool's column of the users' numbers. No Keras input can have this name.
 _ROUNDED_ID = r"^-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
@@ -55,33 +56,32 @@ class Columns:
     weight: str | None = None
     users: str | None = None
     is_conversion_log: bool = False
-    more: Mapping[str, Sequence[str]] | None = None
+    more: Mapping[str, Sequence[str]] = field(default_factory=dict)
     categorical: Sequence[str] = ()
 
-    @property
-    def private(self) -> list[str]:
-        return [*filter(None, [self.label]), *self.other_labels, *filter(None, [self.weight])]
+    def features(self, available: Sequence[str], dropped: Sequence[str], has_labels: bool) -> list[str]:
+        """Checks the settings against the data's columns, and returns those that are kept as features.
 
-    def features(self, available: Sequence[str]) -> list[str]:
-        """Of these columns, those that the spool keeps as features."""
-        more = [name for names in (self.more or {}).values() for name in names]
-        if both := [
-            name for name in self.private if name in (self.ids, self.users, *(self.inputs or ()), *more)
-        ]:
+        With `has_labels`, the labels come beside the columns.
+        """
+        if self.is_labelled and not (self.label or has_labels or self.is_conversion_log):
+            raise InputError(f"Name the label with `label`. The columns are {listing(available)}.")
+        single = {"ids": self.ids, "label": self.label, "weight": self.weight, "users": self.users}
+        named = {setting: [name] for setting, name in single.items() if name is not None}
+        for setting, names in {
+            **named,
+            "model": [*(self.inputs or ()), *self.other_labels],
+            **self.more,
+        }.items():
+            require_columns(names, available, dropped, f"`{setting}`")
+        private, more = [self.label, *self.other_labels, self.weight], [*itertools.chain(*self.more.values())]
+        others = [name for name in available if name not in (self.ids, self.users, *private)]
+        features = list(dict.fromkeys([*(others if self.inputs is None else self.inputs), *more]))
+        if both := [name for name in (self.ids, self.users, *features) if name and name in private]:
             raise InputError(
                 f"The label or weight {both[0]!r} cannot also be the ID or a feature. Name another column."
             )
-        if self.is_conversion_log:
-            return []
-        others = [name for name in available if name not in (self.ids, self.users, *self.private)]
-        return list(dict.fromkeys([*(others if self.inputs is None else self.inputs), *more]))
-
-    @property
-    def by_setting(self) -> dict[str, Sequence[str]]:
-        """Every column that is named, under the setting that names it."""
-        single = {"ids": self.ids, "label": self.label, "weight": self.weight, "users": self.users}
-        named = {setting: [name] for setting, name in single.items() if name is not None}
-        return {**named, "model": [*(self.inputs or ()), *self.other_labels], **(self.more or {})}
+        return [] if self.is_conversion_log else features
 
 
 def as_files(data: Any) -> Files | None:
@@ -102,9 +102,7 @@ def _file_chunks(files: Files, columns: Columns) -> _Chunks:
     with open_table(
         files.path, columns=files.columns, drop=files.drop, categorical=as_text, inputs=columns.inputs
     ) as source:
-        for setting, names in columns.by_setting.items():
-            source.require(names, f"`{setting}`")
-        features = columns.features(list(source.kinds))
+        features = columns.features(list(source.kinds), files.drop, has_labels=False)
         if columns.inputs is None and (lists := [name for name in features if source.kinds[name] == "list"]):
             raise InputError(
                 f"Only your own `model` can take the list columns {listing(lists)}. Give one, or `drop` them."
@@ -112,11 +110,8 @@ def _file_chunks(files: Files, columns: Columns) -> _Chunks:
         labellers = [source.labeller(name, one_class=True) for name in columns.other_labels]
         if columns.label is not None:
             labellers.insert(0, source.labeller(columns.label, columns.positive, one_class=True))
-        else:
-            _require_no_label(columns, list(source.kinds))
-        for batch in source.batches(
-            [*(name for names in columns.by_setting.values() for name in names), *features]
-        ):
+        named = [columns.ids, columns.label, columns.users, columns.weight, *columns.other_labels]
+        for batch in source.batches([*filter(None, named), *features]):
             arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
             yield _chunk(columns, arrays, features, [labeller(batch) for labeller in labellers])
 
@@ -130,13 +125,9 @@ def _own_chunks(data: Any, columns: Columns) -> _Chunks:
                 "`data` must be a path, or batches: each a dict of arrays by column, or (that dict, labels)."
             )
         batch, label = parts
-        features = columns.features(list(batch.keys()))
-        for setting, names in columns.by_setting.items():
-            require_names(names, list(batch.keys()), f"`{setting}`")
+        features = columns.features(list(batch.keys()), (), has_labels=label is not None)
         if columns.label is not None:
             label = batch[columns.label]
-        elif label is None:
-            _require_no_label(columns, list(batch.keys()))
         given = [label] if columns.is_labelled and label is not None else []
         labels = [_binary(each) for each in (*given, *(batch[name] for name in columns.other_labels))]
         single = filter(None, [columns.ids, columns.users, columns.weight])
@@ -146,11 +137,6 @@ def _own_chunks(data: Any, columns: Columns) -> _Chunks:
                 "The columns of a batch in `data` differ in their rows. Give each one value a row."
             )
         yield _chunk(columns, arrays, features, labels)
-
-
-def _require_no_label(columns: Columns, names: Sequence[str]) -> None:
-    if columns.is_labelled and not columns.is_conversion_log:
-        raise InputError(f"Name the label with `label`. The columns are {listing(names)}.")
 
 
 def _chunk(

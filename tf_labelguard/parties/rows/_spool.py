@@ -42,6 +42,7 @@ class Spool:
 
     def __init__(self, chunks: Iterable[Chunk], folder: Path, *, merge_repeats: bool) -> None:
         self._file, self.ids, self.positives, self._label_count = ScratchFile(folder), IdSet(folder), 0, 1
+        self.close = self._file.close
         self.feature_names: list[str] = []
         self._last_numbers: list[int] = []  # Of each page.
         self._offsets, features, labels = [0], hashlib.sha256(), hashlib.sha256()
@@ -51,9 +52,6 @@ class Spool:
                 for page in pages if counts.any() else ():
                     self._add(_without_repeats(page, merge_repeats), features, labels)
         self.features_digest, self.labels_digest = features.hexdigest(), labels.hexdigest()
-
-    def close(self) -> None:
-        self._file.close()
 
     def _add(self, page: pa.RecordBatch, features: "hashlib._Hash", labels: "hashlib._Hash") -> None:
         numbers, values = page.column(0).to_numpy(), self._labels_of(page)
@@ -115,9 +113,8 @@ class Spool:
         ends = np.searchsorted(numbers, np.array(self._last_numbers, ID_NUMBER), "right")
         for index, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
             if start < end:
-                page = pa.ipc.read_record_batch(
-                    self._file.read(*self._offsets[index : index + 2]), self._schema
-                )
+                data = self._file.read(self._offsets[index], self._offsets[index + 1])
+                page = pa.ipc.read_record_batch(data, self._schema)
                 held = page.column(0).to_numpy()
                 places = np.searchsorted(held, numbers[start:end])
                 is_found = held[places] == numbers[start:end]

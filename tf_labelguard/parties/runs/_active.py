@@ -1,9 +1,8 @@
 """The active party's run. Each step is answered once, and the answer is on disk before it leaves."""
 
-import dataclasses
 import functools
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -27,54 +26,13 @@ _DIVERGED = "The head's weights or scores are not finite. Check the features for
 SPELLING = "Check that the sides spell their IDs alike: case and leading zeros count."
 
 
-@dataclasses.dataclass(kw_only=True)
-class RunSettings:
-    """What a run decided as it began. Only `epochs` changes later, when it stops early.
-
-    Attributes:
-        seats: Each partner's `Seat`, as a list, in the order of their first tensors.
-        sum_kl: What the run uses of a noise guard that counts passes.
-    """
-
-    protocol: int = _protocol.VERSION
-    run: str
-    parent: str = ""
-    order_seed: str
-    epochs: int
-    checkpoint_every: int
-    rows: int = 0
-    seats: Mapping[str, Sequence[Any]]
-    has_proof: bool
-    revision: int
-    sum_kl: float | None = None
-    labels_digest: str
-
-    @classmethod
-    def new(cls, history: History, run: str, seats: Mapping[str, Seat]) -> "RunSettings":
-        terms = history.terms
-        return cls(
-            run=run,
-            order_seed=secrets.token_hex(16) if terms.seed is None else f"{terms.seed:032x}",
-            epochs=terms.epochs,
-            checkpoint_every=terms.checkpoint_every,
-            seats=dict(sorted(seats.items(), key=lambda item: item[1].place)),
-            has_proof=terms.has_proof,
-            revision=history.revision,
-            sum_kl=terms.sum_kl.of_run if terms.sum_kl else None,
-            labels_digest=history.spool.labels_digest,
-        )
-
-    def plan(self, terms: ActiveTerms) -> Message:
-        return _protocol.Plan(
-            protocol=_protocol.VERSION,
-            run=self.run,
-            parent=self.parent,
-            order_seed=bytes.fromhex(self.order_seed),
-            epochs=self.epochs,
-            batch_size=terms.batch_size,
-            validates=terms.patience is not None,
-            checkpoint_every=self.checkpoint_every,
-        )
+def _plan_of(settings: Mapping[str, Any], terms: ActiveTerms) -> Message:
+    return _protocol.Plan(
+        **{name: settings[name] for name in ("protocol", "run", "parent", "epochs", "checkpoint_every")},
+        order_seed=bytes.fromhex(settings["order_seed"]),
+        batch_size=terms.batch_size,
+        validates=terms.patience is not None,
+    )
 
 
 def seats_of(run: RunStore) -> dict[str, Seat]:
@@ -82,34 +40,55 @@ def seats_of(run: RunStore) -> dict[str, Seat]:
 
 
 def begin_run(
-    history: History, settings: RunSettings, matches: Mapping[str, IdSet], parent: RunStore | None
+    history: History,
+    run: str,
+    seats: Mapping[str, Seat],
+    matches: Mapping[str, IdSet],
+    parent: RunStore | None,
+    **fixed: Any,
 ) -> "ActiveRun":
-    """Stores a new run on the IDs that all partners matched, at its parent's last weights if it has one."""
+    """Stores a new run on the IDs that all partners matched, at its parent's last weights if it has one.
+
+    `fixed` are settings that do not follow from the terms.
+    """
     terms, runs, examples = history.terms, history.runs, common_to_all(matches, history.runs.folder)
     if len(examples) < _protocol.LEAST_ROWS:
         raise Disagreement(
             f"Only {len(examples):,} rows matched, and training needs {_protocol.LEAST_ROWS}. {SPELLING}"
         )
-    if not (schedule := Schedule(settings.plan(terms), examples)).is_even:
+    settings = {
+        "protocol": _protocol.VERSION,
+        "run": run,
+        "parent": parent.document(RUN)["run"] if parent else "",
+        "order_seed": secrets.token_hex(16) if terms.seed is None else f"{terms.seed:032x}",
+        "epochs": terms.epochs,  # Only this changes later, when the run stops early.
+        "checkpoint_every": terms.checkpoint_every,
+        "rows": len(examples),
+        "seats": dict(sorted(seats.items(), key=lambda item: item[1].place)),
+        "has_proof": terms.has_proof,
+        "revision": history.revision,
+        "sum_kl": terms.sum_kl.of_run if terms.sum_kl else None,  # Under a noise guard that counts passes.
+        "labels_digest": history.spool.labels_digest,
+        **fixed,
+    }
+    if not (schedule := Schedule(_plan_of(settings, terms), examples)).is_even:
         raise Disagreement("The examples' ID numbers are too uneven to be hashes of real IDs.")
     history.require_passes_left(examples)
-    settings.rows = len(examples)
     if parent:
-        settings.parent = parent.document(RUN)["run"]
         learner = Learner(history, fitted := parent.document(ENCODER))
         restore(learner.party, parent.checkpoint()[1])
     else:
         learner = Learner(history, fitted := terms.spec.fit(history.spool, schedule, history.feature_names))
     learner.party.guard.plan_passes(terms.epochs)
     with runs.new_run(runs.next_sequence(), history.tag) as draft:
-        draft.save_document(RUN, dataclasses.asdict(settings))
+        draft.save_document(RUN, settings)
         draft.save_document(ENCODER, fitted)
         if terms.match != "exact":
             draft.save_ids(EXAMPLES, examples)
         if not terms.has_proof:
             draft.save_ids(SENT, examples if terms.sum_kl else IdSet(draft.folder))
         if terms.match == "intersect" and terms.partners > 1:
-            for partner, seat in seats_of(draft).items():
+            for partner, seat in seats.items():
                 draft.write(seat.own(DROPPED), [dropped_from(matches[partner], examples)])
         Record.create(draft, learner.party.state())
     return ActiveRun(history, RunStore(runs.folder / draft.name), learner)
@@ -123,8 +102,8 @@ class ActiveRun(Run):
     """
 
     def __init__(self, history: History, store: RunStore, learner: Learner | None = None) -> None:
-        self.settings, self.seats = RunSettings(**store.document(RUN)), seats_of(store)
-        super().__init__(history.terms, history.spool, store, self.settings.run)
+        self._settings, self.seats = store.document(RUN), seats_of(store)
+        super().__init__(history.terms, history.spool, store, self._settings["run"])
         self._history, self._terms, self._built = history, history.terms, learner
         self.tokens: dict[str, ReceivedTokens] = {}
         self._dropped: dict[str, bytes] = {}
@@ -139,7 +118,7 @@ class ActiveRun(Run):
         store, match = self.store, self._terms.match
         self._record, self._fitted = Record(store, len(self.seats)), store.document(ENCODER)
         self._examples = self._spool.ids if match == "exact" else store.ids(EXAMPLES)
-        self._schedule = Schedule(self.settings.plan(self._terms), self._examples)
+        self._schedule = Schedule(_plan_of(self._settings, self._terms), self._examples)
         for partner, seat in self.seats.items():
             if seat.groups:
                 self.tokens[partner] = ReceivedTokens(
@@ -163,7 +142,7 @@ class ActiveRun(Run):
 
     @property
     def labels_differ(self) -> bool:
-        return self.settings.labels_digest != self._spool.labels_digest
+        return self._settings["labels_digest"] != self._spool.labels_digest
 
     @property
     def next_step(self) -> int:
@@ -181,7 +160,7 @@ class ActiveRun(Run):
     def greet(self, partner: str) -> Message:
         """The plan, for a partner who starts or starts again, and so sends its part of the next step anew."""
         self._arrived.pop(partner, None)
-        plan = self.settings.plan(self._terms)
+        plan = _plan_of(self._settings, self._terms)
         plan.next_step, plan.finished, plan.sequence = self.next_step, self.is_over, self.store.sequence
         plan.wants_groups = partner in self.tokens and not self.tokens[partner].is_whole
         plan.dropped = self._dropped.get(partner, b"")
@@ -197,14 +176,13 @@ class ActiveRun(Run):
         if not all(tokens.is_whole for tokens in self.tokens.values()):
             return None
         self._catch_up()
-        if request.step >= (step := self.next_step):
-            if request.step > step or step == self.steps:
-                raise Refusal(f"Step {request.step} is out of turn: {step} of {self.steps} are done.")
-            self._receive(partner, step, request.embedding)
-            if len(self._arrived) < len(self.seats):
-                return None
-            return self._answer(step)[list(self.seats).index(partner)]
-        return self._record.repeat(request, list(self.seats).index(partner))
+        step, seat = self.next_step, list(self.seats).index(partner)
+        if request.step < step:
+            return self._record.repeat(request, seat)
+        if request.step > step or step == self.steps:
+            raise Refusal(f"Step {request.step} is out of turn: {step} of {self.steps} are done.")
+        self._receive(partner, step, request.embedding)
+        return self._answer(step)[seat] if len(self._arrived) == len(self.seats) else None
 
     def get_ready(self) -> None:
         """Does what it can of the next step while the partners work."""
@@ -255,9 +233,8 @@ class ActiveRun(Run):
         """Takes the recorded steps since the checkpoint again, once. The new replies are dropped."""
         if self._has_caught_up:
             return
-        learner = self._learner
         if self.tokens:
-            learner.count(self._batches.training_blocks)
+            self._learner.count(self._batches.training_blocks)
         for step in range(self._record.first, self.next_step):
             for partner, embedding in zip(self.seats, self._record.get(step).embeddings, strict=True):
                 self._receive(partner, step, _protocol.Embedding.FromString(embedding))
@@ -275,7 +252,7 @@ class ActiveRun(Run):
 
     def _answer(self, step: int) -> list[bytes]:
         """Takes a new step and records it. Returns each partner's reply."""
-        is_checkpoint = step % self.settings.checkpoint_every == 0
+        is_checkpoint = step % self._settings["checkpoint_every"] == 0
         if is_checkpoint and step > self._record.first:
             self._record.save_checkpoint(self._learner.state())
         gradients = self._take(step)
@@ -284,7 +261,7 @@ class ActiveRun(Run):
         self._stop_if_no_gain(epochs_done=(step + 1) // self._schedule.steps_per_epoch)
         replies, ends_training = [], step + 1 == self._schedule.first_test_step
         for seat in self.seats.values():
-            reply = _protocol.Gradient(epochs=self.settings.epochs if ends_training else 0)
+            reply = _protocol.Gradient(epochs=self._schedule.epochs if ends_training else 0)
             if own := [gradients[place] for place in seat.tensors if place in gradients]:
                 pack_rows(own, reply)
             replies.append(reply.SerializeToString())
@@ -293,25 +270,26 @@ class ActiveRun(Run):
 
     def _stop_if_no_gain(self, epochs_done: int) -> None:
         losses, patience = self._learner.losses[:epochs_done], self._terms.patience
-        if patience and 0 < len(losses) < self.settings.epochs and np.argmin(losses) < len(losses) - patience:
-            self.settings.epochs = self._schedule.epochs = len(losses)
-            self.store.save_document(RUN, dataclasses.asdict(self.settings))
+        if (
+            patience
+            and 0 < len(losses) < self._schedule.epochs
+            and np.argmin(losses) < len(losses) - patience
+        ):
+            self._settings["epochs"] = self._schedule.epochs = len(losses)
+            self.store.save_document(RUN, self._settings)
 
     def _figures(self) -> dict[str, Any]:
-        terms, counts, test_steps = (
-            self._terms,
-            self.counts,
-            range(self._schedule.first_test_step, self.steps),
-        )
+        terms, counts = self._terms, self.counts
         statement = self._learner.privacy_statement(counts["positives"] / counts["rows_matched"])
         privacy = self._history.amended(statement, self.store, self._examples).to_dict()
-        figures = self._learner.figures(np.concatenate([self._batches.of_step(s).labels for s in test_steps]))
+        tested = map(self._batches.of_step, range(self._schedule.first_test_step, self.steps))
+        figures = self._learner.figures(np.concatenate([batch.labels for batch in tested]))
         given = {name: getattr(terms, name) for name in ("batch_size", "match", "partners", "warm_start")}
         return {
             **counts,
             "steps": self._schedule.training_steps,
             "own_columns": self._history.feature_names,
-            "settings": {"epochs": self.settings.epochs, **given, "revision": self.settings.revision},
+            "settings": {"epochs": self._schedule.epochs, **given, "revision": self._settings["revision"]},
             "runs": [{"guard": terms.guard_name, **figures, "privacy": privacy}],
             "privacy": privacy,
         }

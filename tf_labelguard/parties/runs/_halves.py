@@ -243,6 +243,6 @@ def _extreme_rows(values: np.ndarray) -> np.ndarray:
     return np.unravel_index([values.argmin(), values.argmax()], values.shape)[0]
 
 
-def is_finite(tensors: Sequence[keras.Variable | tf.Tensor]) -> bool:
-    floats = (tensor for tensor in tensors if tf.as_dtype(tensor.dtype).is_floating)
-    return all(np.isfinite(np.asarray(tensor.numpy(), np.float64)).all() for tensor in floats)
+def is_finite(arrays: Sequence[keras.Variable | tf.Tensor | np.ndarray]) -> bool:
+    floats = (array for array in arrays if tf.as_dtype(array.dtype).is_floating)
+    return all(np.isfinite(np.asarray(array, np.float64)).all() for array in floats)

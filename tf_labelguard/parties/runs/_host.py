@@ -7,14 +7,13 @@ from tf_labelguard._base._errors import InputError
 from tf_labelguard.monitor import LeakBudgetExceeded
 from tf_labelguard.parties.matching._groups import MOST_GROUPS
 from tf_labelguard.parties.matching._matching import MOST_CHUNK_BYTES, NOT_MATCHING, OFFERS_CURE, Matching
-from tf_labelguard.parties.matching._seats import Seating
 from tf_labelguard.parties.rows._ids import IdSet
-from tf_labelguard.parties.runs._active import SPELLING, ActiveRun, RunSettings, begin_run, seats_of
+from tf_labelguard.parties.runs._active import SPELLING, ActiveRun, begin_run, seats_of
 from tf_labelguard.parties.runs._history import History
 from tf_labelguard.parties.runs._label_checks import note_poor_match
 from tf_labelguard.parties.wire import _protocol
 from tf_labelguard.parties.wire._listener import Listener
-from tf_labelguard.parties.wire._protocol import Disagreement, GreetAgain, Message, Refusal, RunFailed
+from tf_labelguard.parties.wire._protocol import Disagreement, GreetAgain, Message, Refusal
 from tf_labelguard.tabular._table import listing
 
 _LINGER_SECONDS = 10  # After a restart of a published run, for a partner who missed the last receipt.
@@ -33,9 +32,9 @@ class Host:
     A method for a request returns None while other partners are still to send theirs.
     """
 
-    def __init__(self, history: History, seating: Seating) -> None:
+    def __init__(self, history: History) -> None:
         terms, runs = history.terms, history.runs
-        self._history, self._terms, self._seating, self._ids = history, terms, seating, history.spool.ids
+        self._history, self._terms, self._ids = history, terms, history.spool.ids
         store = runs.latest(history.tag)
         self._earlier = ActiveRun(history, store) if store else None
         self._was_published = bool(self._earlier and self._earlier.is_published)
@@ -44,8 +43,8 @@ class Host:
         # For the run that is to begin.
         parent = None if self._run else history.parent()
         self._seats, self._matches = seats_of(parent) if parent else {}, dict[str, IdSet]()
-        self._sequence, offers = runs.next_sequence(), runs.shared_store(OFFERS_CURE)
-        self._matching = Matching(terms.match, self._ids, offers, f"{self._sequence}-{history.tag}")
+        offers = runs.shared_store(OFFERS_CURE)
+        self._matching = Matching(terms.match, self._ids, offers, runs.next_sequence(), history.tag)
 
         # The partners who are ready to publish, who have published, and who need no more from this process.
         self._ready, self._published, self._dismissed = set[str](), set[str](), set[str]()
@@ -60,9 +59,9 @@ class Host:
 
     def listen(self) -> dict[str, Any]:
         """Answers until all partners are dismissed, or none was answered for too long. Returns the result."""
-        terms, last_words = self._terms, None
+        terms, identify, last_words = self._terms, self._terms.seating.identify, None
         most_bytes = max(terms.spec.cut.most_bytes(terms.batch_size), 2 * MOST_CHUNK_BYTES)
-        listener = Listener(terms.address, terms.tls, self._seating.identify, terms.partners, most_bytes)
+        listener = Listener(terms.address, terms.tls, identify, self._answer, terms.partners, most_bytes)
         try:
             if terms.on_listen:
                 terms.on_listen(listener.port)
@@ -84,15 +83,13 @@ class Host:
                     if self._terms.on_step:
                         self._terms.on_step(*shown)
                     run.get_ready()
-                if listener.answer_next(self._answer, _POLL_SECONDS):
+                if listener.answer_next(_POLL_SECONDS):
                     heard_at, self._last_refusal = time.monotonic(), ""
             except LeakBudgetExceeded as breach:
                 assert self._run is not None
                 self._run.fail(str(breach))
                 self._breach = breach
-                listener.answer_held(self._answer)
-            except RunFailed:
-                listener.answer_held(self._answer)
+                listener.answer_held()
             except Refusal as refusal:
                 self._last_refusal = str(refusal)
                 if isinstance(refusal, Disagreement) and not (self._run and self._run.is_open):
@@ -125,7 +122,7 @@ class Host:
         partners = self._terms.partners
         who = "The passive party" if partners == 1 else f"At least one of the {partners} `partners`"
         causes = f" The last request was refused: {self._last_refusal}" if self._last_refusal else ""
-        if names := self._seating.strangers:
+        if names := self._terms.seating.strangers:
             causes += f" A certificate for {names!a:.300} was turned away; if it is a partner's, give `peer`."
         return InputError(
             f"{who} sent nothing usable for {self._terms.timeout:g} s. Check its output, its address and any "
@@ -144,20 +141,20 @@ class Host:
         if self._run and greeting.declined_run == self._run.id:
             self._let_go(self._run)
         if self._run is None:
-            seat = self._seats[partner] = self._seating.seat(partner, greeting, self._seats)
+            seat = self._seats[partner] = self._terms.seating.seat(partner, greeting, self._seats)
             if self._terms.match == "exact":
                 self._matches[partner] = self._ids
-            elif greeting.matched_run:
-                self._matches[partner] = self._matching.end(seat.place, greeting)
-            else:
+            elif not greeting.matched_run:
                 self._matches.pop(partner, None)
-                return self._matching.begin(seat.place, greeting.rows, self._sequence)
+                return self._matching.begin(seat.place, greeting.rows)
+            elif partner not in self._matches:  # A greeting that waits is tried after every other call.
+                self._matches[partner] = self._matching.end(seat.place, greeting)
             if len(self._matches) < self._terms.partners:
                 return None
             self._run = self._begin()
         elif greeting.matched_run not in ("", self._run.id):
             raise GreetAgain(NOT_MATCHING)
-        seat = self._seating.seat(partner, greeting, self._run.seats)
+        seat = self._terms.seating.seat(partner, greeting, self._run.seats)
         if seat != self._run.seats[partner] and not self._run.is_over:
             raise Disagreement(
                 "This run began with another `cut` or `groups`. Give those, or a new `run_name`."
@@ -232,7 +229,7 @@ class Host:
     def _begin(self) -> ActiveRun:
         history, terms = self._history, self._terms
         seats = {partner: self._seats[partner] for partner in self._matches}
-        self._seating.require_whole_cut(seats)
+        self._terms.seating.require_whole_cut(seats)
         groups = [name for seat in seats.values() for name in seat.groups]
         if terms.needs_groups and not 0 < len(groups) <= MOST_GROUPS:
             raise Disagreement(
@@ -243,9 +240,7 @@ class Host:
             raise Disagreement(
                 f"The active party expects the `groups` {listing(terms.groups)}. Name the same."
             )
-        run = begin_run(
-            history, RunSettings.new(history, self._matching.run, seats), self._matches, history.parent()
-        )
+        run = begin_run(history, self._matching.run, seats, self._matches, history.parent())
         self._matching.close()
         if terms.match == "partner":
             note_poor_match(history, run.counts["positives"], run.counts["rows_matched"])
@@ -258,5 +253,5 @@ class Host:
             )
         if self._run.failure or self._terms.dry_run:
             self._dismissed.add(partner)
-            raise RunFailed(_FAILED if self._run.failure else _DRY)
+            raise Refusal(_FAILED if self._run.failure else _DRY)
         return self._run

@@ -40,18 +40,11 @@ class Learner:
         if terms.seed is not None:
             keras.utils.set_random_seed(terms.seed)
         self.half = half = spec.build(fitted, history.feature_names)
-        options: dict[str, Any] = {
-            "optimizer": terms.optimizer,
-            "sample_weights": terms.sample_weights or None,
-        }
+        options: dict[str, Any] = {"optimizer": terms.optimizer, "sample_weights": terms.sample_weights}
         if isinstance(terms.chosen_guard, guards.GuardSpec):
             settings = {**terms.guard_settings, "key_file": history.key_file, "revision": history.revision}
             options["guard"] = guards.make(terms.chosen_guard, settings)
-            options |= {
-                "cut_tensors": len(spec.cut),
-                "shadow_inputs": half.shadow_inputs,
-                "public": spec.public,
-            }
+            options.update(cut_tensors=len(spec.cut), shadow_inputs=half.shadow_inputs, public=spec.public)
         self.party = ActiveParty(spec.whole or half.model, unguarded=True, **options)
         self._monitor = (terms.monitor or LeakageMonitor(every=20, window=200_000)).attach(self.party.guard)
         self._is_watched = True
@@ -110,18 +103,16 @@ class Learner:
             self._monitor.step()
 
     def has_diverged(self) -> bool:
-        return not (
-            np.isfinite(np.concatenate(self._test_logits)).all() and is_finite(self.half.model.weights)
-        )
+        return not is_finite([*self._test_logits, *self.half.model.weights])
 
     def figures(self, test_labels: np.ndarray) -> dict[str, Any]:
         """The heads' test figures, and what the monitor found on the last rows that this process saw."""
         self.watch()
         report = self._monitor.flush()
         self._monitor.detach()
-        leaks = {
-            name: leak.auc for name, leak in (report.leaks if report else {}).items() if np.isfinite(leak.auc)
-        }
+        leaks = (
+            {name: leak.auc for name, leak in report.leaks.items() if np.isfinite(leak.auc)} if report else {}
+        )
         logits, labels = np.concatenate(self._test_logits).T, test_labels.T
         found: dict[str, Any] = {**_utility(logits[0], labels[0]), "leak_auc": leaks}
         if of_gradients := [leak for name, leak in leaks.items() if name not in EMBEDDING_ATTACKS]:

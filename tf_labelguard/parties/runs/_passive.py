@@ -11,7 +11,7 @@ import keras
 
 from tf_labelguard._base import _publish
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.parties.matching._groups import token_chunks, tokens_of
+from tf_labelguard.parties.matching._groups import token_chunks
 from tf_labelguard.parties.matching._intersection import Intersection
 from tf_labelguard.parties.matching._matching import without_dropped
 from tf_labelguard.parties.rows._ids import IdSet
@@ -43,7 +43,7 @@ class PassiveSide:
         if self._groups:  # The key is the same every day, so that each day's counts add up.
             had_groups = any(run.readable(RUN).get("groups") for run in runs.all())
             self._groups_key = self._secret(_GROUPS_KEY, may_create=not had_groups)
-            tokens_of(spool, spool.ids.read(0, 1), self._groups, self._groups_key)  # Refuses a list column.
+            spool.features(spool.ids.read(0, 1)).require(self._groups, "`groups`")  # Refuses a list column.
         described = spool.ids.digest, spool.feature_names, spool.features_digest, terms.spec.signature
         self._data = hashlib.sha256(repr((described, self._groups)).encode()).hexdigest()
 
@@ -53,24 +53,21 @@ class PassiveSide:
 
     def join(self) -> tuple[Message, RunStore]:
         """The plan of a run that has begun and has this side's tokens, and this side's state of it."""
-        declined, is_exact = "", self.terms.match == "exact"
+        declined, digest = "", self.spool.ids.digest if self.terms.match == "exact" else b""
         for _ in range(_MOST_GREETINGS):
             with contextlib.suppress(_protocol.GreetAgain):
-                plan = self._hello(
-                    declined_run=declined, ids_digest=self.spool.ids.digest if is_exact else b""
-                )
+                plan = self._hello(declined_run=declined, ids_digest=digest)
                 if plan.matching:
                     plan = self._hello(matched_run=plan.run, ids_digest=self._match(plan).digest)
                 store = self.runs.latest(plan.run)
                 if store is None or store.document(RUN)["data"] != self._data:
-                    if not is_exact or plan.next_step or plan.finished:
+                    if self.terms.match != "exact" or plan.next_step or plan.finished:
                         declined = plan.run
                         continue
                     store = self._create(plan)
                 if plan.wants_groups and self._groups:
-                    chunks = token_chunks(
-                        self.spool, self.examples(plan, store), self._groups, self._groups_key
-                    )
+                    examples = self.examples(plan, store)
+                    chunks = token_chunks(self.spool, examples, self._groups, self._groups_key)
                     for index, offer in enumerate(chunks):
                         self.call("Group", _protocol.Chunk(run=plan.run, index=index, offer=offer))
                 return plan, store

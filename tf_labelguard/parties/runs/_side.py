@@ -23,7 +23,6 @@ from tf_labelguard.parties.runs._terms import Terms
 from tf_labelguard.parties.wire._protocol import LEAST_ROWS
 from tf_labelguard.split import ActiveParty, PassiveParty
 
-RESULT_FORMAT = 2
 MODEL, SHAREABLE = "model", "shareable"  # The exports' folders under `out`.
 _EXAMPLE_ROWS = 8
 _Tensors = Mapping[str, tf.Tensor]
@@ -81,14 +80,11 @@ class Run:
             found = spec.predict(half, [inputs[served] for served in cut], own)
             return dict(zip(outputs, map(tf.sigmoid, found) if spec.is_head else found, strict=True))
 
-        examples = (
-            front.columns(self._spool.features(self._spool.ids.read(0, _EXAMPLE_ROWS))) if half.names else {}
-        )
-        examples |= zip(cut, spec.cut.ones(_EXAMPLE_ROWS), strict=False)
-        declared = {
-            served: keras.KerasTensor(x.batch_shape, examples[served].dtype.name) for served, x in cut.items()
-        }
-        model = _Served(serve, half, front._replace(declared={**declared, **front.declared}))
+        rows = self._spool.features(self._spool.ids.read(0, _EXAMPLE_ROWS))
+        examples, declared = front.columns(rows) if half.names else {}, dict(front.declared)
+        for (served, tensor), ones in zip(cut.items(), spec.cut.ones(_EXAMPLE_ROWS), strict=False):
+            examples[served], declared[served] = ones, keras.KerasTensor(tensor.batch_shape, ones.dtype.name)
+        model = _Served(serve, half, front._replace(declared=declared))
         shutil.rmtree(folder := self.store.folder / name, ignore_errors=True)
         serving.export(model, folder, examples, run=self.id, card=card)
         self._staged.append(name)

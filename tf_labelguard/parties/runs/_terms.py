@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import keras
@@ -17,7 +17,7 @@ from tf_labelguard.evaluate import TableModel
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._sum_kl import SumKLNoise
 from tf_labelguard.monitor import LeakageMonitor
-from tf_labelguard.parties.matching._seats import Peers
+from tf_labelguard.parties.matching._seats import Peers, Seating, as_names
 from tf_labelguard.parties.rows._reading import Columns
 from tf_labelguard.parties.runs._halves import HalfSpec, head_spec, partner_spec
 from tf_labelguard.parties.wire._protocol import MATCHES, MOST_BYTES
@@ -25,13 +25,13 @@ from tf_labelguard.split import SplitModel
 from tf_labelguard.tabular._table import listing
 
 _MOST_TIMEOUT = 10**8
-_DEFAULT_GUARD = "label-dp:1"
+_DEFAULT_GUARD = guards.parse("label-dp:1")
 _GUARD_SETTINGS = ("max_epsilon", "revision", "rows_per_user", "passes")
 
 
-@dataclass(kw_only=True)
+@dataclass(repr=False)  # `data` may hold labels.
 class Terms:
-    """The arguments that both sides have, which are all those of `connect`.
+    """The arguments of `connect`, which `serve` has too. The docstrings of those two explain them.
 
     Attributes:
         spec: This side's half of `model`.
@@ -40,25 +40,26 @@ class Terms:
 
     model: keras.Model | TableModel
     data: Any
+    _: KW_ONLY
     ids: str
     address: str
-    out: str | os.PathLike[str]
-    tls: Tls | None
-    peer: Peers | None
-    plaintext: bool
-    match: str
-    warm_start: bool
-    groups: Sequence[str]
-    optimizer: keras.optimizers.Optimizer | str | None
-    timeout: float
-    on_step: Callable[[int, int], None] | None
-    on_notice: Callable[[str], None] | None
+    out: str | os.PathLike[str] = "labelguard-passive"
+    tls: Tls | None = None
+    peer: str | None = None
+    plaintext: bool = False
+    match: str = "exact"
+    warm_start: bool = False
+    groups: Sequence[str] = ()
+    optimizer: keras.optimizers.Optimizer | str | None = None
+    timeout: float = 300.0
+    on_step: Callable[[int, int], None] | None = None
+    on_notice: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
         _checks.not_keras_2(model=self.model, optimizer=self.optimizer)
         _checks.choice("match", self.match, MATCHES)
         self._check_connection()
-        self.warm_start, self.groups = bool(self.warm_start), _as_names(self.groups)
+        self.warm_start, self.groups = bool(self.warm_start), as_names(self.groups)
         self.notify: Callable[[str], None] = self.on_notice or warnings.warn
         if self.optimizer is None:
             self.optimizer = _default_optimizer(self.model)
@@ -94,7 +95,7 @@ class SumKL(NamedTuple):
         return self.of_run + earlier <= self.limit * (1 + 1e-9)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class ActiveTerms(Terms):
     """The arguments of `serve`.
 
@@ -103,30 +104,32 @@ class ActiveTerms(Terms):
         label_output: Which of the head's outputs `label` is for.
     """
 
-    label: str | None
-    positive: str | None
-    partners: int
-    dry_run: bool
-    guard: str | guards.GuardSpec | None
-    max_epsilon: float | None
-    revision: int | None
-    users: str | None
-    rows_per_user: int | None
-    passes: int | None
-    looks: str | None
-    shadow_inputs: Sequence[str]
-    cut_tensors: int | None
-    public: Sequence[str]
-    weight: str | None
-    sample_weights: str | None
-    run_name: str
-    epochs: int
-    patience: int | None
-    batch_size: int
-    monitor: LeakageMonitor | None
-    checkpoint_every: int
-    seed: int | None
-    on_listen: Callable[[int], None] | None
+    out: str | os.PathLike[str] = "labelguard-active"
+    peer: Peers | None = None  # type: ignore[assignment]
+    label: str | None = None
+    positive: str | None = None
+    partners: int = 1
+    dry_run: bool = False
+    guard: str | guards.GuardSpec | None = None
+    max_epsilon: float | None = None
+    revision: int | None = None
+    users: str | None = None
+    rows_per_user: int | None = 1
+    passes: int | None = None
+    looks: str | None = None
+    shadow_inputs: Sequence[str] = ()
+    cut_tensors: int | None = None
+    public: Sequence[str] = ()
+    weight: str | None = None
+    sample_weights: str | None = None
+    run_name: str = ""
+    epochs: int = 6
+    patience: int | None = None
+    batch_size: int = 1024
+    monitor: LeakageMonitor | None = None
+    checkpoint_every: int = 100
+    seed: int | None = None
+    on_listen: Callable[[int], None] | None = None
 
     def __post_init__(self) -> None:
         _checks.not_keras_2(guard=self.guard, monitor=self.monitor)
@@ -137,6 +140,7 @@ class ActiveTerms(Terms):
         self._check_combinations()
         if self.match == "partner":
             self._check_conversion_log()
+        self.seating = Seating(self.spec.cut, self.partners, self.peer)
 
     @property
     def guard_name(self) -> str:
@@ -179,13 +183,13 @@ class ActiveTerms(Terms):
                 setattr(self, name, _checks.count(name, getattr(self, name), least=least))
         if self.max_epsilon is not None:
             self.max_epsilon = _checks.number("max_epsilon", self.max_epsilon)
-        if self.sample_weights:
+        if self.sample_weights is not None:
             self.sample_weights = _checks.choice("sample_weights", self.sample_weights, ("public", "private"))
         self.rows_per_user = None if self.rows_per_user == 1 else self.rows_per_user
         self.run_name = str(self.run_name)
 
     def _half_and_columns(self) -> tuple[HalfSpec, Columns]:
-        shadow_inputs, public = _as_names(self.shadow_inputs), _as_names(self.public)
+        shadow_inputs, public = as_names(self.shadow_inputs), as_names(self.public)
         head = head_spec(self.model, self.partners, self.cut_tensors, shadow_inputs, public)
         guarded = [name for name in head.outputs if name not in head.public]
         if len(guarded) > 1 and self.label not in guarded:
@@ -210,16 +214,16 @@ class ActiveTerms(Terms):
     def _choose_guard(self) -> guards.GuardSpec | Guard:
         if isinstance(self.model, SplitModel):
             given = [name for name in ("guard", "shadow_inputs", "public") if getattr(self, name)]
-            for name in (*given, *self.guard_settings):
-                raise InputError(f"A SplitModel has its guard already. Give `{name}` to lg.protect.")
+            if names := [*given, *self.guard_settings]:
+                raise InputError(f"A SplitModel has its guard already. Give `{names[0]}` to lg.protect.")
             if self.model.guard._runtime.seed is not None:
                 raise InputError("A guard with a seed has predictable noise. Make it without one.")
             return self.model.guard
-        if not isinstance(named := self.guard or _DEFAULT_GUARD, str | guards.GuardSpec):
+        guard = guards.parse(self.guard) if isinstance(self.guard, str) else self.guard or _DEFAULT_GUARD
+        if not isinstance(guard, guards.GuardSpec):
             raise InputError(
                 'guard must be a name such as "label-dp:1". Give a guard object to lg.SplitModel.'
             )
-        guard = guards.parse(named) if isinstance(named, str) else named
         if not guard.secret:
             raise InputError(
                 f"{guard.name} is a yardstick whose noise is not secret. Choose another `guard`."
@@ -264,10 +268,6 @@ class ActiveTerms(Terms):
             raise InputError(
                 "`match=partner` is for one partner. With more `partners`, use `match=intersect`."
             )
-
-
-def _as_names(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
 def _default_optimizer(model: keras.Model | TableModel) -> keras.optimizers.Optimizer | str:

@@ -6,7 +6,6 @@ the caller's `tf.distribute` scope, and Ctrl-C reaches it.
 
 import contextlib
 import queue
-import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
 from typing import NamedTuple
@@ -38,29 +37,22 @@ class _Call(NamedTuple):
         with contextlib.suppress(InvalidStateError):  # Its caller has given up.
             self.reply.set_exception(refusal)
 
-    def answer_with(self, answer: Answer) -> bool:
-        """Returns whether there was a reply. A refusal is sent, and then raised."""
-        try:
-            reply = answer(self.method, self.partner, self.request)
-        except Refusal as refusal:
-            self.refuse(refusal)
-            raise
-        if reply is not None:
-            with contextlib.suppress(InvalidStateError):
-                self.reply.set_result(reply)
-        return reply is not None
-
 
 class Listener:
     """Listens from the moment that it is made, until `close`."""
 
     def __init__(
-        self, address: str, tls: Tls | None, identify: Identify, partners: int, most_bytes: int
+        self,
+        address: str,
+        tls: Tls | None,
+        identify: Identify,
+        answer: Answer,
+        partners: int,
+        most_bytes: int,
     ) -> None:
-        self._identify = identify
+        self._identify, self._answer = identify, answer
         self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         self._held: dict[str, _Call] = {}  # By partner: calls that wait for the other partners.
-        self._is_open, self._closing = True, threading.Lock()
         methods = {method: self._handler(method) for method in _protocol.METHODS}
         self._server = grpc.server(
             ThreadPoolExecutor(_CALLS_PER_PARTNER * partners),
@@ -81,7 +73,7 @@ class Listener:
             raise InputError(f"Cannot listen on {address}. Give a free HOST:PORT of this machine.") from None
         self._server.start()
 
-    def answer_next(self, answer: Answer, seconds: float) -> bool:
+    def answer_next(self, seconds: float) -> bool:
         """Waits that long for a request, and returns whether one was answered. A refusal is raised too.
 
         After any other error the head may be a step ahead of the record, so the caller must only `close`.
@@ -95,34 +87,51 @@ class Listener:
         if earlier := self._held.get(call.partner):
             earlier.reply.cancel()
         self._held[call.partner] = call
-        if not call.answer_with(answer):
-            return False
-        self.answer_held(answer)
+        try:
+            if not self._try(call):
+                return False
+        except Refusal:
+            self.answer_held()
+            raise
+        self.answer_held()
         return True
 
-    def answer_held(self, answer: Answer) -> None:
+    def answer_held(self) -> None:
         """Tries again each call that waits for other partners."""
         for call in self._held.values():
             if not call.reply.done():
                 with contextlib.suppress(Refusal):
-                    call.answer_with(answer)
+                    self._try(call)
 
     def close(self, refusal: Refusal | None = None) -> None:
         """Calls that still wait get `refusal`. By default they are told to try again."""
-        with self._closing:
-            self._is_open = False
+        stopped = self._server.stop(_GRACE_SECONDS)
         queued = [self._calls.get() for _ in range(self._calls.qsize())]
         for call in (*self._held.values(), *queued):
             call.refuse(refusal or _protocol.Stopping("The active party has stopped."))
-        self._server.stop(_GRACE_SECONDS).wait()
+        stopped.wait()
+
+    def _try(self, call: _Call) -> bool:
+        """Returns whether there was a reply. A refusal is sent, and then raised."""
+        try:
+            reply = self._answer(call.method, call.partner, call.request)
+        except Refusal as refusal:
+            call.refuse(refusal)
+            raise
+        if reply is not None:
+            with contextlib.suppress(InvalidStateError):
+                call.reply.set_result(reply)
+        return reply is not None
 
     def _handler(self, method: str) -> grpc.RpcMethodHandler:
         def handle(body: bytes, context: grpc.ServicerContext) -> bytes:
             try:
                 request = _protocol.METHODS[method][0].FromString(body)
-                return self._await(
-                    _Call(method, self._identify(_names(context), request), request, Future()), context
-                )
+                call = _Call(method, self._identify(_names(context), request), request, Future())
+                if not context.add_callback(call.reply.cancel):  # Or an expired call would hold its thread.
+                    raise CancelledError
+                self._calls.put(call)
+                return call.reply.result()
             except DecodeError:
                 code, message = grpc.StatusCode.INVALID_ARGUMENT, "The request does not parse."
             except CancelledError:
@@ -132,16 +141,6 @@ class Listener:
             return bytes(context.abort(code, message))
 
         return grpc.unary_unary_rpc_method_handler(handle)
-
-    def _await(self, call: _Call, context: grpc.ServicerContext) -> bytes:
-        # An expired call counts against gRPC's limit until this returns.
-        if not context.add_callback(call.reply.cancel):
-            raise CancelledError
-        with self._closing:
-            if not self._is_open:
-                raise _protocol.Stopping("The active party has stopped.")
-            self._calls.put(call)
-        return call.reply.result()
 
 
 def _names(context: grpc.ServicerContext) -> list[str]:

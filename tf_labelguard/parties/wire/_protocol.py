@@ -17,21 +17,18 @@ LEAST_ROWS = 100
 OTHER_VERSION = "This party speaks protocol"  # How that refusal begins, in every release.
 
 Message: TypeAlias = Any  # The classes are made at run time, so no checker knows their fields.
-_FILES = descriptor_pb2.FileDescriptorSet.FromString(
-    (resources.files(__package__) / "party.binpb").read_bytes()
-)
-_CLASSES = {name.rpartition(".")[2]: each for name, each in message_factory.GetMessages(_FILES.file).items()}
-Greeting, Plan = _CLASSES["Greeting"], _CLASSES["Plan"]
-Chunk, ChunkReply = _CLASSES["Chunk"], _CLASSES["ChunkReply"]
-StepRequest, Embedding, Gradient = _CLASSES["StepRequest"], _CLASSES["Embedding"], _CLASSES["Gradient"]
-FinishRequest, Receipt = _CLASSES["FinishRequest"], _CLASSES["Receipt"]
+_DESCRIPTOR = (resources.files(__package__) / "party.binpb").read_bytes()
+(_FILE,) = descriptor_pb2.FileDescriptorSet.FromString(_DESCRIPTOR).file
+_BY_FULL_NAME = message_factory.GetMessages([_FILE])
 METHODS = {  # The request and the reply of each.
-    "Hello": (Greeting, Plan),
-    "Match": (Chunk, ChunkReply),
-    "Group": (Chunk, ChunkReply),
-    "Step": (StepRequest, Gradient),
-    "Finish": (FinishRequest, Receipt),
+    method.name: (_BY_FULL_NAME[method.input_type[1:]], _BY_FULL_NAME[method.output_type[1:]])
+    for method in _FILE.service[0].method
 }
+Greeting, Plan = METHODS["Hello"]
+Chunk, ChunkReply = METHODS["Match"]
+StepRequest, Gradient = METHODS["Step"]
+FinishRequest, Receipt = METHODS["Finish"]
+Embedding = _BY_FULL_NAME["labelguard.party.Embedding"]
 
 
 class Refusal(InputError):
@@ -50,10 +47,6 @@ class Stranger(Refusal):
 
 class Disagreement(Refusal):
     """The parties' rows or settings do not fit together, so waiting will not help."""
-
-
-class RunFailed(Refusal):
-    """The run is over for good, and no side publishes it."""
 
 
 class GreetAgain(Refusal):
