@@ -45,7 +45,7 @@ def click_log(rows: int, seed: int | None) -> Table:
     clicks = random.random(rows) < _probabilities(logits)
     for name, values in {"hour": hour, "bid": bid, "earlier_views": views, "click": clicks}.items():
         columns[name] = Column.from_numbers(values.astype(np.float32))
-    return Table(rows, columns, ["This click log is synthetic."])
+    return Table(rows, columns)
 
 
 def _standardise(values: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Turns columns into model inputs, with statistics from one pass over the training rows."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,7 @@ class _Vocabulary:
 
     offset: int
     size: int
-    rows: Mapping[str, int] = field(repr=False)  # Of each level.
+    rows: dict[str, int] = field(repr=False)  # Of each level.
 
     @classmethod
     def of(cls, levels: Sequence[str], offset: int) -> "_Vocabulary":
@@ -161,7 +161,8 @@ class Encoder:
                     counts[name].add(column)
                     continue
                 samples.setdefault(name, _NumberSample()).add(column)
-                if codes and name in counts and _are_whole_numbers(column):
+                is_whole = column.kind == "numeric" and (_is_whole(column.values) | column.missing).all()
+                if codes and name in counts and is_whole:
                     counts[name].add(_as_codes(column))
                 else:
                     counts.pop(name, None)
@@ -183,20 +184,13 @@ class Encoder:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON, from which `from_dict` makes an encoder with the same results."""
-        scalers = {
-            name: {**asdict(scaler), "deviation": None if scaler.deviation == np.inf else scaler.deviation}
-            for name, scaler in self.scalers.items()
-        }
-        vocabularies = {
-            name: {"offset": vocabulary.offset, "size": vocabulary.size, "rows": dict(vocabulary.rows)}
-            for name, vocabulary in self.vocabularies.items()
-        }
-        # The order of the columns matters, and a JSON object need not keep it.
-        return {
-            "format": _FORMAT,
-            "scalers": [{"name": name, **fields} for name, fields in scalers.items()],
-            "vocabularies": [{"name": name, **fields} for name, fields in vocabularies.items()],
-        }
+        # Lists, as the order of the columns matters, and a JSON object need not keep it.
+        scalers = [
+            {"name": name, **vars(each), "deviation": None if each.deviation == np.inf else each.deviation}
+            for name, each in self.scalers.items()
+        ]
+        vocabularies = [{"name": name, **vars(each)} for name, each in self.vocabularies.items()]
+        return {"format": _FORMAT, "scalers": scalers, "vocabularies": vocabularies}
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> "Encoder":
@@ -214,7 +208,7 @@ class Encoder:
 
     def transform(self, table: Table) -> Features:
         """Encodes every row of the table."""
-        columns = self._in_fitted_kinds(table)
+        columns = self._in_fitted_kinds(table).columns
         numeric = [
             part.astype(np.float32)
             for name, scaler in self.scalers.items()
@@ -228,24 +222,29 @@ class Encoder:
 
     def as_requested(self, table: Table) -> dict[str, np.ndarray]:
         """The columns as a request holds them: of their fitted kinds, and wide enough for every code."""
-        raw = raw_columns(
-            Table(table.rows, self._in_fitted_kinds(table)), self.columns, np.arange(table.rows)
-        )
+        raw = raw_columns(self._in_fitted_kinds(table), self.columns, np.arange(table.rows))
         for name in self.scalers.keys() & self.vocabularies.keys():
             if max(map(len, self.vocabularies[name].rows)) > _DIGITS_OF_FLOAT32:
                 raw[name] = raw[name].astype(np.float64)
         return raw
 
-    def _in_fitted_kinds(self, table: Table) -> dict[str, Column]:
-        return {name: _column(table, name, categorical=name not in self.scalers) for name in self.columns}
+    def _in_fitted_kinds(self, table: Table) -> Table:
+        table.require(self.columns, "features")
+        columns = {name: table.columns[name] for name in self.columns}
+        for name, column in columns.items():
+            if (column.kind != "categorical") == (name in self.scalers):
+                continue
+            if not column.missing.all():  # An empty column has no kind of its own.
+                raise InputError(
+                    f"The column {name!r} is {column.kind} here, but was not in the training data. "
+                    "Name it in `categorical` for both files."
+                )
+            columns[name] = Column("numeric" if name in self.scalers else "categorical", pa.nulls(table.rows))
+        return Table(table.rows, columns)
 
 
 def _is_whole(values: np.ndarray) -> np.ndarray:
     return (values == np.trunc(values)) & (np.abs(values) < 2**53)
-
-
-def _are_whole_numbers(column: Column) -> bool:
-    return column.kind == "numeric" and bool((_is_whole(column.values) | column.missing).all())
 
 
 def _as_codes(column: Column) -> Column:
@@ -266,20 +265,3 @@ def _matrix(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:
 
 def _widen(values: np.ndarray) -> np.ndarray:
     return np.clip(values.astype(np.float64), -LARGEST, LARGEST)
-
-
-def _column(table: Table, name: str, *, categorical: bool) -> Column:
-    table.require([name], "features")
-    column = table.columns[name]
-    if (column.kind == "categorical") == categorical:
-        return column
-    if column.missing.all():  # An empty column has no kind of its own.
-        return (
-            Column.from_codes(np.full(table.rows, -1), ())
-            if categorical
-            else Column.from_numbers(np.full(table.rows, np.nan))
-        )
-    raise InputError(
-        f"The column {name!r} is {column.kind} here, but was not in the training data. "
-        "Name it in `categorical` for both files."
-    )

@@ -7,16 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.tabular._table import Column, Table, listing, raw_columns
+from tf_labelguard.tabular._table import Column, Table, listing, raw_columns, require_complete
 
-_PAIRS: list[tuple[float | str, float | str]] = [  # Negative, positive.
-    (0.0, 1.0),
-    (-1.0, 1.0),
-    ("no", "yes"),
-    ("false", "true"),
-    ("n", "y"),
-    ("f", "t"),
-]
+_PAIRS = [("0", "1"), ("-1", "1"), ("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t")]  # Positive last.
 _MOST_CLASSES = 50
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
@@ -25,38 +18,25 @@ _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": ope
 class Labels:
     """A binary label: `values` has 0 or 1 for each row, and `positive` says what counts as 1."""
 
-    values: np.ndarray = field(repr=False)  # float32, 0 or 1.
-    positive: str  # What counts as 1.
+    values: np.ndarray = field(repr=False)  # float32.
+    positive: str
 
 
-def binary_labels(table: Table, label: str, positive: str | None = None) -> Labels:
+def binary_labels(table: Table, label: str | None, positive: str | None = None) -> Labels:
     """Reads the column `label`. `positive` is a value, a comma list or a comparison like ">=4.5"."""
+    if label is None:
+        raise InputError(f"Name the label with `label=COL`. The columns are {listing(table.columns)}.")
     table.require([label], "`label`")
-    return _split(table, label, positive, "`positive`")
+    return split_column(label, table.columns[label], positive)
 
 
-def _split(table: Table, label: str, positive: str | None, setting: str) -> Labels:
-    """Messages call `positive` by the name `setting`."""
-    column = table.columns[label]
-    check_label(label, column.kind, int(column.missing.sum()), table.rows)
-    return positive_values(label, column, positive, setting)
-
-
-def check_label(label: str, kind: str, missing: int, rows: int) -> None:
-    if kind in ("time", "list"):
-        holds = "dates" if kind == "time" else "lists"
-        raise InputError(f"The label {label!r} holds {holds}. Name a column with two values.")
-    if missing:
-        raise InputError(
-            f"The label {label!r} is missing in {missing:,} of {rows:,} rows. "
-            "Fill it in or remove those rows."
-        )
-
-
-def positive_values(
-    label: str, column: Column, positive: str | None, setting: str, *, one_class: bool = False
+def split_column(
+    label: str, column: Column, positive: str | None, setting: str = "`positive`", *, one_class: bool = False
 ) -> Labels:
-    """Splits a column that passed `check_label`. With `one_class`, all its values may fall on one side."""
+    """Messages call `positive` by the name `setting`. With `one_class`, all values may fall on one side."""
+    if column.kind == "time":
+        raise InputError(f"The label {label!r} holds dates. Name a column with two values.")
+    require_complete(f"The label {label!r}", int(column.missing.sum()), len(column.values))
     if column.kind == "categorical":
         texts, codes = list(column.levels), column.values
     else:
@@ -95,8 +75,8 @@ def _describe(texts: list[str]) -> str:
 def _usual_positive(label: str, texts: list[str]) -> str:
     meanings = {_meaning(text): text for text in texts}
     for pair in _PAIRS:
-        if meanings.keys() <= set(pair):
-            return meanings.get(pair[1], str(pair[1]))
+        if meanings.keys() <= set(map(_meaning, pair)):
+            return meanings.get(_meaning(pair[1]), pair[1])
     if len(meanings) <= 2:
         raise InputError(
             f"The label {label!r} has {_describe(texts)}. Say which is positive with `positive`."
@@ -136,7 +116,7 @@ def class_labels(
     """Class numbers: 0 and 1 if `positive` is given, else one for each value. Missing is a class too."""
     table.require([name], setting)
     if positive is not None:
-        return _split(table, name, positive, positive_setting).values.astype(np.int32)
+        return split_column(name, table.columns[name], positive, positive_setting).values.astype(np.int32)
     values, numbers = np.unique(table.columns[name].values, return_inverse=True)
     if not 2 <= len(values) <= _MOST_CLASSES:
         raise InputError(

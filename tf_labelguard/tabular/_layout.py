@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tf_labelguard._base._errors import InputError
+from tf_labelguard.tabular._parts import Part
 from tf_labelguard.tabular._table import listing
 
 DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "vertical bars"}
@@ -33,13 +34,13 @@ class Layout(NamedTuple):
     skip: int  # Records before the first row.
     skip_lines: int
     decimal_comma: bool
+    hex_ids: list[str]  # The columns that are expected to hold them.
 
 
-def find_layout(path: Path, staged: Path, columns: Sequence[str] | None, notes: list[str]) -> Layout:
-    with staged.open(encoding="utf-8") as file:
+def find_layout(part: Part, columns: Sequence[str] | None, notes: list[str]) -> Layout:
+    path = part.path
+    with part.copy.open(encoding="utf-8") as file:
         sample = file.read(_SAMPLE_CHARACTERS) + file.readline()
-    if not sample.strip():
-        raise InputError(f"{path} is empty. Give a file with a header and at least one row.")
     parses = {mark: list(islice(_records(io.StringIO(sample), mark), _SAMPLE_RECORDS)) for mark in DELIMITERS}
     delimiter = max(parses, key=lambda mark: _fit(parses[mark]))
     records = parses[delimiter]
@@ -53,31 +54,31 @@ def find_layout(path: Path, staged: Path, columns: Sequence[str] | None, notes: 
         notes.append(f"Skipped {skipped} title, comment or blank line(s) above the table.")
 
     names = first if columns is None else list(columns)
-    if columns is None:
-        if _is_data(first, body):
-            raise InputError(
-                f"{path} seems to have no header: line {records[start].line} looks like data. "
-                f"Name its {len(first)} columns with `columns`."
-            )
-    elif len(first) != len(names):
+    if columns is None and _is_data(first, body):
+        raise InputError(
+            f"{path} seems to have no header: line {records[start].line} looks like data. "
+            f"Name its {len(first)} columns with `columns`."
+        )
+    if len(first) != len(names):
         raise InputError(
             f"`columns` has {len(names)} names, but line {records[start].line} of {path} has "
             f"{len(first)} fields. Give one name for each field."
         )
-    elif first != names and _is_header(first, body):
+    if first != names and _is_header(first, body):
         raise InputError(f"{path} already has a header: {listing(first, 5)}. Leave out `columns`.")
     if first == names:
         skipped, start = records[start].end, start + 1
-    return Layout(delimiter, names, start, skipped, _has_decimal_commas(body, delimiter))
+    # Criteo's raw files have a label, 13 counts and 26 hex IDs, some of which have only digits.
+    hex_ids = names[14:] if columns and delimiter == "\t" and len(names) == 40 else []
+    return Layout(delimiter, names, start, skipped, _has_decimal_commas(body, delimiter), hex_ids)
 
 
-def explain_failure(path: Path, staged: Path, layout: Layout) -> InputError:
+def explain_failure(part: Part, layout: Layout) -> InputError:
     """Says which line DuckDB refused. Its own message quotes the row, label and all."""
     width, line = len(layout.names), layout.skip_lines
-    with staged.open(encoding="utf-8") as file:
-        reader = csv.reader(
-            islice(file, line, None), delimiter=layout.delimiter, skipinitialspace=True, strict=True
-        )
+    with part.copy.open(encoding="utf-8") as file:
+        rows = islice(file, line, None)
+        reader = csv.reader(rows, delimiter=layout.delimiter, skipinitialspace=True, strict=True)
         try:
             for cells in reader:
                 if cells and len(cells) != width:
@@ -89,7 +90,7 @@ def explain_failure(path: Path, staged: Path, layout: Layout) -> InputError:
                 line = layout.skip_lines + reader.line_num
             else:
                 return InputError(
-                    f"Cannot parse {path}. Export it again as CSV with standard quoting, or as Parquet."
+                    f"Cannot parse {part.path}. Export it as CSV with standard quoting, or Parquet."
                 )
         except csv.Error:
             fault = (
@@ -102,7 +103,7 @@ def explain_failure(path: Path, staged: Path, layout: Layout) -> InputError:
                 "escapes a quote with a backslash. Export it with doubled quotes (in Spark, escape='\"'), "
                 "or as Parquet."
             )
-    return InputError(f"Line {line + 1:,} of {path} {fault}")
+    return InputError(f"Line {line + 1:,} of {part.path} {fault}")
 
 
 def _records(lines: io.StringIO, delimiter: str) -> Iterator[_TextRow]:
@@ -181,9 +182,7 @@ def _is_header(first: list[str], body: list[list[str]]) -> bool:
 def _is_data(first: list[str], body: list[list[str]]) -> bool:
     tops = _above_numbers(first, body)
     if tops and all(_NUMBER.fullmatch(top) for top in tops):
-        counting = all(top.isdecimal() for top in tops) and all(
-            int(a) + 1 == int(b) for a, b in pairwise(tops)
-        )
+        counting = all(map(str.isdecimal, tops)) and all(int(a) + 1 == int(b) for a, b in pairwise(tops))
         if not (counting and len(tops) > 2):  # Columns called 0, 1, 2 or 2022, 2023, 2024.
             return True
     rows = [cells for cells in body if len(cells) == len(first) and cells != first]
@@ -199,6 +198,5 @@ def _has_decimal_commas(body: list[list[str]], delimiter: str) -> bool:
     # Three digits after the mark could be a thousands group. Then only semicolons speak for the comma.
     point, comma = (seen(rf"\d+[{mark}](\d\d?|\d{{4,}})|0[{mark}]\d+") for mark in ".,")
     both_marks = seen(r"\d{1,3}(\.\d{3})+,\d+")
-    return not point and (
-        both_marks or (delimiter == "\t" and comma) or (delimiter == ";" and seen(r"\d+,\d+"))
-    )
+    by_delimiter = (delimiter == "\t" and comma) or (delimiter == ";" and seen(r"\d+,\d+"))
+    return not point and (both_marks or by_delimiter)

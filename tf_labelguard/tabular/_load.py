@@ -5,10 +5,10 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow.parquet as pq
+from duckdb import DuckDBPyRelation
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular._database import Database, limit_memory, literal, plain_errors
@@ -32,32 +32,23 @@ class LoadedFiles(NamedTuple):
 
 
 def load(
-    database: Database,
-    parts: list[Part],
-    staged: list[Path],
-    columns: Sequence[str] | None,
-    notes: list[str],
-    *,
-    small_memory: bool,
+    database: Database, parts: list[Part], columns: Sequence[str] | None, notes: list[str], small_memory: bool
 ) -> LoadedFiles:
-    """`staged` holds each part's plain copy, in a folder named by the part's index."""
-    formats = {copy.suffix: part.path for part, copy in zip(parts, staged, strict=True)}
+    formats = {part.copy.suffix: part.path for part in parts}
     if len(formats) > 1:
         raise InputError(
             f"The parts disagree: {formats['.parquet']} is Parquet, and {formats['.csv']} is not. "
             "Move one, or choose the parts with a pattern such as 'log/**/*.parquet'."
         )
     if ".csv" in formats:
-        layouts = [
-            find_layout(part.path, copy, columns, notes) for part, copy in zip(parts, staged, strict=True)
-        ]
+        layouts = [find_layout(part, columns, notes) for part in parts]
         if small_memory:  # Parquet is read in place, and is not cached.
             limit_memory(database, len(layouts[0].names))
-        return _load_text(database, parts, staged, layouts, notes)
+        return _load_text(database, parts, layouts, notes)
     if columns is not None:
         raise InputError(f"{parts[0].path} is a Parquet file, which names its columns. Leave out `columns`.")
     notes.append("The file is Parquet." if len(parts) == 1 else "The parts are Parquet.")
-    return LoadedFiles(_load_parquet(database, parts, staged), None)
+    return LoadedFiles(_load_parquet(database, parts), None)
 
 
 def column_names(written: list[str]) -> list[str]:
@@ -89,9 +80,7 @@ def _partition_keys(parts: list[Part], names: list[str]) -> list[str]:
     return [key for key in parts[0].partitions if key not in names]
 
 
-def _load_text(
-    database: Database, parts: list[Part], staged: list[Path], layouts: list[Layout], notes: list[str]
-) -> LoadedFiles:
+def _load_text(database: Database, parts: list[Part], layouts: list[Layout], notes: list[str]) -> LoadedFiles:
     first = layouts[0]
     for part, layout in zip(parts, layouts, strict=True):
         _check_names(part, layout.names, parts[0], first.names)
@@ -103,11 +92,10 @@ def _load_text(
     keys = _partition_keys(parts, first.names)
     fields = {name: f"c{index}" for index, name in enumerate([*column_names(first.names), *keys])}
     database.execute(f"CREATE TABLE raw ({', '.join(f'{field} VARCHAR' for field in fields.values())})")
-    for part, copy, layout in zip(parts, staged, layouts, strict=True):
+    for part, layout in zip(parts, layouts, strict=True):
         constants = {fields[key]: part.partitions[key] for key in keys}
-        in_file = [fields[name] for name in column_names(layout.names)]
-        _append_text(database, part.path, copy, layout, in_file, constants)
-        copy.unlink()
+        _append_text(database, part, layout, [fields[name] for name in column_names(layout.names)], constants)
+        part.copy.unlink()
     not_data = {"row(s) with no values": [""] * len(first.names), "repeat(s) of the header": first.names}
     for description, cells in not_data.items():
         same = [f"coalesce(trim(c{index}), '') = {literal(cell)}" for index, cell in enumerate(cells)]
@@ -118,14 +106,14 @@ def _load_text(
 
 
 def _append_text(
-    database: Database, path: Path, staged: Path, layout: Layout, fields: list[str], constants: dict[str, str]
+    database: Database, part: Part, layout: Layout, fields: list[str], constants: dict[str, str]
 ) -> None:
-    with staged.open("rb") as file:
+    with part.copy.open("rb") as file:
         quoted = any(b'"' in chunk for chunk in iter(lambda: file.read(1 << 20), b""))
     # On one thread, DuckDB drops all that follows an unclosed quote. A last row of our own reveals that.
     last_row = secrets.token_hex(16)
-    with plain_errors(path, lambda: explain_failure(path, staged, layout)):
-        with staged.open("a", encoding="utf-8", newline="") as copy:
+    with plain_errors(part.path, lambda: explain_failure(part, layout)):
+        with part.copy.open("a", encoding="utf-8", newline="") as copy:
             copy.write(f"{last_row}{layout.delimiter * (len(fields) - 1)}\n")
         selected = ", ".join(["*", *(f"{literal(value)} AS {field}" for field, value in constants.items())])
         database.execute(
@@ -134,7 +122,7 @@ def _append_text(
                 header = false, auto_detect = false, strict_mode = true, hive_partitioning = false,
                 parallel = $parallel)""",
             {
-                "path": glob.escape(str(staged)),
+                "path": glob.escape(str(part.copy)),
                 "delimiter": layout.delimiter,
                 "skip": layout.skip,
                 "columns": dict.fromkeys(fields, "VARCHAR"),
@@ -142,42 +130,40 @@ def _append_text(
             },
         )
         if database.execute(f"DELETE FROM raw WHERE {fields[0]} = '{last_row}'").fetchall() != [(1,)]:
-            raise explain_failure(path, staged, layout)
+            raise explain_failure(part, layout)
         if quoted and layout.delimiter == "\t":  # TSV writers often do not escape quotes.
             swallowed = " OR ".join(rf"regexp_matches({field}, '(?s)\t.*\n|\n.*\t')" for field in fields)
             if database.execute(f"SELECT 1 FROM raw WHERE {swallowed} LIMIT 1").fetchall():
                 raise InputError(
-                    f"A quoted value in {path} spans both tabs and lines, so a stray quote has probably "
+                    f"A quoted value in {part.path} spans both tabs and lines, so a stray quote has probably "
                     "joined rows. Remove the quote, or export the file as CSV or Parquet."
                 )
 
 
-def _load_parquet(database: Database, parts: list[Part], staged: list[Path]) -> list[str]:
-    paths = [glob.escape(str(copy)) for copy in staged]
-    schemas: list[dict[str, str]] = []
-    written: list[list[str]] = []
-    for part, copy, path in zip(parts, staged, paths, strict=True):
+def _load_parquet(database: Database, parts: list[Part]) -> list[str]:
+    paths = [glob.escape(str(part.copy)) for part in parts]
+    files, written = [], []
+    for part, path in zip(parts, paths, strict=True):
         with plain_errors(part.path):
-            file = database.read_parquet(path, hive_partitioning=False)
-            written.append(pq.read_schema(copy).names)  # DuckDB ignores case, and so renames V beside v.
-        schemas.append(dict(zip(file.columns, map(str, file.types), strict=True)))
+            files.append(database.read_parquet(path, hive_partitioning=False))
+            written.append(pq.read_schema(part.copy).names)  # DuckDB ignores case, and so renames V beside v.
         _check_names(part, written[-1], parts[0], written[0])
-        if written[-1] != file.columns and written[-1] != written[0]:
+        if written[-1] not in (files[-1].columns, written[0]):
             raise InputError(
                 f"{part.path} has columns whose names differ only in letter case, in another order than "
                 f"{parts[0].path}. Rename them."
             )
-    names = list(schemas[0])
-    for name in names:
+    schemas = [dict(zip(file.columns, map(str, file.types), strict=True)) for file in files]
+    for name in schemas[0]:
         if len({schema[name] for schema in schemas}) > 1:
-            _check_types(database, name, [schema[name] for schema in schemas], parts, paths)
+            _check_types(name, [schema[name] for schema in schemas], parts, files)
     if len(parts) > 1:
         # On several threads, DuckDB 1.5 can return parts in another order for each column that is read.
         database.execute("SET threads = 1")
     keys = _partition_keys(parts, written[0])
     part_number = f"parse_filename(parse_dirpath({_PART}))::INTEGER + 1"
     cells = [
-        *map(_identifier, names),
+        *map(_identifier, schemas[0]),
         *(f"[{', '.join(literal(part.partitions[key]) for part in parts)}][{part_number}]" for key in keys),
     ]
     database.execute(
@@ -188,15 +174,12 @@ def _load_parquet(database: Database, parts: list[Part], staged: list[Path]) -> 
     return ["" if name == "__index_level_0__" else name for name in written[0]] + keys
 
 
-def _check_types(
-    database: Database, name: str, types: list[str], parts: list[Part], paths: list[str]
-) -> None:
+def _check_types(name: str, types: list[str], parts: list[Part], files: list[DuckDBPyRelation]) -> None:
     """A part may have a wider type than another, or any type for a column in which it has no value."""
 
     def holds(index: int, test: str) -> bool:
         with plain_errors(parts[index].path):
-            file = database.read_parquet(paths[index], hive_partitioning=False)
-            return bool(file.filter(test).limit(1).project("1").fetchall())
+            return bool(files[index].filter(test).limit(1).project("1").fetchall())
 
     def disagree(one: int, other: int, consequence: str = "") -> InputError:
         return InputError(
@@ -208,19 +191,19 @@ def _check_types(
     has_value = f"{cell} IS NOT NULL AND {cell}::VARCHAR <> '[]'"
     filled = [index for index in range(len(parts)) if holds(index, has_value)]
     for index in filled:
-        if _family(types[index]) != _family(types[filled[0]]):
+        if type_family(types[index]) != type_family(types[filled[0]]):
             raise disagree(filled[0], index)
     floats = [index for index, kind in enumerate(types) if kind in _EXACT_BELOW]
-    if floats and filled and _family(types[filled[0]]) == "numbers":
+    if floats and filled and type_family(types[filled[0]]) == "numbers":
         widest = max(floats, key=lambda index: _EXACT_BELOW[types[index]])
         for index in filled:
             if index not in floats and holds(index, f"abs({cell}) >= {_EXACT_BELOW[types[widest]]}"):
                 raise disagree(index, widest, ", which cannot hold all its digits")
 
 
-def _family(sql_type: str) -> str:
+def type_family(sql_type: str) -> str:
     if sql_type.endswith("[]"):
-        return f"lists of {_family(sql_type[:-2])}"
+        return f"lists of {type_family(sql_type[:-2])}"
     return next((name for name, types in _FAMILIES.items() if re.fullmatch(types, sql_type)), sql_type)
 
 

@@ -12,15 +12,13 @@ import pyarrow.compute as pc
 
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.tabular._columns import ColumnJudge, ColumnSql
+from tf_labelguard.tabular._columns import ColumnJudge, Reading
 from tf_labelguard.tabular._database import Database, connect, plain_errors
 from tf_labelguard.tabular._inputs import InputSpec
-from tf_labelguard.tabular._labels import check_label, positive_values
-from tf_labelguard.tabular._layout import Layout
+from tf_labelguard.tabular._labels import split_column
 from tf_labelguard.tabular._load import LoadedFiles, column_names, load
-from tf_labelguard.tabular._parts import find_parts
-from tf_labelguard.tabular._source import stage
-from tf_labelguard.tabular._table import Column, Table, listing, require_columns, require_names
+from tf_labelguard.tabular._parts import stage_parts
+from tf_labelguard.tabular._table import Column, Table, listing, require_complete, require_names
 
 _LARGE_BYTES = 2**27
 _BATCH_ROWS = 2**16
@@ -74,17 +72,14 @@ def open_table(
     The arguments are those of `read_table`. Without `small_memory`, up to 1 GB is used for speed.
     """
     path, notes = Path(path), list[str]()
-    parts = find_parts(path, notes)
-    with tempfile.TemporaryDirectory(prefix="labelguard-") as temporary:
-        folder = Path(temporary)
-        staged = [stage(part.path, folder / str(index), notes) for index, part in enumerate(parts)]
-        large = sum(copy.stat().st_size for copy in staged) > _LARGE_BYTES
-        with connect(folder, on_disk=small_memory or large, threads=1 if small_memory else 2) as database:
+    with tempfile.TemporaryDirectory(prefix="labelguard-") as folder:
+        parts = stage_parts(path, Path(folder), notes)
+        on_disk = small_memory or sum(part.copy.stat().st_size for part in parts) > _LARGE_BYTES
+        with connect(Path(folder), on_disk=on_disk, threads=1 if small_memory else 2) as database:
             with plain_errors(path):
-                loaded = load(database, parts, staged, columns, notes, small_memory=small_memory)
+                loaded = load(database, parts, columns, notes, small_memory)
                 source = TableSource(path, database, list(dict.fromkeys(notes)), tuple(drop))
-                hex_ids = _criteo_ids(loaded.layout) if loaded.layout and columns else []
-                source._decide(loaded, categorical, hex_ids, inputs or {})
+                source._decide(loaded, categorical, inputs or {})
             yield source
 
 
@@ -93,7 +88,7 @@ class TableSource:
 
     def __init__(self, path: Path, database: Database, notes: list[str], dropped: tuple[str, ...]) -> None:
         self._path, self._database, self._dropped = path, database, dropped
-        self._readings: dict[str, ColumnSql] = {}
+        self._readings: dict[str, Reading] = {}
         self._relations: dict[str, str] = {}
         self.notes = notes
         self.rows: int = database.execute("SELECT count(*) FROM raw").fetchall()[0][0]
@@ -105,14 +100,10 @@ class TableSource:
 
     def require(self, names: Collection[str], setting: str) -> None:
         """Refuses a name that is not a column. The message says that it came from `setting`."""
-        require_columns(names, self._readings, self._dropped, setting)
+        require_names(names, self._readings, setting, self._dropped)
 
     def _decide(
-        self,
-        loaded: LoadedFiles,
-        categorical: Collection[str],
-        hex_ids: list[str],
-        inputs: Mapping[str, InputSpec],
+        self, loaded: LoadedFiles, categorical: Collection[str], inputs: Mapping[str, InputSpec]
     ) -> None:
         names = column_names(loaded.names)
         require_names(self._dropped, names, "`drop`")
@@ -121,14 +112,9 @@ class TableSource:
         for index, name in enumerate(names):
             if name in self._dropped:
                 continue
-            relation = self._narrow("raw", index, len(names))
+            relation = self._narrow(index, len(names))
             judge = ColumnJudge(self._database, relation, f"c{index}", str(types[index]), name)
-            reading = judge.decide(
-                categorical=name in categorical,
-                hex_ids=name in hex_ids,
-                layout=loaded.layout,
-                fed_to=inputs.get(name),
-            )
+            reading = judge.decide(loaded.layout, inputs.get(name), categorical=name in categorical)
             if not loaded.names[index] and (reason := judge.why_unwanted(reading)):
                 self.notes.append(f"Left out column {index + 1}: it has no name and {reason}.")
                 continue
@@ -137,48 +123,39 @@ class TableSource:
         if lists := [name for name, kind in self.kinds.items() if kind == "list" and name not in inputs]:
             self.notes.append(f"Only a model of your own reads the lists in {listing(lists)}.")
 
-    def _narrow(self, relation: str, index: int, width: int) -> str:
+    def _narrow(self, index: int, width: int) -> str:
         """A relation that holds the column `index`. A wide table is copied into narrow ones."""
         if width <= 4 * _NARROW:
-            return relation
+            return "raw"
         first = index - index % _NARROW
-        name = f"{relation}_{first}"
+        name = f"raw_{first}"
         if name not in self._relations.values():
             fields = ", ".join(f"c{each}" for each in range(first, min(first + _NARROW, width)))
-            self._database.execute(f"CREATE OR REPLACE TABLE {name} AS SELECT {fields} FROM {relation}")
+            self._database.execute(f"CREATE OR REPLACE TABLE {name} AS SELECT {fields} FROM raw")
         return name
 
     def sample(self, rows: int, seed: int = 0) -> Table:
         """A uniform sample of so many rows, in file order, or all if there are no more."""
-        relations, notes, is_sample = self._relations, list(self.notes), rows < self.rows
-        rows = min(rows, self.rows)
-        with plain_errors(self._path):
-            if is_sample:
-                relations = self._draw(np.random.default_rng(seed).choice(self.rows, rows, replace=False))
-                notes.append(f"Took a uniform sample of {rows:,} of the {self.rows:,} rows.")
-            columns, lists = {}, {}
-            for name, reading in self._readings.items():
-                cells = f"SELECT {reading.cell} AS v FROM {relations[name]}"
-                query = self._database.sql(f"SELECT {reading.value} FROM ({cells})")
-                values = query.to_arrow_table().column(0)
-                if reading.kind == "list":
-                    lists[name] = values.combine_chunks()
-                    continue
-                if reading.kind == "categorical":  # One array of plain text holds only 2 GB.
-                    values = values.cast(pa.large_string())
+        notes, sampled_from, of_sample = list(self.notes), None, ""
+        if rows < self.rows:
+            is_drawn = np.zeros(self.rows, bool)
+            is_drawn[np.random.default_rng(seed).choice(self.rows, rows, replace=False)] = True
+            self._database.register("drawn", pa.table({"is_drawn": is_drawn}))
+            sampled_from, of_sample = self.rows, " POSITIONAL JOIN drawn WHERE is_drawn"
+            notes.append(f"Took a uniform sample of {rows:,} of the {self.rows:,} rows.")
+        columns, lists = {}, {}
+        for name, reading in self._readings.items():
+            with plain_errors(self._path):
+                values = self._database.sql(
+                    reading.query(self._relations[name] + of_sample)
+                ).to_arrow_table()[0]
+            if reading.kind == "categorical":  # One array of plain text holds only 2 GB.
+                values = values.cast(pa.large_string())
+            if reading.kind == "list":
+                lists[name] = values.combine_chunks()
+            else:
                 columns[name] = Column(reading.kind, values.combine_chunks()).compact()
-        return Table(rows, columns, notes, self._dropped, lists, self.rows if is_sample else None)
-
-    def _draw(self, positions: np.ndarray) -> dict[str, str]:
-        """Copies these rows, and returns the relation that holds each column's."""
-        self._database.register("drawn", pa.table({"position": positions}))
-        for relation in set(self._relations.values()):
-            self._database.execute(
-                f"""CREATE OR REPLACE TABLE sample_of_{relation} AS
-                FROM (SELECT row_number() OVER () - 1 AS position, * FROM {relation})
-                SEMI JOIN drawn USING (position) ORDER BY position"""
-            )
-        return {name: f"sample_of_{relation}" for name, relation in self._relations.items()}
+        return Table(min(rows, self.rows), columns, notes, self._dropped, lists, sampled_from)
 
     def batches(
         self, names: Sequence[str] | None = None, rows: int = _BATCH_ROWS
@@ -205,20 +182,15 @@ class TableSource:
         With `one_class`, as for a log of conversions, the rows may all be of one class.
         """
         self.require([label], "`label`")
+        if (kind := self._readings[label].kind) == "list":
+            raise InputError(f"The label {label!r} holds lists. Name a column with two values.")
         distinct, missing = list[pa.Array](), 0
-        for batch in self.batches([label]) if self.kinds[label] != "list" else ():
+        for batch in self.batches([label]):
             missing += batch.column(0).null_count
             distinct = [pc.unique(pa.chunked_array([*distinct, batch.column(0)]))]
-        check_label(label, self.kinds[label], missing, self.rows)
+        require_complete(f"The label {label!r}", missing, self.rows)
         if not distinct:
             return lambda batch: np.zeros(batch.num_rows, np.float32)
-        values = distinct[0].sort()
-        column = Column.from_arrow(values)
-        chosen = positive_values(label, column, positive, "`positive`", one_class=one_class).values
-        positives = values.filter(pa.array(chosen == 1))
+        chosen = split_column(label, Column(kind, distinct[0]), positive, one_class=one_class).values
+        positives = distinct[0].filter(chosen == 1)
         return lambda batch: np.asarray(pc.is_in(batch.column(label), positives), np.float32)
-
-
-def _criteo_ids(layout: Layout) -> list[str]:
-    """Criteo's raw files have a label, 13 counts and 26 hex IDs, some of which have only digits."""
-    return layout.names[14:] if layout.delimiter == "\t" and len(layout.names) == 40 else []

@@ -83,7 +83,7 @@ class Column:
         return Column.from_numbers(self.values, self.kind)
 
     def take(self, rows: np.ndarray) -> "Column":
-        return replace(self, array=self.array.take(rows))
+        return Column(self.kind, self.array.take(rows))
 
     @property
     def missing(self) -> np.ndarray:
@@ -128,16 +128,14 @@ class Table:
         columns = {name: Column.from_arrow(array) for name, array in arrays.items() if name not in lists}
         return cls(rows.num_rows, columns, lists=lists)
 
-    def require(self, names: str | Iterable[str], setting: str) -> None:
+    def require(self, names: Collection[str], setting: str) -> None:
         """Refuses a name that is not in `columns`. The message says that it came from `setting`."""
-        wanted = [names] if isinstance(names, str) else list(names)
-        for name in wanted:
-            if name in self.lists:
-                raise InputError(
-                    f"{setting} names the column {name!r}, which holds lists. Only a model of your own "
-                    "reads those. Name a column with one value a row."
-                )
-        require_columns(wanted, self.columns, self.dropped, setting)
+        if lists := [name for name in names if name in self.lists]:
+            raise InputError(
+                f"{setting} names the column {lists[0]!r}, which holds lists. Only a model of your own "
+                "reads those. Name a column with one value a row."
+            )
+        require_names(names, self.columns, setting, self.dropped)
 
     def take(self, rows: np.ndarray) -> "Table":
         """The rows with these indices."""
@@ -146,17 +144,12 @@ class Table:
         return replace(self, rows=len(rows), columns=columns, lists=lists)
 
 
-def require_columns(
-    names: Collection[str], kept: Collection[str], dropped: Collection[str], setting: str
+def require_names(
+    names: Iterable[str], known: Collection[str], setting: str, dropped: Collection[str] = ()
 ) -> None:
     for name in names:
         if name in dropped:
             raise InputError(f"{setting} names the column {name!r}, which `drop` removes. Choose one.")
-    require_names(names, kept, setting)
-
-
-def require_names(names: Iterable[str], known: Collection[str], setting: str) -> None:
-    for name in names:
         if name not in known:
             folded = {other.casefold(): other for other in known}
             close = difflib.get_close_matches(name.casefold(), folded, n=1)
@@ -164,6 +157,13 @@ def require_names(names: Iterable[str], known: Collection[str], setting: str) ->
             raise InputError(
                 f"{setting}: there is no column {name!r}. {hint}The columns are {listing(known)}."
             )
+
+
+def require_complete(what: str, missing: int, rows: int) -> None:
+    if missing:
+        raise InputError(
+            f"{what} is missing in {missing:,} of {rows:,} rows. Fill it in or remove those rows."
+        )
 
 
 def listing(texts: Collection[str], limit: int = 25) -> str:
@@ -186,11 +186,7 @@ def time_order(table: Table, name: str) -> np.ndarray:
             f"`time`: the column {name!r} is categorical. "
             "Name a column of numbers, or of dates such as 2024-12-31 23:59:00."
         )
-    if missing := int(column.missing.sum()):
-        raise InputError(
-            f"`time`: the column {name!r} is missing in {missing:,} of {table.rows:,} rows. "
-            "Fill it in or remove those rows."
-        )
+    require_complete(f"`time`: the column {name!r}", int(column.missing.sum()), table.rows)
     return np.argsort(column.values, kind="stable")
 
 
