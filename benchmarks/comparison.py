@@ -19,11 +19,12 @@ from sklearn.metrics import roc_auc_score
 import tf_labelguard as lg
 from tf_labelguard._base._files import write_text
 from tf_labelguard.evaluate import Task, _plots
-from tf_labelguard.evaluate._blueprint import Blueprint, UsersModel, table_blueprint
-from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
-from tf_labelguard.evaluate._candidates import default_guards
-from tf_labelguard.evaluate._results import Settings
-from tf_labelguard.evaluate._training import train
+from tf_labelguard.evaluate._blueprint import Blueprint, table_blueprint
+from tf_labelguard.evaluate._plan import Settings, default_guards
+from tf_labelguard.evaluate._results import Trial
+from tf_labelguard.evaluate._training import Experiment
+from tf_labelguard.evaluate._users_model import UsersModel
+from tf_labelguard.evaluate._watch import AttackThread, Watch
 from tf_labelguard.tabular import Column, Table
 
 MAX_LEAK = 0.75
@@ -78,13 +79,13 @@ def stock_dcn(task: Task) -> tuple[Task, Blueprint]:
     return task, UsersModel(build, "cut").blueprint(task)
 
 
-def test_logits(task: Task, blueprint: Blueprint, guard: str, settings: Settings) -> np.ndarray:
+def unattacked(task: Task, blueprint: Blueprint, guard: str, settings: Settings) -> Trial:
     """Trains as the comparison does for its test AUC, with no attacks."""
     split = task.split(0)
     if not settings.separate_canary_run:
-        split = with_canaries(split, CanaryPlan(settings.canary_share), 0)
-    groups = task.group_tokens(split.train)[0]
-    return train(blueprint, split, lg.guards.parse(guard), settings, 0, groups=groups).scores["test"].logits
+        split = split.with_canaries(settings.canary_share, 0)
+    experiment = Experiment(task, blueprint, settings, 0, task.group_tokens(split.train)[0])
+    return experiment.train(lg.guards.parse(guard), Watch(split, settings, 0, (), AttackThread()))
 
 
 def guards_on(name: str, plot: str | None = None) -> None:
@@ -94,7 +95,8 @@ def guards_on(name: str, plot: str | None = None) -> None:
     # Generated rows are scored by their true probabilities, since 60 test positives would blur every figure.
     truth = (public_data.conversions(task.table.rows, 0)[1] if name == "rare" else task.labels)[split.test]
 
-    def auc(logits: np.ndarray) -> float:
+    def auc(trial: Trial) -> float:
+        logits = trial.scores["test"].logits
         classes = np.repeat([1, 0], len(logits))
         return roc_auc_score(classes, np.tile(logits, 2), sample_weight=np.concatenate([truth, 1 - truth]))
 
@@ -108,11 +110,11 @@ def guards_on(name: str, plot: str | None = None) -> None:
     print(with_no_flags, end="\n\n", flush=True)
     if plot:
         write_text(plot, _plots.frontier(result))
-    reference = {run.spec.text: auc(run.trials[0].scores["test"].logits) for run in result.runs}
+    reference = {run.spec.text: auc(run.trials[0]) for run in result.runs}
     dcn = {}
     if case.has_dcn:
         subject = stock_dcn(task)
-        dcn = {guard: auc(test_logits(*subject, guard, result.settings)) for guard in reference}
+        dcn = {guard: auc(unattacked(*subject, guard, result.settings)) for guard in reference}
 
     print_header("Guard", "Leak at most", "Test AUC", "Gain kept", *["DCN's AUC", "DCN's gain"] * bool(dcn))
     families = list(dict.fromkeys(guard.partition(":")[0] for guard in defaults))
@@ -126,7 +128,7 @@ def guards_on(name: str, plot: str | None = None) -> None:
         )
     known = replace(task, partner=[x for x in task.partner if x not in case.useless], groups=case.groups)
     blueprint = table_blueprint(lg.reference.WideAndDeep(), known, split)
-    picked = auc(test_logits(known, blueprint, HAND_PICKED, result.settings))
+    picked = auc(unattacked(known, blueprint, HAND_PICKED, result.settings))
     print_row(f"`{HAND_PICKED}`, with chosen flags", "", *cells(picked, reference), *["", ""] * bool(dcn))
 
 
@@ -134,11 +136,10 @@ def shadow() -> None:
     """Adult at epsilon 1, with the predictive columns as our own: what hiding them from the shadow costs."""
     partner = ["workclass", "fnlwgt", "race", "native-country"]
     task = Task.of(public_data.adult(), "income", positive=">50K", partner=partner)
-    split, guard = task.split(0), lg.guards.parse("label-dp:1")
     print_header("The shadow reads", "Served head's AUC", "Shareable model's AUC")
     for name, read in (("The cut alone, the default", []), ("All our columns too", task.own)):
-        blueprint = table_blueprint(lg.reference.WideAndDeep(), replace(task, shadow=read), split)
-        utility = train(blueprint, split, guard, Settings(6, 1024, (0,)), 0).utility
+        blueprint = table_blueprint(lg.reference.WideAndDeep(), replace(task, shadow=read), task.split(0))
+        utility = unattacked(task, blueprint, "label-dp:1", Settings(6, 1024, (0,))).utility
         print_row(name, f"{utility.test_auc:.3f}", f"{utility.shareable_auc:.3f}")
 
 

@@ -8,11 +8,10 @@ from tf_labelguard import guards
 from tf_labelguard.attacks import FeatureLeak
 from tf_labelguard.attacks._auc import auc
 from tf_labelguard.attacks._leak import measure
-from tf_labelguard.evaluate import Comparison, Run, Split
-from tf_labelguard.evaluate._canaries import plan_canaries, with_canaries
-from tf_labelguard.evaluate._candidates import default_guards
-from tf_labelguard.evaluate._judgement import Advantage
-from tf_labelguard.evaluate._results import Scores, Settings, Trial, Utility
+from tf_labelguard.evaluate import Comparison, Run, Split, Task
+from tf_labelguard.evaluate._plan import Settings, default_guards
+from tf_labelguard.evaluate._results import Scores, Trial, Utility
+from tf_labelguard.tabular import Table
 
 PROOF = {"epsilon": 1.0, "max_auc": 0.731, "assumptions": []}
 
@@ -36,7 +35,8 @@ def run(guard, leaks, quality=0.8, *, positives=3000, seed=1, calibration=1.0, *
 
 def comparison(*runs, **more):
     settings = Settings(1, 64, (0,), canary_share=0.1, max_leak=0.75)
-    return Comparison("log", False, 100_000, 200, ["theirs"], [], settings, list(runs), **more)
+    task = Task(Table(100_000, {}), np.arange(100_000) < 200, ["theirs"], [])
+    return Comparison("log", task, settings, list(runs), **more)
 
 
 def test_a_dozen_canaries_neither_reject_a_proof_nor_pass_a_leak():
@@ -101,10 +101,8 @@ def test_it_says_when_no_gradient_is_as_good(gain, positives, answer, words):
 
 def test_the_margin_of_a_difference_covers_the_truth():
     found = [
-        Advantage.of(
-            run("none", {}, 0.8, positives=60, seed=i),
-            run("frozen", {}, 0.7, positives=60, seed=500 + i),
-            "test",
+        run("none", {}, 0.8, positives=60, seed=i).advantage(
+            run("frozen", {}, 0.7, positives=60, seed=500 + i)
         )
         for i in range(200)
     ]
@@ -129,9 +127,9 @@ def test_canaries_are_enough_to_measure_and_keep_batches_realistic(rate, separat
     rows = np.arange(80_000)
     labels = (np.random.default_rng(0).random(len(rows)) < rate).astype(np.float32)
     split = Split(labels, np.zeros(len(rows), bool), rows[:60_000], rows[60_000:70_000], rows[70_000:])
-    plan = plan_canaries(split)
-    planted, rarer = with_canaries(split, plan, 0), float(rate < 0.5)
-    assert plan.separate == separate
+    plan = Settings(1, 64, (0,)).with_enough_canaries(len(split.train), split.positive_rate)
+    planted, rarer = split.with_canaries(plan.canary_share, 0, plan.canary_boost), float(rate < 0.5)
+    assert plan.separate_canary_run == separate
     assert np.sum(planted.labels[planted.canaries] == rarer) >= 140
     assert np.sum(planted.labels[split.train] == rarer) < 2.3 * np.sum(labels[split.train] == rarer)
     assert not planted.canaries[60_000:].any()

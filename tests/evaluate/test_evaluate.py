@@ -10,8 +10,10 @@ from tf_labelguard.attacks import GRADIENT_ATTACKS
 from tf_labelguard.cli import main
 from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._blueprint import table_blueprint
-from tf_labelguard.evaluate._results import Scores, Settings, Utility
-from tf_labelguard.evaluate._training import train
+from tf_labelguard.evaluate._plan import Settings
+from tf_labelguard.evaluate._results import Scores, Utility
+from tf_labelguard.evaluate._training import Experiment
+from tf_labelguard.evaluate._watch import AttackThread, Watch
 from tf_labelguard.guards import parse as parse_guard
 from tf_labelguard.reference import WideAndDeep
 from tf_labelguard.tabular import read_table
@@ -221,9 +223,11 @@ def test_gain_kept_on_movielens(data_dir):
     task = Task.of(read_table(data_dir / "movielens-small-ratings.csv.gz"), "rating", positive=">=4.5")
     least = {"max-norm": 0.7, "sum-kl-paper": 0.7, "sum-kl": 0.5, "label-dp:1": 0.55, "label-dp:2": 0.8}
     split, settings = task.split(0), Settings(epochs=6, batch_size=1024, seeds=(0,))
-    blueprint = table_blueprint(WideAndDeep(), task, split)
+    experiment = Experiment(task, table_blueprint(WideAndDeep(), task, split), settings, 0)
     auc = {
-        guard: train(blueprint, split, parse_guard(guard), settings, 0).utility.test_auc
+        guard: experiment.train(
+            parse_guard(guard), Watch(split, settings, 0, (), AttackThread())
+        ).utility.test_auc
         for guard in ("none", "frozen", *least)
     }
     assert auc["none"] - auc["frozen"] > 0.1, "a guard that sends zeros must lose the partner's gain"

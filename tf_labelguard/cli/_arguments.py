@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from typing import TypeAlias
 
+from rich.console import Console
+
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
@@ -35,6 +37,11 @@ def with_flags(message: str, arguments: argparse.Namespace) -> str:
         return " ".join(filter(None, [f"--{name.replace('_', '-')}", found[2]]))
 
     return re.sub(r"`([a-z_]+)(?:=([^`]+))?`", flag, message)
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    """Takes no text for markup, since it may come from a user's file."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def quiet_tensorflow() -> None:

@@ -1,14 +1,15 @@
 """`labelguard inspect`: how a file is read."""
 
 import argparse
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from tf_labelguard._base._files import check_writable, write_json
-from tf_labelguard.cli._arguments import Commands, with_flags
-from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, load_table
+from tf_labelguard.cli._arguments import Commands, plain_console, with_flags
+from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, read_file
 
 if TYPE_CHECKING:
-    from tf_labelguard.tabular import Column
+    from tf_labelguard.tabular import Table
 
 
 def register(commands: Commands) -> None:
@@ -24,71 +25,62 @@ def register(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    import rich.box
+    import rich.table
+
     from tf_labelguard.tabular import binary_labels, find_giveaways
+    from tf_labelguard.tabular._table import printable
 
     if arguments.json is not None:
         check_writable(arguments.json, source=arguments.file)
-    table = load_table(arguments)
-    labels = binary_labels(table, arguments.label, arguments.positive)
-    features = {name: column for name, column in table.columns.items() if name != arguments.label}
-    giveaways = find_giveaways(table, labels.values, features)
-    result = {
-        "format": 1,
-        "rows": table.rows,
-        "positives": int(labels.values.sum(dtype=int)),
-        "label": arguments.label,
-        "positive": labels.positive,
-        "columns": {name: column.kind for name, column in features.items()}
-        | dict.fromkeys(table.lists, "list"),
-        "giveaways": [giveaway.column for giveaway in giveaways],
-        "notes": [with_flags(str(note), arguments) for note in (*table.notes, *giveaways)],
-    }
+    table, label = read_file(arguments), arguments.label
+    labels = binary_labels(table, label, arguments.positive)
+    rows, positives = table.rows, int(labels.values.sum(dtype=int))
+    features = [cells for cells in _described(table) if cells[0] != label]
+    giveaways = find_giveaways(table, labels.values, [name for name in table.columns if name != label])
+    notes = [with_flags(str(note), arguments) for note in (*table.notes, *giveaways)]
     if arguments.json is not None:
-        write_json(arguments.json, result)
-    _show(result, features, table.lists)
+        result = {
+            "format": 1,
+            "rows": rows,
+            "positives": positives,
+            "label": label,
+            "positive": labels.positive,
+        }
+        kinds, named = {name: kind for name, kind, *_ in features}, [each.column for each in giveaways]
+        write_json(arguments.json, {**result, "columns": kinds, "giveaways": named, "notes": notes})
 
-
-def _show(result: dict[str, Any], features: "dict[str, Column]", lists: dict[str, Any]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    from tf_labelguard.tabular._table import printable
-
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
 
     def plain(text: str) -> str:
         """Spells out control characters, and whatever the terminal cannot encode."""
         return printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
 
-    rows, positives = result["rows"], result["positives"]
     summary = f"{rows:,} rows, {positives:,} positive ({positives / rows:.2%})"
-    console.print(plain(f"{summary}, where {result['label']} is {result['positive']}"), style="bold")
-    grid = Table(box=box.SIMPLE_HEAD)
+    console.print(plain(f"{summary}, where {label} is {labels.positive}"), style="bold")
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD)
     for heading in ("Feature", "Kind", "Distinct", "Missing", "Range"):
         grid.add_column(
             heading, justify="right" if heading in ("Distinct", "Missing") else "left", overflow="fold"
         )
-    for name, column in features.items():
-        grid.add_row(
-            plain(name), column.kind, f"{column.distinct:,}", f"{column.missing.sum():,}", _range(column)
-        )
-    for name, values in lists.items():
-        lengths = values.value_lengths().fill_null(0).to_numpy()
-        grid.add_row(
-            plain(name), "list", "", f"{values.null_count:,}", f"{lengths.min()} to {lengths.max()} long"
-        )
+    for cells in features:
+        grid.add_row(*map(plain, cells))
     console.print(grid)
-    for note in result["notes"]:
+    for note in notes:
         console.print(plain(note), style="dim")
 
 
-def _range(column: "Column") -> str:
+def _described(table: "Table") -> Iterator[list[str]]:
+    """Each column's name, kind, distinct values, missing values and range."""
     import numpy as np
 
-    if column.kind == "categorical" or column.missing.all():
-        return ""
-    ends = (np.nanmin(column.values), np.nanmax(column.values))
-    if column.kind == "time":
-        return " to ".join(str(np.datetime64(int(end // 86400), "D")) for end in ends)
-    return " to ".join(f"{end:.6g}" for end in ends)
+    for name, column in table.columns.items():
+        has_range = column.kind != "categorical" and not column.missing.all()
+        ends = [np.nanmin(column.values), np.nanmax(column.values)] if has_range else []
+        texts = [
+            str(np.datetime64(int(x // 86400), "D")) if column.kind == "time" else f"{x:.6g}" for x in ends
+        ]
+        yield [name, column.kind, f"{column.distinct:,}", f"{column.missing.sum():,}", " to ".join(texts)]
+    for name, values in table.lists.items():
+        lengths = values.value_lengths().fill_null(0).to_numpy()
+        yield [name, "list", "", f"{values.null_count:,}", f"{lengths.min()} to {lengths.max()} long"]

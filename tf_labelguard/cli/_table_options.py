@@ -18,6 +18,12 @@ def comma_list(text: str) -> list[str]:
     return [item.strip() for item in items if item.strip()]
 
 
+def list_option(parser: "argparse._ActionsContainer", flag: str, purpose: str, **options: Any) -> None:
+    """A comma-separated list that may be given several times."""
+    options = {"metavar": "COLS", "default": [], **options}
+    parser.add_argument(flag, type=comma_list, action="extend", help=purpose, **options)
+
+
 def add_table_options(parser: argparse.ArgumentParser, *, label: bool = True) -> None:
     group = parser.add_argument_group("reading the file")
     if label:
@@ -28,27 +34,20 @@ def add_table_options(parser: argparse.ArgumentParser, *, label: bool = True) ->
         help="which labels count as positive: a value, a list such as 4.5,5 or a comparison such as '>=4.5'; "
         "not needed for 0/1, -1/+1, yes/no or true/false",
     )
-    for flag, default, purpose in (
-        ("--drop", [], "columns to leave out"),
-        ("--categorical", [], "columns to read as categories even if they look like numbers"),
-        ("--columns", None, "the names of all columns, for a file without a header"),
-    ):
-        group.add_argument(
-            flag, metavar="COLS", type=comma_list, action="extend", default=default, help=purpose
-        )
+    list_option(group, "--drop", "columns to leave out")
+    list_option(group, "--categorical", "columns to read as categories even if they look like numbers")
+    list_option(group, "--columns", "the names of all columns, for a file without a header", default=None)
+
+
+def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("columns", "drop", "categorical")}
 
 
 def read_file(arguments: argparse.Namespace, **options: Any) -> "Table":
     """`options` go to `read_table`."""
     from tf_labelguard.tabular import read_table  # Not at the top, to keep --help quick.
 
-    return read_table(
-        arguments.file,
-        columns=arguments.columns,
-        drop=arguments.drop,
-        categorical=arguments.categorical,
-        **options,
-    )
+    return read_table(arguments.file, **reading_options(arguments), **options)
 
 
 def load_table(arguments: argparse.Namespace, **options: Any) -> "Table":

@@ -2,25 +2,17 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
-from tf_labelguard.evaluate._canaries import CanaryPlan, plan_canaries, with_canaries
-from tf_labelguard.evaluate._candidates import default_guards, with_yardsticks
 from tf_labelguard.evaluate._comparison import Comparison
-from tf_labelguard.evaluate._data import task_from_arrays, task_from_table
-from tf_labelguard.evaluate._results import Run, Settings
+from tf_labelguard.evaluate._plan import MOST_ATTACKED_ROWS, Settings, default_guards, named_guards
+from tf_labelguard.evaluate._results import Run
 from tf_labelguard.evaluate._table_model import TableModel
 from tf_labelguard.evaluate._task import Task
-from tf_labelguard.guards import GuardSpec
 from tf_labelguard.tabular import Table, find_giveaways, read_table
-from tf_labelguard.tabular._table import listing, printable
-
-if TYPE_CHECKING:
-    from tf_labelguard.evaluate._blueprint import UsersModel
-
-_MOST_ATTACKED_ROWS = 75_000
+from tf_labelguard.tabular._table import printable
 
 
 def compare(
@@ -43,12 +35,11 @@ def compare(
     seeds: int = 1,
     canaries: float | None = None,
     sweep: bool = False,
-    guard_options: Mapping[str, Any] | None = None,
     all_attacks: bool = True,
     max_rows: int = 2_000_000,
     read_options: Mapping[str, Any] | None = None,
-    on_notice: Callable[[str], None] | None = None,
-    on_progress: Callable[[GuardSpec, float], None] | None = None,
+    on_notice: Callable[[str], None] = lambda notice: None,
+    on_progress: Callable[[str], None] = lambda line: None,
 ) -> Comparison:
     """Trains your model under each guard, attacks the gradients that it sends, and recommends a guard.
 
@@ -75,12 +66,11 @@ def compare(
         canaries: The share of training labels to replace by random ones. By default none without
             `max_leak`, and with it as many as the positive rate calls for.
         sweep: Without `guards`, try several strengths that suit the positive rate.
-        guard_options: Keywords such as `distance_correlation`, for each guard that takes them.
         all_attacks: False saves time. A guard whose verdict no attack decides then meets few or none.
         max_rows: A larger file is sampled.
         read_options: For `tabular.read_table`, such as `drop`.
         on_notice: Called before training with each note on the file, and each giveaway column.
-        on_progress: Called after each step with the guard, and that step's share of the guard's work.
+        on_progress: Called before each epoch with a line that names it and the guard.
 
     Example:
         def build():
@@ -92,41 +82,39 @@ def compare(
         result = lg.evaluate.compare(build, data, cut="tower", guards=["max-norm"], epochs=1)
         print(result)  # With max_leak=0.75, result.recommended() is the guard to use.
     """
-    for name, value in (
-        ("epochs", epochs),
-        ("batch_size", batch_size),
-        ("seeds", seeds),
-        ("max_rows", max_rows),
-    ):
+    counts = {"epochs": epochs, "batch_size": batch_size, "seeds": seeds, "max_rows": max_rows}
+    for name, value in counts.items():
         _checks.count(name, value)
-    _checks.count("seed", seed, least=0)
+    all_seeds = tuple(range(_checks.count("seed", seed, least=0), seed + seeds))
     _check_limits(max_leak, canaries)
-    named = None if guards is None else with_yardsticks(_names(guards))
+    named = None if guards is None else named_guards(_names(guards))
     partner = None if partner is None else _names(partner)
-    model = build if isinstance(build, TableModel) else _users_model(build, cut, partner, optimizer)
+    if not isinstance(build, TableModel):
+        from tf_labelguard.evaluate._users_model import UsersModel  # It loads TensorFlow.
+
+        model = UsersModel(build, cut, partner, optimizer)
 
     source = "Your data"
     if isinstance(data, str | os.PathLike):
-        source = os.path.basename(os.path.abspath(data))
-        inputs = None if isinstance(model, TableModel) else model.specs
+        source = printable(os.path.basename(os.path.abspath(data)))
+        inputs = None if isinstance(build, TableModel) else model.specs
         data = read_table(data, inputs=inputs, max_rows=max_rows, seed=seed, **(read_options or {}))
-    task = _task(model, data, label, positive, partner, time, max_rows)
+    if not isinstance(build, TableModel):
+        task = model.task(data, label, positive, time, max_rows)
+    elif isinstance(data, Table):
+        task = Task.of(data, label, positive=positive, partner=partner, time=time)
+    else:
+        raise InputError("A TableModel takes a table or a path, with `label` to name its label column.")
     task = task.with_roles(_names(shadow_inputs), _names(groups))
-    for each in reversed(range(seed, seed + seeds)):  # Too few rows are refused before any training.
+    for each in reversed(all_seeds):  # Too few rows are refused before any training.
         split = task.split(each)
-    plan = plan_canaries(split) if canaries is None and max_leak is not None else CanaryPlan(canaries or 0.0)
-    settings = Settings(
-        epochs,
-        batch_size,
-        tuple(range(seed, seed + seeds)),
-        max_leak=max_leak,
-        canary_share=plan.share,
-        canary_boost=plan.boost,
-        separate_canary_run=plan.separate,
-        attacked_rows=min(len(task.labels), _MOST_ATTACKED_ROWS),
-        all_attacks=all_attacks,
-    )
 
+    attacked_rows = min(len(task.labels), MOST_ATTACKED_ROWS)
+    settings = Settings(
+        epochs, batch_size, all_seeds, canaries or 0.0, max_leak, attacked_rows, all_attacks=all_attacks
+    )
+    if canaries is None and max_leak is not None:
+        settings = settings.with_enough_canaries(len(split.train), split.positive_rate)
     specs = named or default_guards(max_leak, split.positive_rate, sweep=sweep)
     tokens, group_choice = None, None
     if any(spec.needs_groups for spec in specs):
@@ -135,42 +123,26 @@ def compare(
             raise InputError(f"Pooled labels need a partner's column whose values repeat. {group_choice}")
     elif task.groups:
         raise InputError("`groups` is for pooled labels. Add `guards=pooled`.")
-    runs = [Run(spec, []) for spec in specs if tokens is not None or not spec.needs_groups]
+    specs = [spec for spec in specs if tokens is not None or not spec.needs_groups]
 
     giveaways = find_giveaways(task.table, task.labels, task.columns_of([*task.partner, *task.own]))
-    if on_notice:
-        for notice in (*task.table.notes, *giveaways):
-            on_notice(str(notice))
+    for notice in (*task.table.notes, *giveaways):
+        on_notice(str(notice))
 
     # These load TensorFlow, which bad input need not wait for.
     from tf_labelguard.evaluate._blueprint import table_blueprint
-    from tf_labelguard.evaluate._trial import Experiment
+    from tf_labelguard.evaluate._training import Experiment
 
-    for each in settings.seeds:
+    runs = [Run(spec, []) for spec in specs]
+    for each in all_seeds:
         split = task.split(each)
         blueprint = (
-            table_blueprint(model, task, split) if isinstance(model, TableModel) else model.blueprint(task)
+            table_blueprint(build, task, split) if isinstance(build, TableModel) else model.blueprint(task)
         )
-        canary_split = with_canaries(split, plan, each) if plan.share else None
-        experiment = Experiment(
-            task, blueprint, split, canary_split, tokens, settings, each, guard_options or {}
-        )
+        trials = Experiment(task, blueprint, settings, each, tokens, on_progress).trials(specs, split)
         for run in runs:
-            run.trials.append(experiment.trial(run.spec, on_progress))
-    return Comparison(
-        source=printable(source),
-        synthetic=False,
-        rows=len(task.labels),
-        positives=int(task.labels.sum(dtype=int)),
-        partner_columns=task.partner,
-        own_columns=task.own,
-        settings=settings,
-        runs=runs,
-        shadow_columns=task.shadow,
-        sampled_from=task.table.sampled_from,
-        giveaways=giveaways,
-        groups=group_choice,
-    )
+            run.trials.append(trials[run.spec])
+    return Comparison(source, task, settings, runs, giveaways, group_choice)
 
 
 def _names(names: str | Sequence[str]) -> list[str]:
@@ -183,38 +155,4 @@ def _check_limits(max_leak: float | None, canaries: float | None) -> None:
     if canaries is not None and not 0 <= canaries <= 0.5:
         raise InputError(f"`canaries` must be a share from 0 to 0.5, but is {canaries!r}.")
     if max_leak is not None and canaries == 0:
-        raise InputError(
-            "`max_leak` is judged on canaries. Give `canaries` a share above 0, or leave it out."
-        )
-
-
-def _users_model(
-    build: Callable[[], Any], cut: str | Sequence[str] | None, partner: list[str] | None, optimizer: Any
-) -> "UsersModel":
-    from tf_labelguard.evaluate._blueprint import UsersModel  # It loads TensorFlow.
-
-    return UsersModel(build, cut, partner_inputs=partner, optimizer=optimizer)
-
-
-def _task(
-    model: "TableModel | UsersModel",
-    data: Any,
-    label: str | None,
-    positive: str | None,
-    partner: list[str] | None,
-    time: str | None,
-    max_rows: int,
-) -> Task:
-    if not isinstance(data, Table):
-        if isinstance(model, TableModel):
-            raise InputError("A TableModel takes a table or a path, with `label` to name its label column.")
-        if label is not None or positive is not None:
-            raise InputError(
-                "`label` and `positive` are for a table or a path. Give arrays as (features, labels)."
-            )
-        return task_from_arrays(data, model, time, max_rows)
-    if label is None:
-        raise InputError(f"Name the label with `label=COL`. The columns are {listing(data.columns)}.")
-    if isinstance(model, TableModel):
-        return Task.of(data, label, positive=positive, partner=partner, time=time)
-    return task_from_table(data, model, label, positive, time)
+        raise InputError("`max_leak` is judged on canaries. Give `canaries` above 0, or leave it out.")

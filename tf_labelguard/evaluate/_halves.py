@@ -13,6 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_labelguard._base import _checks
+from tf_labelguard._base._errors import InputError
 from tf_labelguard.evaluate._table_model import EncodedColumns, TableModel
 from tf_labelguard.serving._table_inputs import TableInputs
 from tf_labelguard.tabular import Encoder, InputSpec, Table, model_inputs
@@ -103,12 +105,7 @@ class Encoding:
         return cls(encoders, training_rows, positive_rate)
 
     def to_dict(self) -> dict[str, Any]:
-        encoders = {group: encoder.to_dict() for group, encoder in self.encoders.items()}
-        return {
-            "encoders": encoders,
-            "training_rows": self.training_rows,
-            "positive_rate": self.positive_rate,
-        }
+        return {**vars(self), "encoders": {group: each.to_dict() for group, each in self.encoders.items()}}
 
     @classmethod
     def from_dict(cls, document: Mapping[str, Any]) -> "Encoding":
@@ -186,3 +183,29 @@ class _EncodedInputs(keras.layers.Layer):
         for group in self._groups:
             inputs[f"{group}_ids"], inputs[f"{group}_numbers"] = getattr(self, group)(columns)
         return inputs
+
+
+def require_one_logit(model: object) -> keras.Model:
+    """Returns `model` if it is a Keras model whose only output is one logit for each row."""
+    _checks.not_keras_2(model=model)
+    if not isinstance(model, keras.Model):
+        raise InputError(f"The function must return a Keras model, but returned a {type(model).__name__}.")
+    if not getattr(model, "outputs", None):
+        raise InputError("The model's inputs are unknown. Build it from keras.Input, one for each column.")
+    shapes = [tuple(output.shape) for output in model.outputs]
+    if len(shapes) != 1 or shapes[0][1:] not in ((), (1,)):
+        raise InputError(f"The model must give one logit for each row, but gives the shapes {shapes}.")
+    if _ends_in_probability(model):
+        raise InputError("The model gives a probability. Remove its last sigmoid, so that it gives a logit.")
+    return model
+
+
+def _ends_in_probability(model: keras.Model) -> bool:
+    # `operations` lists layers and keras.ops alike, with the one that gives the output last.
+    steps = model.layers if isinstance(model, keras.Sequential) else model.operations
+    reshapes = keras.layers.Flatten | keras.layers.Reshape | keras.layers.Identity
+    last = next(step for step in reversed(steps) if not isinstance(step, reshapes))
+    if isinstance(last, keras.Model) and isinstance(last, keras.Sequential | keras.Function):
+        return _ends_in_probability(last)
+    squashes = (keras.activations.sigmoid, keras.activations.softmax)
+    return getattr(last, "activation", None) in squashes or type(last).__name__ in ("Sigmoid", "Softmax")

@@ -1,24 +1,20 @@
-"""Whether one guard keeps within a leak limit, and whether one model is better than another."""
+"""How much one guard leaks at most, and whether that keeps within a limit."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import stats
 
-from tf_labelguard.attacks import FeatureLeak, Leak
-from tf_labelguard.attacks._auc import auc_difference
-from tf_labelguard.evaluate._results import Run, Scores, by_name
+from tf_labelguard.attacks import Leak
+from tf_labelguard.evaluate._results import Run, by_name, margin_of_mean
 
 _ONE_SIDED_95 = 1.645
 _LEAST_IN_AN_EPOCH = 30  # Of each class. An attack that scored fewer counts only over the whole run.
 
-Status = Literal["within", "over", "undecided"]
 
-
-class AttackEstimate(NamedTuple):
+class _Reading(NamedTuple):
     """One attack's AUC, averaged over the seeds, and the distance to its one-sided 95% bound."""
 
     attack: str
@@ -26,11 +22,13 @@ class AttackEstimate(NamedTuple):
     margin: float
 
     @classmethod
-    def of(cls, attack: str, aucs: Sequence[float], uppers: Sequence[float]) -> "AttackEstimate":
-        margin = float(np.mean(np.subtract(uppers, aucs))) / math.sqrt(len(aucs))
-        if len(aucs) > 1:
-            margin = max(margin, _ONE_SIDED_95 * float(stats.sem(aucs)))
-        return cls(attack, float(np.mean(aucs)), margin)
+    def of(cls, attack: str, leaks: Sequence[Leak], known: Sequence[float] | None = None) -> "_Reading":
+        """`known` has the AUC that the partner reaches anyway under each seed, which then reads as 0.5."""
+        found = np.transpose([(leak.auc, leak.auc_upper) for leak in leaks])
+        if known is not None:
+            found = 0.5 + 0.5 * np.maximum(found - known, 0) / np.maximum(np.subtract(1, known), 1e-9)
+        aucs, uppers = found
+        return cls(attack, float(aucs.mean()), margin_of_mean(aucs, uppers - aucs, _ONE_SIDED_95))
 
     @property
     def upper(self) -> float:
@@ -52,7 +50,7 @@ class Judgement:
 
     bound: float
     basis: str
-    status: Status | None = None
+    status: Literal["within", "over", "undecided"] | None = None
     data_needed: int | None = None
     proof_broken: bool = False
 
@@ -62,49 +60,35 @@ class Judgement:
 
 
 def judge(run: Run, limit: float | None) -> Judgement | None:
-    """None if the guard has no proof, and no attack was scored on canaries.
-
-    A proof covers the labels only, so what our own features leak counts beside it.
-    """
-    proof = run.proven_auc
-    proof_broken = proof is not None and _exceeded(run, proof)
-    if proof is not None and not proof_broken:
-        readings = [
-            AttackEstimate("proof", proof, 0.0),
-            *(_feature_readings(run) if run.own_features_cross else ()),
-        ]
-        return _against(limit, readings, [], proof_broken)
-    whole_run = list(_readings([trial.canary_leaks for trial in run.trials]))
-    if not whole_run:
+    """None if the guard has no proof, and no attack was scored on canaries."""
+    proof = float(run.privacy["max_auc"]) if run.privacy and run.spec.has_proof else None
+    attacks = by_name(trial.canary_leaks for trial in run.trials)
+    is_broken = proof is not None and any(leak.exceeds(proof) for leaks in attacks.values() for leak in leaks)
+    if proof is not None and not is_broken:  # It covers the labels only, so our own features count beside it.
+        whole_run = [_Reading("proof", proof, 0.0), *(_of_features(run) if run.own_features_cross else ())]
+        readings = whole_run
+    elif attacks:
+        whole_run = [*(_Reading.of(attack, leaks) for attack, leaks in attacks.items()), *_of_features(run)]
+        readings = [*whole_run, *_of_epochs(run)]
+    else:
         return None
-    return _against(limit, [*whole_run, *_feature_readings(run)], list(_epoch_readings(run)), proof_broken)
 
-
-def _exceeded(run: Run, bound: float) -> bool:
-    return any(leak.exceeds(bound) for trial in run.trials for leak in trial.canary_leaks.values())
-
-
-def _against(
-    limit: float | None, whole_run: list[AttackEstimate], epochs: list[AttackEstimate], broken: bool
-) -> Judgement:
-    """The largest of the upper bounds is a bound on the strongest attack, with no correction for many."""
-    readings = [*whole_run, *epochs]
+    # The largest of the upper bounds is a bound on the strongest attack, with no correction for many.
     highest = max(readings, key=lambda reading: reading.upper)
-    status: Status | None = None
-    data_needed = None
-    if limit is not None and highest.upper <= limit:
-        status = "within"
-    elif limit is not None and any(reading.auc - reading.margin > limit for reading in whole_run):
-        status = "over"
-    elif limit is not None:
-        status, data_needed = "undecided", _data_needed(limit, whole_run, readings)
-    return Judgement(highest.upper, highest.attack, status, data_needed, broken)
+    judgement = Judgement(highest.upper, highest.attack, proof_broken=is_broken)
+    if limit is None:
+        return judgement
+    if highest.upper <= limit:
+        return replace(judgement, status="within")
+    if any(reading.auc - reading.margin > limit for reading in whole_run):
+        return replace(judgement, status="over")
+    return replace(judgement, status="undecided", data_needed=_data_needed(limit, whole_run, readings))
 
 
-def _data_needed(limit: float, whole_run: list[AttackEstimate], readings: list[AttackEstimate]) -> int | None:
+def _data_needed(limit: float, whole_run: list[_Reading], readings: list[_Reading]) -> int | None:
     """Margins shrink with the square root of the data. One reading can reject, but all must pass."""
 
-    def factor(reading: AttackEstimate) -> float:
+    def factor(reading: _Reading) -> float:
         return (reading.margin / max(abs(limit - reading.auc), 1e-9)) ** 2
 
     above = [reading for reading in whole_run if reading.auc > limit]
@@ -112,64 +96,16 @@ def _data_needed(limit: float, whole_run: list[AttackEstimate], readings: list[A
     return max(math.ceil(needed), 2) if needed <= 100 else None
 
 
-def _readings(tables: list[dict[str, Leak]], suffix: str = "") -> Iterator[AttackEstimate]:
-    for attack, leaks in by_name(tables).items():
-        yield AttackEstimate.of(
-            attack + suffix, [leak.auc for leak in leaks], [leak.auc_upper for leak in leaks]
-        )
-
-
-def _epoch_readings(run: Run) -> Iterator[AttackEstimate]:
+def _of_epochs(run: Run) -> Iterator[_Reading]:
     """A leak in one epoch is a leak, however well the other epochs dilute it."""
     for epoch, tables in enumerate(zip(*(t.canary_leaks_by_epoch for t in run.trials), strict=True), 1):
-        large_enough = [
-            {name: x for name, x in table.items() if min(x.positives, x.negatives) >= _LEAST_IN_AN_EPOCH}
-            for table in tables
-        ]
-        yield from _readings(large_enough, f" in epoch {epoch}")
+        for attack, leaks in by_name(tables).items():
+            if large := [leak for leak in leaks if min(leak.positives, leak.negatives) >= _LEAST_IN_AN_EPOCH]:
+                yield _Reading.of(f"{attack} in epoch {epoch}", large)
 
 
-def _feature_readings(run: Run) -> Iterator[AttackEstimate]:
+def _of_features(run: Run) -> Iterator[_Reading]:
     for name, found in run.feature_leaks().items():
         if any(each.is_clear for each in found):
-            aucs = [_beyond_baseline(each.leak.auc, each) for each in found]
-            uppers = [_beyond_baseline(each.leak.auc_upper, each) for each in found]
-            yield AttackEstimate.of(f"own feature {name}", aucs, uppers)
-
-
-def _beyond_baseline(auc: float, found: FeatureLeak) -> float:
-    """Rescales an AUC so that what the partner knew anyway reads 0.5, and certainty reads 1."""
-    return 0.5 + 0.5 * max(auc - found.baseline.auc, 0) / max(1 - found.baseline.auc, 1e-9)
-
-
-class Advantage(NamedTuple):
-    """By how much one guard's AUC is above another's on the same rows, and the 95% margin of that."""
-
-    auc: float
-    margin: float
-
-    @classmethod
-    def of(cls, run: Run, other: Run | None, rows: Literal["validation", "test"]) -> "Advantage":
-        """With no `other`, the advantage is over chance."""
-        scores = [trial.scores[rows] for trial in run.trials]
-        if other is None:
-            rivals = [Scores(np.zeros_like(each.logits), each.labels) for each in scores]
-        else:
-            rivals = [trial.scores[rows] for trial in other.trials]
-        found = [_paired_difference(one, two) for one, two in zip(scores, rivals, strict=True)]
-        differences, errors = np.transpose(found)
-        error = errors.mean() / math.sqrt(len(found))
-        if len(found) > 1:
-            error = max(error, stats.sem(differences))
-        return cls(float(differences.mean()), 1.96 * float(error))
-
-    @property
-    def is_clear(self) -> bool:
-        return self.auc > self.margin
-
-
-def _paired_difference(one: Scores, other: Scores) -> tuple[float, float]:
-    """The difference of two AUCs and its standard error. With a class nearly absent, nothing is known."""
-    if min(np.sum(one.labels == 1), np.sum(one.labels == 0)) < 2:
-        return 0.0, 0.5
-    return auc_difference(one.logits, other.logits, one.labels)
+            known = [each.baseline.auc for each in found]
+            yield _Reading.of(f"own feature {name}", [each.leak for each in found], known)

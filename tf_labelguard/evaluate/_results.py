@@ -1,32 +1,20 @@
 """What was measured of one guard: for one seed, and over all seeds."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from scipy import special, stats
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.attacks import FeatureLeak, Leak
-from tf_labelguard.attacks._auc import auc
+from tf_labelguard.attacks._auc import auc, auc_difference
 from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS, INFORMED_ATTACKS
 from tf_labelguard.guards import GuardSpec
 
-
-@dataclass(frozen=True)
-class Settings:
-    """`attacked_rows` is how many rows of a run the expensive attacks see, unless labels are rare."""
-
-    epochs: int
-    batch_size: int
-    seeds: tuple[int, ...]
-    canary_share: float = 0.0
-    max_leak: float | None = None
-    attacked_rows: int = 75_000
-    canary_boost: float = 1.0
-    separate_canary_run: bool = False
-    all_attacks: bool = True
+_Value = TypeVar("_Value")
 
 
 class Scores(NamedTuple):
@@ -58,14 +46,9 @@ class Utility:
                 f"Training diverged under {guard.text}. Choose a milder strength, or scale the model's "
                 "inputs. A float input is fed NaN for a missing value, which the model must replace."
             )
-        return cls(
-            test_auc=test_auc,
-            log_loss=float(np.mean(np.logaddexp(0, logits) - labels * logits)),
-            calibration=float(special.expit(logits).mean() / labels.mean()),
-            validation_auc=auc(*scores["validation"]),
-            best_epoch=epoch,
-            shareable_auc=shareable_auc,
-        )
+        log_loss = float(np.mean(np.logaddexp(0, logits) - labels * logits))
+        calibration = float(special.expit(logits).mean() / labels.mean())
+        return cls(test_auc, log_loss, calibration, auc(*scores["validation"]), epoch, shareable_auc)
 
 
 @dataclass(frozen=True)
@@ -74,7 +57,7 @@ class Trial:
 
     seed: int
     utility: Utility
-    leaks: dict[str, Leak]
+    leaks: dict[str, Leak] = field(default_factory=dict)
     canary_leaks: dict[str, Leak] = field(default_factory=dict)
     leak_by_epoch: list[dict[str, float]] = field(default_factory=list)
     canary_leaks_by_epoch: list[dict[str, Leak]] = field(default_factory=list)
@@ -82,9 +65,6 @@ class Trial:
     own_features_cross: bool = False  # Whether they shape the gradient.
     privacy: dict[str, Any] | None = None
     scores: dict[str, Scores] = field(default_factory=dict, repr=False)  # For "validation" and "test".
-
-    def document(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name not in ("scores", "privacy")}
 
 
 class Figure(NamedTuple):
@@ -97,14 +77,16 @@ class Figure(NamedTuple):
         margin = float(stats.t.ppf(0.975, len(sample) - 1) * stats.sem(sample)) if len(sample) > 1 else None
         return cls(float(np.mean(sample)), margin)
 
-    def text(self, form: str = ".3f") -> str:
-        return f"{self.mean:{form}}" + ("" if self.margin is None else f" ± {self.margin:{form}}")
 
+class Advantage(NamedTuple):
+    """By how much one guard's AUC is above another's on the same rows, and the 95% margin of that."""
 
-def counted_attacks(names: Iterable[str], *, canaries: bool, informed: bool = True) -> Iterator[str]:
-    """On true labels, what the embedding predicts by itself is no leak of the guard's."""
-    apart = (*(() if canaries else EMBEDDING_ATTACKS), *(() if informed else INFORMED_ATTACKS))
-    return (name for name in names if name not in apart)
+    auc: float
+    margin: float
+
+    @property
+    def is_clear(self) -> bool:
+        return self.auc > self.margin
 
 
 @dataclass(frozen=True)
@@ -122,16 +104,25 @@ class Run:
         return None if self.trials[0].utility.shareable_auc is None else self.utility("shareable_auc")
 
     @property
+    def validation_auc(self) -> float:
+        return sum(trial.utility.validation_auc or 0 for trial in self.trials) / len(self.trials)
+
+    def advantage(self, other: "Run | None", rows: Literal["validation", "test"] = "test") -> Advantage:
+        """Over another guard by DeLong's paired test, or with no `other` over chance."""
+        found = []
+        for seed, trial in enumerate(self.trials):
+            logits, labels = trial.scores[rows]
+            rival = other.trials[seed].scores[rows].logits if other else np.zeros_like(logits)
+            has_both_classes = min(np.sum(labels == 1), np.sum(labels == 0)) >= 2
+            found.append(auc_difference(logits, rival, labels) if has_both_classes else (0.0, 0.5))
+        differences, errors = np.transpose(found)
+        return Advantage(float(differences.mean()), margin_of_mean(differences, 1.96 * errors, 1.96))
+
+    @property
     def privacy(self) -> dict[str, Any] | None:
         """The guard's privacy statement: the weakest, if the seeds differ."""
         statements = [trial.privacy for trial in self.trials if trial.privacy is not None]
         return max(statements, key=lambda each: each["max_auc"], default=None)
-
-    @property
-    def proven_auc(self) -> float | None:
-        """The AUC that no attack on labels can exceed, if the guard has a proof."""
-        statement = self.privacy
-        return float(statement["max_auc"]) if statement and self.spec.has_proof else None
 
     @property
     def own_features_cross(self) -> bool:
@@ -139,23 +130,31 @@ class Run:
 
     def leaks(self, *, canaries: bool = False, field: str = "auc") -> dict[str, Figure]:
         """Each attack's AUC, or another `field` of its `Leak`, on true labels or on canaries."""
-        tables = [trial.canary_leaks if canaries else trial.leaks for trial in self.trials]
-        names = dict.fromkeys(name for table in tables for name in table)
-        return {n: Figure.of(getattr(table[n], field) for table in tables if n in table) for n in names}
+        found = by_name(trial.canary_leaks if canaries else trial.leaks for trial in self.trials)
+        return {name: Figure.of(getattr(leak, field) for leak in leaks) for name, leaks in found.items()}
 
-    def worst(self, *, canaries: bool = False, informed: bool = True) -> tuple[str, Figure] | None:
-        """The strongest attack; without `informed`, among those that do not know the head."""
-        leaks = self.leaks(canaries=canaries)
-        counted = counted_attacks(leaks, canaries=canaries, informed=informed)
-        return max(((name, leaks[name]) for name in counted), key=lambda pair: pair[1].mean, default=None)
+    def worst(self, *, canaries: bool = False, informed: bool = True) -> Figure | None:
+        """The strongest attack's AUC; without `informed`, among those that do not know the head.
+
+        On true labels, what the embedding predicts by itself is no leak of the guard's.
+        """
+        apart = (*(() if canaries else EMBEDDING_ATTACKS), *(() if informed else INFORMED_ATTACKS))
+        counted = [figure for name, figure in self.leaks(canaries=canaries).items() if name not in apart]
+        return max(counted, key=lambda figure: figure.mean, default=None)
 
     def feature_leaks(self) -> dict[str, list[FeatureLeak]]:
         """Each probed feature of our own, with each seed's result."""
         return by_name(trial.feature_leaks for trial in self.trials)
 
 
-def by_name(tables: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
-    gathered: dict[str, list[Any]] = {}
+def margin_of_mean(values: np.ndarray, margins: np.ndarray, deviations: float) -> float:
+    """Over the seeds: what their own margins imply, or so many standard errors of their spread if more."""
+    implied = margins.mean() / math.sqrt(len(values))
+    return float(max(implied, deviations * stats.sem(values)) if len(values) > 1 else implied)
+
+
+def by_name(tables: Iterable[Mapping[str, _Value]]) -> dict[str, list[_Value]]:
+    gathered: dict[str, list[_Value]] = {}
     for table in tables:
         for name, value in table.items():
             gathered.setdefault(name, []).append(value)

@@ -25,6 +25,15 @@ class Split:
     def positive_rate(self) -> float:
         return float(self.labels[self.train].mean(dtype=float))
 
+    def with_canaries(self, share: float, seed: int, boost: float = 1.0) -> "Split":
+        """Draws this share of the training labels anew, with the rarer one `boost` times as likely."""
+        rng, rate = np.random.default_rng([seed, 2]), self.positive_rate
+        canary_rate = boost * rate if rate <= 0.5 else 1 - boost * (1 - rate)
+        canaries, labels = self.canaries.copy(), self.labels.copy()
+        canaries[self.train] = rng.random(len(self.train)) < share
+        labels[canaries] = rng.random(canaries.sum()) < canary_rate
+        return replace(self, labels=labels, canaries=canaries)
+
 
 @dataclass(frozen=True)
 class Task:
@@ -51,7 +60,7 @@ class Task:
     def of(
         cls,
         table: Table,
-        label: str,
+        label: str | None,
         *,
         positive: str | None = None,
         partner: Sequence[str] | None = None,

@@ -1,10 +1,12 @@
-"""Trains one model under one guard with `fit`, as a user would, while the partner attacks."""
+"""Trains one model under one guard with `fit`, as a user would, and measures its quality and its leak."""
 
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,125 +14,184 @@ import tensorflow as tf
 
 from tf_labelguard import guards
 from tf_labelguard._base._errors import InputError
+from tf_labelguard.attacks import ATTACKS
 from tf_labelguard.attacks._auc import auc
+from tf_labelguard.attacks._linalg import one_blas_thread
 from tf_labelguard.evaluate._blueprint import Blueprint
-from tf_labelguard.evaluate._results import Scores, Settings, Utility
-from tf_labelguard.evaluate._task import Split
-from tf_labelguard.evaluate._watch import Traffic, Watch
+from tf_labelguard.evaluate._plan import Settings
+from tf_labelguard.evaluate._results import Scores, Trial, Utility
+from tf_labelguard.evaluate._task import Split, Task
+from tf_labelguard.evaluate._watch import AttackThread, Watch, crafted_leaks
+from tf_labelguard.guards import GuardSpec
 from tf_labelguard.guards._guard import Guard
-from tf_labelguard.guards._step_parts import Crossing
-from tf_labelguard.privacy import PrivacyStatement
 from tf_labelguard.privacy._throwaway import throwaway_key
 from tf_labelguard.split import SplitModel
 
 EXAMPLE_ID, _GROUPS = "labelguard_example_id", "labelguard_groups"
 _PREDICTED_ROWS = 16_384
+_CHECKING_ATTACKS = ("norm", "informed")
 
 _Batch = tuple[dict[str, np.ndarray], np.ndarray]
 
 
-class Trained(NamedTuple):
-    model: SplitModel
-    statement: PrivacyStatement
-    utility: Utility
-    scores: dict[str, Scores]
-
-
 @contextlib.contextmanager
-def trial_guard(
-    spec: guards.GuardSpec, seed: int, options: Mapping[str, Any] | None = None
-) -> Iterator[Guard]:
-    """A guard whose gradients go to nobody, so its noise may repeat. It gets the `options` it takes."""
+def trial_guard(spec: GuardSpec, seed: int) -> Iterator[Guard]:
+    """A guard whose gradients go to nobody, so its noise may repeat."""
     with throwaway_key(seed) as key_file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "seed=")
-        noise = {"key_file": key_file} if spec.has_proof else {"seed": seed}
         try:
-            yield guards.make(spec, {**noise, **(options or {})})
+            yield guards.make(spec, {"key_file": key_file} if spec.has_proof else {"seed": seed})
         except InputError:
             raise
         except ValueError as error:  # A guard or its step refuses a setting, a model or a value.
             raise InputError(f"Under {spec.text}: {error}") from error
 
 
-def train(
-    blueprint: Blueprint,
-    split: Split,
-    spec: guards.GuardSpec,
-    settings: Settings,
-    seed: int,
-    *,
-    guard_options: Mapping[str, Any] | None = None,
-    groups: np.ndarray | None = None,
-    watch: Watch | None = None,
-    on_step: Callable[[], None] = lambda: None,
-) -> Trained:
-    """One seed gives every guard the same first weights, and the same batches.
+@dataclass(frozen=True)
+class Experiment:
+    """What all guards share under one seed, which gives each the same first weights and the same batches."""
 
-    `groups` has each row's tokens, for a guard that pools labels.
-    """
+    task: Task
+    blueprint: Blueprint
+    settings: Settings
+    seed: int
+    groups: np.ndarray | None = None  # Each row's tokens, for a guard that pools labels.
+    on_progress: Callable[[str], None] = lambda line: None
 
-    def batch(rows: np.ndarray) -> _Batch:
-        tokens = {_GROUPS: groups[rows]} if spec.needs_groups and groups is not None else {}
-        return {**blueprint.features(rows), EXAMPLE_ID: rows, **tokens}, split.labels[rows, None]
+    def trials(self, specs: Sequence[GuardSpec], split: Split) -> dict[GuardSpec, Trial]:
+        """Each guard's quality, and all that the partner can read. `split` has no canaries yet."""
+        thread = AttackThread()
+        # These settings are the process's, so one thread could undo what the other has set.
+        with warnings.catch_warnings(), one_blas_thread():
+            warnings.filterwarnings("ignore", "seed=")
+            try:
+                # Those that meet every attack train first, so that the others train meanwhile.
+                in_order = sorted(specs, key=_is_judged_by_attacks, reverse=True)
+                watched = {spec: self._watched(spec, split, thread) for spec in in_order}
+                trials = {spec: self._crafted(spec, split, trial.result()) for spec, trial in watched.items()}
+                thread.wait()
+                return trials
+            finally:
+                thread.shutdown(cancel_futures=True)
 
-    with trial_guard(spec, seed, guard_options) as guard:
-        keras.utils.set_random_seed(seed)
-        model = blueprint.assemble(guard=guard, ids=EXAMPLE_ID, groups=_GROUPS if spec.needs_groups else None)
-        epochs = _Epochs(split.train, settings.batch_size, seed, watch, on_step)
-        if watch:
-            guard.add_observer(epochs.tap)
-        optimizer = blueprint.optimizer(len(epochs.batches))
-        # An average of the weights stands in for the choice of an epoch.
-        chooses_epoch = settings.epochs > 1 and len(split.validation) > 0 and not optimizer.use_ema
-        model.compile(
-            optimizer,
-            keras.losses.BinaryCrossentropy(from_logits=True),
-            metrics=[keras.metrics.BinaryCrossentropy("log_loss", from_logits=True)]
-            if chooses_epoch
-            else None,
-            jit_compile=False,  # The attacks read each step on the host.
+    def _watched(self, spec: GuardSpec, split: Split, thread: AttackThread) -> Future[Trial]:
+        """Trains against an honest partner, whose attacks may still be running on return."""
+        settings, task, is_judged = self.settings, self.task, _is_judged_by_attacks(spec)
+        # With no canaries, the summary shows each guard's worst attack on true labels.
+        usual = ATTACKS if settings.all_attacks or not settings.canary_share else _CHECKING_ATTACKS
+        planted = split.with_canaries(settings.canary_share, self.seed, settings.canary_boost)
+        watch = canary_watch = Watch(planted, settings, self.seed, ATTACKS if is_judged else usual, thread)
+        if settings.separate_canary_run:
+            watch = Watch(split, settings, self.seed, usual, thread)
+        trial = self.train(spec, watch)
+        if settings.separate_canary_run and (is_judged or settings.all_attacks or task.shadow):
+            self.train(spec, canary_watch)
+
+        def with_leaks() -> Trial:
+            return replace(
+                trial,
+                leaks=watch.suite.results(),
+                canary_leaks=canary_watch.suite.results(canaries=True),
+                leak_by_epoch=watch.by_epoch,
+                canary_leaks_by_epoch=canary_watch.canaries_by_epoch,
+                feature_leaks=watch.feature_leaks(task) | canary_watch.label_leak_through_features(task),
+            )
+
+        return thread.add(with_leaks)
+
+    def _crafted(self, spec: GuardSpec, split: Split, trial: Trial) -> Trial:
+        """Adds what a partner reads who crafts its embeddings, where that may count."""
+        settings = self.settings
+        is_over = any(leak.exceeds(settings.max_leak or 1.0) for leak in trial.canary_leaks.values())
+        if (
+            not settings.canary_share
+            or not _is_judged_by_attacks(spec)
+            or (is_over and not settings.all_attacks)
+        ):
+            return trial
+        with trial_guard(spec, self.seed) as guard:
+            leaks = crafted_leaks(self.blueprint, split, guard, settings.batch_size, self.seed)
+        return replace(trial, canary_leaks=trial.canary_leaks | leaks)
+
+    def train(self, spec: GuardSpec, watch: Watch) -> Trial:
+        """Trains on the split that `watch` follows, which keeps the leaks. The result has the rest."""
+        split, blueprint, settings = watch.split, self.blueprint, self.settings
+
+        def batch(rows: np.ndarray) -> _Batch:
+            tokens = {_GROUPS: self.groups[rows]} if spec.needs_groups and self.groups is not None else {}
+            return {**blueprint.features(rows), EXAMPLE_ID: rows, **tokens}, split.labels[rows, None]
+
+        def on_epoch(epoch: int) -> None:
+            self.on_progress(f"Training with {spec.text}: epoch {epoch} of {settings.epochs}")
+
+        with trial_guard(spec, self.seed) as guard:
+            keras.utils.set_random_seed(self.seed)
+            model = blueprint.assemble(
+                guard=guard, ids=EXAMPLE_ID, groups=_GROUPS if spec.needs_groups else None
+            )
+            guard.add_observer(watch.tap)
+            epochs = _Epochs(watch, settings.batch_size, self.seed, on_epoch)
+            optimizer = blueprint.optimizer(len(epochs.batches))
+            # An average of the weights stands in for the choice of an epoch.
+            chooses_epoch = settings.epochs > 1 and len(split.validation) > 0 and not optimizer.use_ema
+            loss = keras.losses.BinaryCrossentropy(from_logits=True)
+            metrics = (
+                [keras.metrics.BinaryCrossentropy("log_loss", from_logits=True)] if chooses_epoch else None
+            )
+            model.compile(optimizer, loss, metrics=metrics, jit_compile=False)  # The attacks are on the host.
+            model.optimizer.build(model.trainable_variables)  # A step that makes variables is traced again.
+            figure = (
+                "val_private_loss" if guard.has_proof else "val_log_loss"
+            )  # No true label steers a proof.
+            best = keras.callbacks.EarlyStopping(
+                figure, mode="min", patience=settings.epochs, restore_best_weights=True
+            )
+            model.fit(
+                _data_set(lambda: list(epochs.batches), batch),
+                epochs=settings.epochs,
+                validation_data=_data_set(lambda: _in_parts(split.validation), batch)
+                if chooses_epoch
+                else None,
+                callbacks=[epochs, best] if chooses_epoch else [epochs],
+                shuffle=False,
+                verbose=0,
+            )
+            statement = model.privacy_statement(positive_rate=split.positive_rate)
+
+        held_out = {"validation": split.validation, "test": split.test}
+        scores = {
+            name: Scores(logits(model, blueprint, rows), split.labels[rows])
+            for name, rows in held_out.items()
+        }
+        shareable_auc = None
+        if guard.shareable_head is not None:
+            shareable_auc = auc(logits(model.shareable(), blueprint, split.test), split.labels[split.test])
+        utility = Utility.of(
+            spec, scores, best.best_epoch + 1 if chooses_epoch else settings.epochs, shareable_auc
         )
-        model.optimizer.build(model.trainable_variables)  # A step that makes variables is traced again.
-        best = keras.callbacks.EarlyStopping(
-            "val_private_loss" if guard.has_proof else "val_log_loss",  # A proof lets no true label choose.
-            mode="min",
-            patience=settings.epochs,
-            restore_best_weights=True,
+        own_cross = bool(set(statement.inputs) & set(model.own_inputs))
+        return Trial(
+            self.seed, utility, own_features_cross=own_cross, privacy=statement.to_dict(), scores=scores
         )
-        validation = _in_parts(split.validation, _PREDICTED_ROWS)
-        model.fit(
-            _data_set(lambda: list(epochs.batches), batch),
-            epochs=settings.epochs,
-            validation_data=_data_set(lambda: validation, batch) if chooses_epoch else None,
-            callbacks=[epochs, best] if chooses_epoch else [epochs],
-            shuffle=False,
-            verbose=0,
-        )
-        statement = model.privacy_statement(positive_rate=split.positive_rate)
 
-    scores = {
-        name: Scores(logits(model, blueprint, rows), split.labels[rows])
-        for name, rows in (("validation", split.validation), ("test", split.test))
-    }
-    shareable_auc = None
-    if guard.shareable_head is not None:
-        shareable_auc = auc(logits(model.shareable(), blueprint, split.test), split.labels[split.test])
-    epoch = best.best_epoch + 1 if chooses_epoch else settings.epochs
-    return Trained(model, statement, Utility.of(spec, scores, epoch, shareable_auc), scores)
+
+def _is_judged_by_attacks(spec: GuardSpec) -> bool:
+    """A proof holds against any attack, and a yardstick is never recommended."""
+    return not (spec.has_proof or spec.yardstick)
 
 
 def logits(model: keras.Model, blueprint: Blueprint, rows: np.ndarray) -> np.ndarray:
     """Runs eagerly, since a few large batches take less time than a trace."""
     parts = [np.empty(0)]
-    for part in _in_parts(rows, _PREDICTED_ROWS):
+    for part in _in_parts(rows):
         features = {name: tf.constant(array) for name, array in blueprint.features(part).items()}
         given = features if isinstance(model, SplitModel) else [features[x.name] for x in model.inputs]
         parts.append(np.ravel(tf.cast(tf.nest.flatten(model(given, training=False))[0], tf.float64)))
     return np.concatenate(parts)
 
 
-def _in_parts(rows: np.ndarray, size: int) -> list[np.ndarray]:
-    return [rows[part * size : (part + 1) * size] for part in range(math.ceil(len(rows) / size))]
+def _in_parts(rows: np.ndarray) -> list[np.ndarray]:
+    return [rows[start : start + _PREDICTED_ROWS] for start in range(0, len(rows), _PREDICTED_ROWS)]
 
 
 def _data_set(
@@ -147,36 +208,22 @@ def _data_set(
 
 
 class _Epochs(keras.callbacks.Callback):
-    """Shuffles the rows for each epoch, and so can tell `watch` which rows each step's traffic is of."""
+    """Shuffles the rows for each epoch, and so can tell `watch` which rows each step was of."""
 
-    def __init__(
-        self, rows: np.ndarray, batch_size: int, seed: int, watch: Watch | None, on_step: Callable[[], None]
-    ) -> None:
+    def __init__(self, watch: Watch, batch_size: int, seed: int, on_epoch: Callable[[int], None]) -> None:
         super().__init__()
         # Batches of one size are traced once. That leaves out fewer rows than there are batches.
+        rows = watch.split.train
         count = math.ceil(len(rows) / batch_size)
         self.batches = rows[: len(rows) // count * count].reshape(count, -1)
-        self._random, self._watch, self._on_step = np.random.default_rng([seed, 1]), watch, on_step
-        self._latest = [
-            tf.Variable(0.0, trainable=False, shape=tf.TensorShape(None)) for _ in Traffic._fields
-        ]
-
-    def tap(self, crossing: Crossing) -> None:
-        """An observer of the guard, which keeps what crossed the cut in the latest step."""
-        candidates = crossing.candidates() if crossing.candidates else []
-        matrices = crossing.embeddings, crossing.clean, crossing.sent, *candidates
-        for variable, matrix in zip(self._latest, matrices, strict=False):
-            variable.assign(tf.cast(matrix, tf.float32))
+        self._random, self._watch, self._on_epoch = np.random.default_rng([seed, 1]), watch, on_epoch
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._on_epoch(epoch + 1)
         self.batches = self._random.permutation(self.batches.ravel()).reshape(self.batches.shape)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._watch:
-            matrices = (variable.numpy() for variable in self._latest)
-            self._watch.observe(self.batches[batch], Traffic(*(each for each in matrices if each.ndim)))
-        self._on_step()
+        self._watch.observe(batch, self.batches[batch])
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self._watch:
-            self._watch.end_epoch()
+        self._watch.end_epoch()

@@ -1,52 +1,87 @@
-"""Plays the partner during one training run."""
+"""Plays the partner: one who attacks what an honest training sends, and one who crafts its embeddings."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
+import keras
 import numpy as np
+import tensorflow as tf
 
-from tf_labelguard.attacks import ATTACKS, AttackSuite, Batch, FeatureLeak, Leak, feature_leaks
+from tf_labelguard.attacks import AttackSuite, Batch, FeatureLeak, Leak, crafted_leak, feature_leaks
 from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS
-from tf_labelguard.evaluate._results import Settings
-from tf_labelguard.evaluate._task import Split
+from tf_labelguard.evaluate._blueprint import Blueprint
+from tf_labelguard.evaluate._plan import Settings
+from tf_labelguard.evaluate._task import Split, Task
+from tf_labelguard.guards._guard import Guard
+from tf_labelguard.guards._step_parts import Crossing
+from tf_labelguard.split import ActiveParty
+from tf_labelguard.tabular import Column
 
+_TAPPED = ("embeddings", "clean", "gradients", "if_negative", "if_positive")  # As `Batch` names them.
+_MOST_WAITING_BYTES = 384 * 2**20
 _LEAST_BATCHES_AN_EPOCH = 4
 _RARER_AN_EPOCH = 100  # Rows of the rarer class that each attack should score in an epoch.
 _RARER_FOLLOWED = 600
 _LEAST_FOLLOWED_IN_A_BATCH = 256
 _MOST_FOLLOWED = 2_000_000  # Bounds the memory.
-_PROBED_ROWS = 10_000
-LABEL_THROUGH_FEATURES = "(the label)"
+_PROBED_ROWS, _MOST_PROBED_COLUMNS = 10_000, 16
+# The attack on the noise level has one target a batch, so it would need thousands of steps for a bound.
+_CRAFTED_ATTACKS = ("constant_vectors", "large_vector")
+_TARGET_SHARE, _LEAST_TARGET_RATE = 0.02, 0.05  # As `crafted_leak` has them, at the least.
+_WANTED_POSITIVE_TARGETS = 200
+_LEAST_CRAFTED_STEPS, _MOST_CRAFTED_STEPS = 30, 200
+_HONEST_BATCHES = 16
 
 
-class Traffic(NamedTuple):
-    """What crossed the cut in one step, and the unguarded gradient under each label if the guard tells."""
+class AttackThread(ThreadPoolExecutor):
+    """Runs the attacks in order, beside the training, which waits only when it is too far ahead."""
 
-    embeddings: np.ndarray
-    clean: np.ndarray
-    sent: np.ndarray
-    if_negative: np.ndarray | None = None
-    if_positive: np.ndarray | None = None
+    def __init__(self) -> None:
+        super().__init__(max_workers=1)
+        self._waiting: deque[tuple[Future[Any], int]] = deque()
+        self._bytes = 0
 
-    def take(self, rows: np.ndarray) -> "Traffic":
-        return Traffic(*(matrix[rows] for matrix in self if matrix is not None))
+    def add(self, job: Callable[[], Any], held_bytes: int = 0) -> Future[Any]:
+        future = self.submit(job)
+        self._waiting.append((future, held_bytes))
+        self._bytes += held_bytes
+        self.wait(_MOST_WAITING_BYTES)
+        return future
+
+    def wait(self, bytes_left: float = -1) -> None:
+        """Until the unfinished jobs hold no more than this, or by default for all. Raises their errors."""
+        while self._waiting and self._bytes > bytes_left:
+            future, held_bytes = self._waiting.popleft()
+            future.result()
+            self._bytes -= held_bytes
 
 
 class Watch:
-    """Feeds the attacks, and keeps each epoch's figures.
+    """Feeds the attacks during one training on `split`. Its figures are whole once `thread` is done.
 
     Attacks on one batch get an even sample of each epoch. Those that sum over epochs follow a fixed sample
     of the examples through every batch. Both samples grow until they hold enough of the rarer class.
     """
 
-    def __init__(self, split: Split, settings: Settings, seed: int, attacks: Sequence[str] = ATTACKS) -> None:
-        self._split, self._seed, self._suite = split, seed, AttackSuite(attacks, seed=seed)
+    def __init__(
+        self, split: Split, settings: Settings, seed: int, attacks: Sequence[str], thread: AttackThread
+    ) -> None:
+        self.split, self.suite, self._seed, self._thread = (
+            split,
+            AttackSuite(attacks, seed=seed),
+            seed,
+            thread,
+        )
         self._accumulated = [name for name in attacks if name in ACCUMULATED_ATTACKS and settings.epochs > 1]
         self._single_batch = [name for name in attacks if name not in ACCUMULATED_ATTACKS]
-        rows, batch_size = len(split.train), settings.batch_size
-        rows_per_rarer = rows / max(_rarer_count(split), 1)
 
+        rows, batch_size = len(split.train), settings.batch_size
+        judged = split.labels[split.canaries if split.canaries.any() else split.train]
+        rows_per_rarer = rows / max(min(np.sum(judged == 0), np.sum(judged == 1)), 1)
         if settings.separate_canary_run and not split.canaries.any():
             rows_per_rarer = 1  # The other run is the one that is judged.
         wanted = max(settings.attacked_rows / settings.epochs, _RARER_AN_EPOCH * rows_per_rarer)
@@ -57,55 +92,62 @@ class Watch:
 
         self.by_epoch: list[dict[str, float]] = []
         self.canaries_by_epoch: list[dict[str, Leak]] = []
-        self._step = self._epoch_start = 0
+        self._epoch_start = 0
+        self._tapped = {
+            name: tf.Variable(0.0, trainable=False, shape=tf.TensorShape(None)) for name in _TAPPED
+        }
         self._latest, self._latest_canaries = _LatestRows(), _LatestRows()
 
-    def observe(self, rows: np.ndarray, traffic: Traffic) -> None:
-        followed = self._followed[rows]
-        if self._accumulated and followed.any():
-            self._suite.observe(self._batch(rows[followed], traffic.take(followed)), only=self._accumulated)
-        if self._step % self._stride == 0:
-            self._suite.observe(self._batch(rows, traffic), only=self._single_batch)
-        self._step += 1
-        self._latest.add(rows, traffic, slice(None))
-        self._latest_canaries.add(rows, traffic, self._split.canaries[rows])
+    def tap(self, crossing: Crossing) -> None:
+        """An observer of the guard, which keeps what crossed the cut in the latest step."""
+        candidates = crossing.candidates() if crossing.candidates else []
+        matrices = crossing.embeddings, crossing.clean, crossing.sent, *candidates
+        for variable, matrix in zip(self._tapped.values(), matrices, strict=False):
+            variable.assign(tf.cast(matrix, tf.float32))
 
-    def _batch(self, rows: np.ndarray, traffic: Traffic) -> Batch:
-        return Batch(
-            traffic.sent,
-            self._split.labels[rows],
-            clean=traffic.clean,
-            embeddings=traffic.embeddings,
-            ids=rows,
-            canaries=self._split.canaries[rows],
-            if_negative=traffic.if_negative,
-            if_positive=traffic.if_positive,
+    def observe(self, step: int, rows: np.ndarray) -> None:
+        """Attacks what the tap holds, which is of these rows and this step of the epoch."""
+        tapped = {name: matrix for name, x in self._tapped.items() if (matrix := x.numpy()).ndim}
+        canaries, followed, is_sampled = (
+            self.split.canaries[rows],
+            self._followed[rows],
+            step % self._stride == 0,
         )
+        arrays = {**tapped, "ids": rows, "labels": self.split.labels[rows], "canaries": canaries}
+
+        def attack() -> None:
+            if self._accumulated and followed.any():
+                batch = Batch(**{name: array[followed] for name, array in arrays.items()})
+                self.suite.observe(batch, only=self._accumulated)
+            if is_sampled:
+                self.suite.observe(Batch(**arrays), only=self._single_batch)
+
+        if self._accumulated or is_sampled:
+            self._thread.add(attack, sum(array.nbytes for array in arrays.values()))
+        if np.isfinite(tapped["gradients"].sum() + tapped["embeddings"].sum()):
+            probed = rows, tapped["embeddings"], tapped["gradients"] * len(rows)
+            self._latest.add(*probed)
+            self._latest_canaries.add(*(x[canaries] for x in probed))
 
     def end_epoch(self) -> None:
-        leaks = self._suite.results(since=self._epoch_start)
+        self._thread.add(self._score_epoch)
+
+    def _score_epoch(self) -> None:
+        leaks = self.suite.results(since=self._epoch_start)
         self.by_epoch.append({name: leak.auc for name, leak in leaks.items()})
-        if self._split.canaries.any():
-            self.canaries_by_epoch.append(self._suite.results(since=self._epoch_start, canaries=True))
-        self._step, self._epoch_start = 0, self._suite.batches
+        if self.split.canaries.any():
+            self.canaries_by_epoch.append(self.suite.results(since=self._epoch_start, canaries=True))
+        self._epoch_start = self.suite.batches
 
-    def leaks(self, *, canaries: bool = False) -> dict[str, Leak]:
-        return self._suite.results(canaries=canaries)
+    def feature_leaks(self, task: Task) -> dict[str, FeatureLeak]:
+        """How well the latest gradients show our own columns. Those that the shadow reads come first."""
+        names = list(dict.fromkeys([*task.columns_of(task.shadow), *task.columns_of(task.own)]))
+        values = {name: _probed_values(task.table.columns[name]) for name in names[:_MOST_PROBED_COLUMNS]}
+        return self._latest.probe(values, self._seed)
 
-    def feature_leaks(self, features: Mapping[str, np.ndarray]) -> dict[str, FeatureLeak]:
-        """How well the latest gradients show `features`, which have a value for each row of the table."""
-        return self._latest.probe(features, self._seed)
-
-    def label_leak_through_features(self, true_labels: np.ndarray) -> dict[str, FeatureLeak]:
+    def label_leak_through_features(self, task: Task) -> dict[str, FeatureLeak]:
         """A canary's true label never entered training, so only our own features can have carried it."""
-        return self._latest_canaries.probe({LABEL_THROUGH_FEATURES: true_labels}, self._seed)
-
-
-def _rarer_count(split: Split) -> int:
-    """Among the rows that the leak is judged on."""
-    labels = split.labels[split.canaries] if split.canaries.any() else split.labels[split.train]
-    positives = int(labels.sum(dtype=int))
-    return min(positives, len(labels) - positives)
+        return self._latest_canaries.probe({"(the label)": task.labels} if task.own else {}, self._seed)
 
 
 class _LatestRows:
@@ -115,12 +157,12 @@ class _LatestRows:
         self._parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self._count = 0
 
-    def add(self, rows: np.ndarray, traffic: Traffic, chosen: np.ndarray | slice) -> None:
-        if len(kept := rows[chosen]) and np.isfinite(traffic.sent.sum() + traffic.embeddings.sum()):
-            self._parts.append((kept, traffic.embeddings[chosen], traffic.sent[chosen] * len(rows)))
-            self._count += len(kept)
-        while self._parts and self._count - len(self._parts[0][0]) >= _PROBED_ROWS:
-            self._count -= len(self._parts.pop(0)[0])
+    def add(self, rows: np.ndarray, embeddings: np.ndarray, gradients: np.ndarray) -> None:
+        if len(rows):
+            self._parts.append((rows, embeddings, gradients))
+            self._count += len(rows)
+            while self._count - len(self._parts[0][0]) >= _PROBED_ROWS:
+                self._count -= len(self._parts.pop(0)[0])
 
     def probe(self, features: Mapping[str, np.ndarray], seed: int) -> dict[str, FeatureLeak]:
         if not self._parts or not features:
@@ -128,3 +170,56 @@ class _LatestRows:
         rows, embeddings, gradients = (np.concatenate(part) for part in zip(*self._parts, strict=True))
         values = {name: column[rows] for name, column in features.items()}
         return feature_leaks(gradients, values, embeddings=embeddings, ids=rows, seed=seed)
+
+
+def _probed_values(column: Column) -> np.ndarray:
+    """Categories become two sides, even if they are IDs: the commonest, up to half the rows, and the rest."""
+    if column.kind != "categorical":
+        return column.values
+    codes = column.values.astype(np.intp) + 1
+    counts = np.bincount(codes)
+    order = np.argsort(-counts, kind="stable")
+    kept = 1 + int(np.argmin(np.abs(np.cumsum(counts[order]) - len(codes) / 2)))
+    return np.isin(codes, order[:kept])
+
+
+def crafted_leaks(
+    blueprint: Blueprint, split: Split, guard: Guard, batch_size: int, seed: int
+) -> dict[str, Leak]:
+    """Each attack meets a new head, where it gains most. It sees the cut's float tensors as one matrix."""
+    keras.utils.set_random_seed(seed)
+    model = blueprint.assemble(guard=guard)
+    party, weights = ActiveParty(model, optimizer=blueprint.optimizer()), model.head.get_weights()
+
+    def honest_batch(rows: np.ndarray) -> tuple[Any, ...]:
+        features = blueprint.features(rows)
+        theirs = [tf.constant(features[name]) for name in model.partner_inputs]
+        tensors = keras.tree.flatten(model.partner(keras.tree.pack_sequence_as(model.partner.input, theirs)))
+        cut = [np.asarray(tf.cast(x, tf.float32) if x.dtype.is_floating else x) for x in tensors]
+        return _joined(cut), split.labels[rows, None], cut, [features[name] for name in model.own_inputs]
+
+    def send(
+        embeddings: np.ndarray, labels: np.ndarray, cut: list[np.ndarray], own: list[np.ndarray]
+    ) -> np.ndarray:
+        parts = iter(np.hsplit(embeddings, np.cumsum([x[0].size for x in cut if x.dtype.kind == "f"])))
+        crafted = [next(parts).reshape(x.shape) if x.dtype.kind == "f" else x for x in cut]  # Masks stay.
+        return _joined(party.train_step(crafted, labels, features=own))
+
+    size = min(batch_size, len(split.train))
+    shape = min(len(split.train) // size, _HONEST_BATCHES), size
+    batches = list(
+        map(honest_batch, np.random.default_rng([seed, 4]).choice(split.train, shape, replace=False))
+    )
+    rate = max(min(split.positive_rate, 1 - split.positive_rate), _LEAST_TARGET_RATE)
+    steps = math.ceil(_WANTED_POSITIVE_TARGETS / (size * _TARGET_SHARE * rate))
+    steps = min(max(steps, _LEAST_CRAFTED_STEPS), _MOST_CRAFTED_STEPS)
+    leaks = {}
+    for attack in _CRAFTED_ATTACKS:
+        if leak := crafted_leak(attack, send, itertools.islice(itertools.cycle(batches), steps), seed=seed):
+            leaks[attack] = leak
+        model.head.set_weights(weights)
+    return leaks
+
+
+def _joined(cut: Sequence[np.ndarray | None]) -> np.ndarray:
+    return np.hstack([x.reshape(len(x), -1) for x in cut if x is not None and x.dtype.kind == "f"])

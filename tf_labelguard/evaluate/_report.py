@@ -1,0 +1,188 @@
+"""A comparison's figures: as tables of text, for the terminal and the page alike, and as JSON."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tf_labelguard.evaluate._results import Figure, Run
+from tf_labelguard.tabular._table import printable
+
+if TYPE_CHECKING:
+    from tf_labelguard.evaluate._comparison import Comparison
+
+_FORMAT = 1
+_GUARDS_ACROSS = 6
+_WIDTH = 80
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """Each row has its cells by heading, and the first names the row. A heading may have two lines."""
+
+    title: str
+    rows: Sequence[Mapping[str, str | None]]
+    note: str = ""
+
+    def cells(self) -> list[list[str]]:
+        """The headings, and then the rows. Columns with no figure at all are left out."""
+        headings = [heading for heading in self.rows[0] if any(row[heading] for row in self.rows)]
+        return [headings, *([row[heading] or "-" for heading in headings] for row in self.rows)]
+
+    def __str__(self) -> str:
+        headings, *rows = self.cells()
+        split = [["", *heading.split("\n")][-2:] for heading in headings]
+        lines = [line for line in (*zip(*split, strict=True), *rows) if any(line)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        body = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in lines
+        ]
+        return "\n".join(filter(None, [self.title, *body, textwrap.fill(self.note, _WIDTH)]))
+
+
+def _cell(figure: Figure | None, form: str) -> str | None:
+    if figure is None:
+        return None
+    return f"{figure.mean:{form}}" + ("" if figure.margin is None else f" ± {figure.margin:{form}}")
+
+
+def summary(comparison: "Comparison") -> TextTable:
+    def row(run: Run) -> dict[str, str | None]:
+        judgement = comparison.judgement(run)
+        proven = "proven " if judgement and judgement.proven else ""
+        return {
+            "guard": run.spec.text,
+            "test\nAUC": _cell(run.utility("test_auc"), ".3f"),
+            "worst\nattack": None if comparison.settings.canary_share else _cell(run.worst(), ".2f"),
+            "leak\nat most": f"{proven}{judgement.bound:.3f}" if judgement else None,
+            "limit": judgement.status if judgement else None,
+            "shareable\nAUC": _cell(run.shareable_auc(), ".3f"),
+            "gain\nkept": _cell(comparison.gain_kept(run), ".0%"),
+            "calibration": _cell(run.utility("calibration"), ".2f"),
+        }
+
+    note = (
+        "A leak of AUC 0.5 is chance, and 1 is every label. frozen sends no gradient, so it shows the floor "
+        "of each figure. Shareable is the model that the partner may keep. Gain kept is the share of the "
+        "partner's contribution to AUC that survives. Calibration is the mean prediction over the true rate."
+    )
+    return TextTable("", [row(run) for run in comparison.runs], note)
+
+
+def strongest_attacks(comparison: "Comparison") -> TextTable:
+    def largest(run: Run, field: str) -> Figure | None:
+        means = [figure.mean for figure in run.leaks(canaries=True, field=field).values()]
+        return Figure(max(means), None) if means else None
+
+    def row(run: Run) -> dict[str, str | None]:
+        judgement = comparison.judgement(run)
+        return {
+            "guard": run.spec.text,
+            "bound\nset by": printable(judgement.basis) if judgement else None,
+            "worst on\ncanaries": _cell(run.worst(canaries=True), ".2f"),
+            "without\nour head": _cell(run.worst(canaries=True, informed=False), ".2f"),
+            "worst on\ntrue labels": _cell(run.worst(), ".2f"),
+            "found at\n1%": _cell(largest(run, "tpr_at_1pct_fpr"), ".0%"),
+            "found at\n0.1%": _cell(largest(run, "tpr_at_0_1pct_fpr"), ".0%"),
+            "epsilon\nat least": _cell(largest(run, "epsilon_lower"), ".2f"),
+        }
+
+    note = (
+        "Canaries are labels replaced by random draws: no feature predicts them, so whatever an attack finds "
+        "there came through training. Found is the share of positive canaries at that rate of false "
+        "positives. A low figure shows that these attacks fail, not that all do."
+    )
+    rows = [row(run) for run in comparison.runs]
+    return TextTable("The strongest attacks", rows, note if comparison.settings.canary_share else "")
+
+
+def own_features(runs: Sequence[Run]) -> TextTable:
+    def gains(run: Run) -> dict[str, str]:
+        return {
+            name: f"{np.mean([x.gain for x in found]):+.2f}" for name, found in run.feature_leaks().items()
+        }
+
+    note = (
+        "What the gradients add to the AUC at which the partner reads each feature from its embeddings. "
+        "(the label) is the true label of canaries, which only our own features can have carried."
+    )
+    return TextTable("Our own features", _guards_across("feature", runs, [gains(run) for run in runs]), note)
+
+
+def every_attack(runs: Sequence[Run], *, canaries: bool) -> TextTable:
+    aucs = [{name: f"{x.mean:.2f}" for name, x in run.leaks(canaries=canaries).items()} for run in runs]
+    title = f"Leak AUC on {'canaries' if canaries else 'true labels'}"
+    return TextTable(title, _guards_across("attack", runs, aucs))
+
+
+def _guards_across(
+    first: str, runs: Sequence[Run], cells: list[dict[str, str]]
+) -> list[dict[str, str | None]]:
+    """Turns each run's cells by name into a row for each name."""
+    columns = {run.spec.text.replace(":", "\n"): column for run, column in zip(runs, cells, strict=True)}
+    return [
+        {first: printable(name), **{heading: column.get(name) for heading, column in columns.items()}}
+        for name in dict.fromkeys(name for column in cells for name in column)
+    ]
+
+
+def details(comparison: "Comparison") -> list[TextTable]:
+    """Wide tables come in parts, to fit a terminal."""
+    runs = comparison.runs
+    parts = [runs[start : start + _GUARDS_ACROSS] for start in range(0, len(runs), _GUARDS_ACROSS)]
+    tables = [every_attack(part, canaries=canaries) for canaries in (True, False) for part in parts]
+    tables += [*map(own_features, parts), strongest_attacks(comparison)]
+    return [table for table in tables if table.rows]
+
+
+def document(comparison: "Comparison") -> dict[str, Any]:
+    task, best = comparison.task, comparison.recommended()
+    return {
+        "format": _FORMAT,
+        "source": comparison.source,
+        "synthetic": comparison.synthetic,
+        "rows": task.table.rows,
+        "sampled_from": task.table.sampled_from,
+        "positives": int(task.labels.sum(dtype=int)),
+        **{f"{role}_columns": getattr(task, role) for role in ("partner", "own", "shadow")},
+        "groups": comparison.groups,
+        "giveaway_columns": [giveaway.column for giveaway in comparison.giveaways],
+        "settings": asdict(comparison.settings),
+        "recommended": best.spec.text if best else None,
+        "no_gradient_is_as_good": comparison.no_gradient_is_as_good(),
+        "verdict": comparison.verdict(),
+        "runs": [_run_document(comparison, run) for run in comparison.runs],
+    }
+
+
+def _run_document(comparison: "Comparison", run: Run) -> dict[str, Any]:
+    figures = {
+        **{name: run.utility(name) for name in ("test_auc", "log_loss", "calibration")},
+        "shareable_auc": run.shareable_auc(),
+        "gain_kept": comparison.gain_kept(run),
+        "leak_auc": run.leaks(),
+        "canary_auc": run.leaks(canaries=True),
+    }
+    worst = {"worst_leak": run.worst(), "worst_canary_leak": run.worst(canaries=True)}
+    judgement = comparison.judgement(run)
+    return {
+        "guard": run.spec.text,
+        **_part_of(figures | worst, "mean"),
+        "judgement": judgement and asdict(judgement),
+        "privacy": run.privacy,
+        "margins": _part_of(figures, "margin"),
+        "trials": [
+            {name: value for name, value in asdict(trial).items() if name not in ("scores", "privacy")}
+            for trial in run.trials
+        ],
+    }
+
+
+def _part_of(figures: Mapping[str, Any], part: str) -> dict[str, Any]:
+    """The mean or the margin of each figure, in mappings of any depth."""
+    return {
+        name: _part_of(figure, part) if isinstance(figure, Mapping) else figure and getattr(figure, part)
+        for name, figure in figures.items()
+    }
