@@ -5,6 +5,7 @@ import functools
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, losses, ops
 from keras.initializers import Constant
 
@@ -114,8 +115,7 @@ def test_with_next_to_no_noise_a_random_heads_shadow_trains_as_it_does(seed, pro
         if layer.trainable_weights:
             layer.set_weights(model.guard.shareable_head.get_layer(layer.name).get_weights())
     labels = [rng.random((ROWS, 1)) < RATES[AD, None] for _ in endings]
-    for _ in range(150):
-        model.train_on_batch(FEATURES, labels)
+    model.fit(tf.data.Dataset.from_tensors((FEATURES, tuple(labels))).repeat(150), shuffle=False, verbose=0)
 
     ads = {"ad": np.arange(ADS)}
     outputs = (keras.tree.flatten(each(ads)) for each in (model, shareable))
