@@ -13,13 +13,13 @@ FEATURES, LABELS = {"ad": AD, "id": np.arange(64)}, AD == 0
 LOSS = keras.losses.BinaryCrossentropy(from_logits=True)
 
 
-def plain_model():
+def plain_model(start="uniform"):
     ad = keras.Input([], dtype="int64", name="ad")
-    return keras.Model({"ad": ad}, keras.layers.Dense(1)(keras.layers.Embedding(4, 2, name="cut")(ad)))
+    return keras.Model({"ad": ad}, keras.layers.Dense(1)(keras.layers.Embedding(4, 2, start, name="cut")(ad)))
 
 
-def trained(model):
-    model.compile("sgd", LOSS)
+def trained(model, optimizer="sgd"):
+    model.compile(optimizer, LOSS)
     is_split = isinstance(model, lg.SplitModel)
     model.fit(FEATURES if is_split else {"ad": AD}, LABELS, batch_size=64, verbose=0)
     return model
@@ -61,9 +61,51 @@ def test_our_own_training_with_no_proof_is_remembered_in_the_file(protect, tmp_p
         lg.SplitModel(noisy.partner, noisy.head)
 
 
-def test_weights_that_were_only_set_or_trained_under_a_proof_pass(protect):
-    plain = plain_model()
-    plain.set_weights([weight + 1 for weight in plain.get_weights()])
+@pytest.mark.parametrize("start", ["uniform", "zeros", keras.initializers.RandomNormal(stddev=1e-4)])
+def test_trained_weights_that_were_loaded_or_set_are_refused(start, protect, tmp_path):
+    keras.utils.set_random_seed(0)
+    source = trained(plain_model(start), keras.optimizers.Adam(0.2))
+    source.save(tmp_path / "plain.keras")
+    source.save_weights(tmp_path / "plain.weights.h5")
+    loaded, assigned = plain_model(start), plain_model(start)
+    loaded.load_weights(tmp_path / "plain.weights.h5")
+    assigned.set_weights(source.get_weights())
+    for plain in (loaded, assigned, keras.saving.load_model(tmp_path / "plain.keras", compile=False)):
+        with pytest.raises(ValueError, match="partner_pretrained=True"):
+            protect(plain)
+        assert protect(plain, partner_pretrained=True).guard.has_proof
+
+
+@pytest.mark.parametrize("policy", ["float32", "bfloat16"])
+def test_fresh_weights_pass_also_when_they_are_copied(policy, protect, mixed_precision):
+    def build():
+        words = keras.Input([5], dtype="int64", name="words")
+        vectors = keras.layers.BatchNormalization()(keras.layers.Embedding(10_000, 8)(words))
+        cut = keras.layers.Dense(4, name="cut")(
+            keras.layers.LSTM(4, recurrent_initializer="uniform")(vectors)
+        )
+        return keras.Model(words, keras.layers.Dense(1)(cut))
+
+    mixed_precision(policy)
+    (copy := build()).set_weights(build().get_weights())
+    copy(np.arange(10).reshape(2, 5), training=True)  # Running statistics come from features.
+    assert protect(copy).guard.has_proof
+
+
+def test_a_protected_models_checkpoint_resumes(protect, tmp_path):
+    first = trained(protect(plain_model()), keras.optimizers.Adam(0.2))
+    first.save(tmp_path / "model.keras")
+    first.save_weights(tmp_path / "model.weights.h5")
+    loaded, assigned = protect(plain_model()), protect(plain_model())
+    loaded.load_weights(tmp_path / "model.weights.h5")
+    assigned.set_weights(first.get_weights())
+    whole = keras.saving.load_model(tmp_path / "model.keras")
+    assert lg.SplitModel(whole.partner, whole.head).guard.has_proof
+    assert [trained(each).privacy_statement().epsilon for each in (loaded, assigned)] == [1, 1]
+
+
+def test_weights_that_were_trained_under_a_proof_pass(protect):
+    plain = plain_model("zeros")
     plain.compile("sgd", LOSS)
     first = trained(protect(plain))
     passive = lg.PassiveParty(first)

@@ -130,7 +130,8 @@ def _graph_and_guard_call(model: keras.Model) -> tuple[Graph, Call]:
     if graph is None or len(calls) != 1:
         raise InputError(
             "to_protected takes a Functional model that calls one LabelDP layer itself. Otherwise use "
-            "lg.SplitModel(partner, layer.head, guard=layer, ids=...), which keeps the key and the account."
+            "lg.SplitModel(partner, layer.head, guard=layer, ids=..., partner_pretrained=True), which "
+            "keeps the key and the account."
         )
     return graph, calls[0]
 

@@ -20,7 +20,7 @@ from tf_labelguard.split._features import FeatureOwners
 from tf_labelguard.split._graph import as_names, input_like, listed
 from tf_labelguard.split._label_side import LabelSide, WeightKind, make_guard
 from tf_labelguard.split._partner_side import PartnerSide
-from tf_labelguard.split._sharing import note_guarded, require_no_shared_layer
+from tf_labelguard.split._sharing import note_clean_start, note_guarded, require_no_shared_layer
 from tf_labelguard.split._trainer import SplitTrainer
 
 _NO_GRADIENT = (
@@ -122,7 +122,7 @@ class SplitModel(SplitTrainer):
         self._owners = FeatureOwners(theirs, self._side, row_names, keras.tree.flatten(input_names or []))
         self._nan_check = NanCheck(self._through_halves)
         note_guarded(self)
-        self._require_untrained_partner()
+        self._require_untrained_partner(is_new=True)
         if theirs.graph is not None and (self._side.graph is not None or not own):
             self._connect(dict(zip(theirs.names or (), theirs.graph.inputs, strict=True)))
 
@@ -255,6 +255,8 @@ class SplitModel(SplitTrainer):
         owners.declared = {name: inputs[name] for name in owners.order or inputs if name in inputs}
         for half in (self.partner, self.head):  # So that a party with one half knows the cut.
             object.__setattr__(half, "cut_specs", MappingProxyType(side.cut_specs))
+        if self.guard.has_proof:
+            note_clean_start(self.partner.weights)
         self.built = True
 
     def _features(self, x: Any) -> dict[str, Any]:

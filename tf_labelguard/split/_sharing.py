@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import keras
 import tensorflow as tf
+from keras import initializers
 
 from tf_labelguard._base import _compat
 from tf_labelguard._base._optimizers import inner_optimizers
@@ -12,6 +13,7 @@ from tf_labelguard.guards._shadow import learnt_weights
 
 # Marks stand on the weights and optimizers themselves, since several models may hold the same layers.
 _SAW_LABELS = "labelguard_saw_labels"
+_HAD_A_CLEAN_START = "labelguard_had_a_clean_start"
 _IS_GUARDED = "labelguard_is_guarded"
 
 
@@ -68,3 +70,33 @@ def was_trained_without_proof(weights: Sequence[keras.Variable]) -> bool:
         elif (held := [w for w in _compat.variables_of(each) if id(w) in wanted]) and each.iterations.numpy():
             note_labels_in(held)
     return has_labels_in(weights)
+
+
+def note_clean_start(weights: Iterable[keras.Variable]) -> None:
+    """A guard with a proof has accepted these weights, so from now on their values may change."""
+    for weight in weights:
+        setattr(weight, _HAD_A_CLEAN_START, True)
+
+
+def was_loaded_or_set(half: keras.layers.Layer) -> bool:
+    """Whether a weight of a stock layer holds values that its initializer cannot have given.
+
+    One such value, however often it stands, was set by design, as an LSTM's forget bias is.
+    """
+    for layer in (each for each in _compat.all_layers(half) if type(each).__module__.startswith("keras.")):
+        for weight in layer.weights:
+            bounds = _bounds_of(getattr(layer, f"{weight.name}_initializer", None))
+            if bounds and not hasattr(weight, _HAD_A_CLEAN_START) and not weight.name.startswith("moving_"):
+                values, rounding = weight.numpy(), max(map(abs, bounds)) / 100
+                outside = values[(values < bounds[0] - rounding) | (values > bounds[1] + rounding)]
+                if outside.size and outside.min() < outside.max():
+                    return True
+    return False
+
+
+def _bounds_of(start: initializers.Initializer | None) -> tuple[float, float] | None:
+    if isinstance(start, initializers.RandomUniform):
+        return start.minval, start.maxval
+    if isinstance(start, initializers.RandomNormal | initializers.TruncatedNormal):
+        return start.mean - 8 * start.stddev, start.mean + 8 * start.stddev
+    return (0, 0) if isinstance(start, initializers.Zeros) else None

@@ -26,8 +26,9 @@ from tf_labelguard.split._optimizer import SplitOptimizer
 from tf_labelguard.split._tracing import each_array
 
 _PRETRAINED = (
-    "The partner's half was trained with no proof, so its weights may give away labels whatever this guard "
-    "does. Build the model anew. If that training used none of these labels, pass partner_pretrained=True."
+    "The partner's half was trained with no proof, or its weights were loaded or set, so they may give away "
+    "labels whatever this guard does. Build the model anew, and load a protected model's checkpoint after "
+    "lg.protect. If these true labels did not enter the weights, pass partner_pretrained=True."
 )
 _PLAIN_WEIGHTS = (
     "This file holds a plain model's weights. Load them into that model before lg.protect. If they were "
@@ -101,9 +102,12 @@ class SplitTrainer(keras.Model):
         if store["partner_saw_labels"][()] if says else not self.guard.has_proof:
             _sharing.note_labels_in(self.partner.weights)
 
-    def _require_untrained_partner(self) -> None:
-        is_needed = self.guard.has_proof and self._settings["partner_pretrained"] is not True
-        if is_needed and _sharing.was_trained_without_proof(self.partner.weights):
+    def _require_untrained_partner(self, *, is_new: bool = False) -> None:
+        """Only a new model is judged by its weights' values, since a later change may be a checkpoint's."""
+        if not self.guard.has_proof or self._settings["partner_pretrained"] is True:
+            return
+        was_trained = _sharing.was_trained_without_proof(self.partner.weights)
+        if was_trained or (is_new and _sharing.was_loaded_or_set(self.partner)):
             raise ValueError(_PRETRAINED)
 
     def compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any) -> None:
