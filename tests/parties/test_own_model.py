@@ -1,5 +1,6 @@
 """Users' models over the network, and the commands on real files."""
 
+import inspect
 import json
 from pathlib import Path
 
@@ -219,3 +220,40 @@ print(*run_both(["--label=y", "--epochs=1"]))"""
     (tmp_path / "passive.csv").write_text("id,site\n" + "".join(f"o{i},s{i % 5}\n" for i in range(200)))
     assert run_python(code, PYTHONPATH=f"{TESTS}:{TESTS.parent}").split()[-2:] == ["0", "0"]
     assert len(list(tmp_path.glob("*/*/1/saved_model.pb"))) == 3
+
+
+@pytest.mark.long
+def test_split_models_on_both_sides_may_have_a_subclassed_partner(tmp_path):
+    class Tower(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(WIDTH)
+
+        def call(self, features):
+            return {"deep": self.dense(features["x"]), "wide": features["x"]}
+
+    class Head(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(1)
+
+        def call(self, cut):
+            return self.dense(cut["deep"]) + cut["wide"]
+
+    ours, theirs = (lg.SplitModel(Tower(), Head(), guard="max-norm") for _ in "ap")
+    for model in (ours, theirs):
+        model({"x": np.ones((2, 1), "float32")})
+    before = theirs.partner.get_weights()
+    with Active(tmp_path / "active", model=ours, guard=None) as active:
+        assert active.connect(tmp_path / "passive", model=theirs)["run"] == active.result()["run"]
+    assert not np.array_equal(theirs.partner.get_weights()[0], before[0])
+    assert len(list(tmp_path.glob("*/model/1/saved_model.pb"))) == 2
+
+
+def test_the_keywords_show_in_the_signatures():
+    serve, connect = (inspect.signature(side).parameters for side in (lg.parties.serve, lg.parties.connect))
+    assert list(serve)[:2] == list(connect)[:2] == ["model", "data"]
+    assert (serve["out"].default, connect["out"].default) == ("labelguard-active", "labelguard-passive")
+    assert (serve["epochs"].default, serve["epochs"].kind) == (6, inspect.Parameter.KEYWORD_ONLY)
+    assert all(name in lg.parties.serve.__doc__ for name in serve)
+    assert all(name in lg.parties.connect.__doc__ for name in connect)

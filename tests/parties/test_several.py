@@ -1,6 +1,8 @@
 """Several partners, each with its own tensors of the cut."""
 
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -26,6 +28,7 @@ from sklearn.metrics import roc_auc_score
 import tf_labelguard as lg
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.cli import main
+from tf_labelguard.parties.matching._intersection import Intersection
 from tf_labelguard.parties.runs._passive import PassiveRun
 from tf_labelguard.split import PassiveParty
 
@@ -207,3 +210,21 @@ def test_the_commands_seat_partners_of_the_reference_model_alike_every_day(tmp_p
         seats.append(json.loads(max(Path("active/state").glob("0*/run.json")).read_text())["seats"])
     assert seats[0] == seats[1]
     assert len(seats[0]) == 2
+
+
+def test_a_partner_that_waits_is_intersected_once(tmp_path):
+    """Its greeting is tried again after each of the other partner's chunks."""
+    common = mock.create_autospec(Intersection.common, side_effect=Intersection.common)
+    with Active(tmp_path, model=weighing_head(), partners=2, match="intersect") as active:
+        a, b = (
+            Partner(active, partner=name, cut=cut_of(name), match="intersect", joins=False) for name in "ab"
+        )
+        a.plan = a.hello()
+        a.match()
+        with mock.patch.object(Intersection, "common", common), ThreadPoolExecutor(1) as pool:
+            waiting = pool.submit(a.hello, matched_run=a.plan.run, ids_digest=a.examples.digest)
+            while not (common.called or waiting.done()):
+                time.sleep(0.01)
+            b.join()
+            assert waiting.result().run == b.plan.run
+    assert common.call_count == 3  # Once for each partner at the active party, and once at b.

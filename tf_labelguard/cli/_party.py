@@ -89,13 +89,8 @@ def _side(sides: Commands, name: str, purpose: str) -> argparse.ArgumentParser:
     add("--json", metavar="PATH", help="also write the result as JSON")
 
     add = parser.add_argument_group("the connection").add_argument
-    add(
-        "--listen" if is_active else "--connect",
-        dest="address",
-        metavar="HOST:PORT",
-        type=_address,
-        required=True,
-    )
+    flag = "--listen" if is_active else "--connect"
+    add(flag, dest="address", metavar="HOST:PORT", type=_address, required=True)
     add("--cert", metavar="PEM", help="this party's certificate")
     add("--key", metavar="PEM", help="its private key")
     add("--ca", metavar="PEM", help="who signed the other party's certificate")
@@ -127,24 +122,15 @@ def _as_input_errors() -> Iterator[None]:
 @_as_input_errors()
 def _run_active(arguments: argparse.Namespace) -> None:
     quiet_tensorflow()
-    from tf_labelguard import monitor, parties
+    from tf_labelguard import parties
 
     def on_listen(port: int) -> None:
         print(f"Listening on {arguments.address.rpartition(':')[0]}:{port}", flush=True)
 
     load_guard_files(arguments)
-    with _monitor(arguments) as watcher:
-        try:
-            _call(
-                parties.serve,
-                "head",
-                arguments,
-                peer=_peers(arguments.peer),
-                monitor=watcher,
-                on_listen=on_listen,
-            )
-        except monitor.LeakBudgetExceeded as breach:
-            raise LimitExceeded(f"{breach} No side published the run.") from None
+    with _monitor(arguments) as monitor:
+        peer = _peers(arguments.peer)
+        _call(parties.serve, "head", arguments, peer=peer, monitor=monitor, on_listen=on_listen)
 
 
 @_as_input_errors()
@@ -198,6 +184,7 @@ def _peers(given: list[str] | None) -> list[str] | dict[str, list[str]] | None:
 
 @contextlib.contextmanager
 def _monitor(arguments: argparse.Namespace) -> Iterator["LeakageMonitor"]:
+    """The monitor of a run, with its sinks open. A breach of its budget is the command's exit code 1."""
     from tf_labelguard import monitor
 
     sinks: list[Callable[[monitor.Report], None]] = []
@@ -210,9 +197,12 @@ def _monitor(arguments: argparse.Namespace) -> Iterator["LeakageMonitor"]:
             host, _, port = arguments.prometheus.rpartition(":")
             sinks.append(server := monitor.PrometheusSink(int(port), address=host))
             stack.callback(server.close)
-        yield monitor.LeakageMonitor(
-            every=20, window=200_000, sinks=sinks, budget=arguments.max_leak, on_breach=on_breach
-        )
+        try:
+            yield monitor.LeakageMonitor(
+                every=20, window=200_000, sinks=sinks, budget=arguments.max_leak, on_breach=on_breach
+            )
+        except monitor.LeakBudgetExceeded as breach:
+            raise LimitExceeded(f"{breach} No side published the run.") from None
 
 
 def _progress() -> Callable[[int, int], None]:
@@ -236,9 +226,8 @@ def _print_result(result: dict[str, Any]) -> None:
         print(f"Matched {result['rows_matched']:,} rows, {result['positives']:,} of them positive.")
     if "runs" in result:
         _print_figures(result)
-    print(
-        f"This half of the model is in {result['export']}." if "export" in result else "Nothing was trained."
-    )
+    export = result.get("export")
+    print(f"This half of the model is in {export}." if export else "Nothing was trained.")
 
 
 def _print_figures(result: dict[str, Any]) -> None:

@@ -38,13 +38,13 @@ from tf_labelguard.parties.runs._folder import ANSWERED, CHECKPOINT, ENCODER, RE
 from tf_labelguard.parties.runs._history import KEY, History
 from tf_labelguard.parties.runs._learner import Learner
 from tf_labelguard.parties.runs._passive import PassiveSide
-from tf_labelguard.parties.runs._record import has_answers
 from tf_labelguard.parties.runs._terms import ActiveTerms, Terms
 from tf_labelguard.parties.wire._protocol import VERSION, Message
 from tf_labelguard.privacy._cost import Cost
 from tf_labelguard.privacy._key import read_key
 from tf_labelguard.privacy._opening import open_account
 from tf_labelguard.privacy._randomized_response import Mechanism
+from tf_labelguard.split._parties import _values_in
 from tf_labelguard.tabular import Encoder
 from tf_labelguard.tabular._read import open_table
 
@@ -63,8 +63,7 @@ def upgrade_active(history: History) -> None:
     for folder in sorted(runs.folder.iterdir()):
         if re.fullmatch(r"[0-9a-f]{16}", folder.name):
             _import_format_1(folder, history)
-    if old := [store for store in runs.all() if store.has(_OLD)]:
-        _convert(old, history)
+    _convert([store for store in runs.all() if store.has(_OLD)], history)
 
 
 def _convert(old: Sequence[RunStore], history: History) -> None:
@@ -76,8 +75,8 @@ def _convert(old: Sequence[RunStore], history: History) -> None:
             _settle_key(store, history)
     if resumed:
         _go_on_from(resumed, history)
-    parent = history.runs.last_published() if history.terms.warm_start else None
     for store in old:
+        parent = history.runs.last_published() if history.terms.warm_start else None
         is_wanted = store.name.endswith(history.tag) or (parent and store.name == parent.name)
         if is_wanted and "privacy" in store.readable(RESULT):
             _rewrite_checkpoint(store, history)
@@ -121,7 +120,7 @@ def _upgrade_key(earlier: Sequence[RunStore], history: History) -> int:
     key_file, account_dir = history.key_file, history.account_dir
     keyed = [store for store in earlier if (old := store.document(RUN))["key"] and not old["is_released"]]
     for needed in (key_file, Path(account_dir or f"{key_file.resolve()}.account")):
-        if any(map(has_answers, keyed)) and not needed.exists():
+        if any(store.has_answers() for store in keyed) and not needed.exists():
             raise InputError(f"{needed} is missing, which the runs in `out` used. Restore it from a backup.")
     if not key_file.exists():
         return 0
@@ -172,7 +171,7 @@ def _epsilon_of(folder: Path, state: Mapping[str, np.ndarray]) -> float:
     if (folder / RESULT).exists():
         guard = parse(_read_format_1(folder / RESULT)["runs"][0]["guard"])
         return guard.strength if guard.has_proof else 0.0
-    totals = [values for values in _values(state) if values.dtype == np.float64 and not values.ndim]
+    totals = [values for values in _values_in(state) if values.dtype == np.float64 and not values.ndim]
     return float(totals[0]) if totals else 0.0
 
 
@@ -230,7 +229,7 @@ def _rewrite_checkpoint(store: RunStore, history: History) -> None:
     """
     (step, state), learner = store.checkpoint(), Learner(_apart(history), store.document(ENCODER))
     learner.party.state()  # Builds the optimizers.
-    head, values = learner.half.model.variables, _values(state)
+    head, values = learner.half.model.variables, _values_in(state)
     if not _assign_first_fit(head, values[: len(head)]):
         raise InputError("The run of an earlier release in `out` had other columns. Give the same as then.")
     _assign_first_fit(learner.party.optimizer.variables, values[len(head) :])
@@ -247,11 +246,6 @@ def _assign_first_fit(variables: Sequence[keras.Variable], values: Sequence[np.n
     for variable, value in zip(variables, values[start:], strict=False) if start is not None else ():
         variable.assign(value)
     return start is not None
-
-
-def _values(state: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    count = sum(name.startswith("variable/") for name in state)
-    return [state[f"variable/{index}"] for index in range(count)]
 
 
 def _text_order(terms: Terms, spool: Spool) -> np.ndarray:

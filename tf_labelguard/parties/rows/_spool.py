@@ -36,12 +36,11 @@ class Spool:
 
     Attributes:
         ids: Every row's number.
-        positives: The sum of the first label.
         features_digest, labels_digest: They do not depend on the order in which the rows came.
     """
 
     def __init__(self, chunks: Iterable[Chunk], folder: Path, *, merge_repeats: bool) -> None:
-        self._file, self.ids, self.positives, self._label_count = ScratchFile(folder), IdSet(folder), 0, 1
+        self._file, self.ids, self._label_count = ScratchFile(folder), IdSet(folder), 1
         self.close = self._file.close
         self.feature_names: list[str] = []
         self._last_numbers: list[int] = []  # Of each page.
@@ -54,10 +53,9 @@ class Spool:
         self.features_digest, self.labels_digest = features.hexdigest(), labels.hexdigest()
 
     def _add(self, page: pa.RecordBatch, features: "hashlib._Hash", labels: "hashlib._Hash") -> None:
-        numbers, values = page.column(0).to_numpy(), self._labels_of(page)
+        numbers = page.column(0).to_numpy()
         self.ids.extend(numbers)
-        self.positives += int(values[:, 0].sum(dtype=int))
-        labels.update(values.tobytes())
+        labels.update(self._labels_of(page).tobytes())
         for column in self._features_of(page).columns:
             _hash_column(features, column)
         self._schema = page.schema
@@ -99,8 +97,9 @@ class Spool:
         parts = [self._features_of(page).take(places) for page, places, _ in self._find(numbers)]
         return Table.from_arrow(pa.Table.from_batches(parts))
 
-    def positives_among(self, parts: Iterable[np.ndarray]) -> int:
-        return sum(int(self.labels(numbers)[:, 0].sum(dtype=int)) for numbers in parts)
+    def positives(self, among: Iterable[np.ndarray] | None = None) -> int:
+        """The sum of the first label over these IDs, which come in parts, or over all."""
+        return sum(int(self.labels(part)[:, 0].sum(dtype=int)) for part in among or self.ids.chunks())
 
     def _labels_of(self, page: pa.RecordBatch) -> np.ndarray:
         return np.stack([column.to_numpy() for column in page.columns[1 : 1 + self._label_count]], axis=1)

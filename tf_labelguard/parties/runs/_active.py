@@ -115,15 +115,13 @@ class ActiveRun(Run):
             self._open_files()
 
     def _open_files(self) -> None:
-        store, match = self.store, self._terms.match
+        store, match, rows = self.store, self._terms.match, self._settings["rows"]
         self._record, self._fitted = Record(store, len(self.seats)), store.document(ENCODER)
         self._examples = self._spool.ids if match == "exact" else store.ids(EXAMPLES)
         self._schedule = Schedule(_plan_of(self._settings, self._terms), self._examples)
         for partner, seat in self.seats.items():
             if seat.groups:
-                self.tokens[partner] = ReceivedTokens(
-                    store, seat, len(self._examples), must_exist=self.next_step > 0
-                )
+                self.tokens[partner] = ReceivedTokens(store, seat, rows, must_exist=self.next_step > 0)
             if match == "intersect" and len(self.seats) > 1:
                 self._dropped[partner] = store.read(seat.own(DROPPED))
 
@@ -154,7 +152,7 @@ class ActiveRun(Run):
 
     @functools.cached_property
     def counts(self) -> dict[str, Any]:
-        rows, positives = len(self._spool.ids), self._spool.positives_among(self._examples.chunks())
+        rows, positives = len(self._spool.ids), self._spool.positives(self._examples.chunks())
         return {"run": self.id, "rows": rows, "rows_matched": len(self._examples), "positives": positives}
 
     def greet(self, partner: str) -> Message:

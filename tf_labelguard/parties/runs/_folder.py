@@ -51,6 +51,13 @@ class RunStore(Store):
         except InputError:
             return {}
 
+    def has_answers(self) -> bool:
+        """Whether a gradient of this run may have left. If the files cannot tell, it may."""
+        try:
+            return any(self.read(ANSWERED)) or any(self.folder.glob("*.step"))
+        except InputError:
+            return True
+
     def checkpoint(self) -> tuple[int, dict[str, np.ndarray]]:
         """The step that comes next, and the party's state before it."""
         with np.load(io.BytesIO(self.read(CHECKPOINT))) as arrays:
@@ -62,9 +69,8 @@ class RunStore(Store):
         self.write(CHECKPOINT, [buffer.getvalue()])
 
     def ids(self, name: str) -> IdSet:
-        return IdSet(
-            self.folder, (np.frombuffer(part[: len(part) // 8 * 8], ID_NUMBER) for part in self.stream(name))
-        )
+        whole_numbers = (np.frombuffer(part, ID_NUMBER, len(part) // 8) for part in self.stream(name))
+        return IdSet(self.folder, whole_numbers)
 
     def save_ids(self, name: str, ids: IdSet) -> None:
         self.write(name, (numbers.tobytes() for numbers in ids.chunks()))

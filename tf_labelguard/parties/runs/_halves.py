@@ -1,6 +1,5 @@
 """Finds a party's half in what `serve` or `connect` was given, and builds it once the rows are known."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +11,7 @@ import tensorflow as tf
 from tf_labelguard._base import _compat
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.evaluate import TableModel
-from tf_labelguard.evaluate._halves import Encoding, Half, NamedInputs
-from tf_labelguard.evaluate._one_logit import require_one_logit
+from tf_labelguard.evaluate._halves import Encoding, Half, NamedInputs, require_one_logit
 from tf_labelguard.parties.rows._schedule import Schedule
 from tf_labelguard.parties.rows._spool import Spool
 from tf_labelguard.parties.wire._cut import Cut, CutTensor
@@ -34,7 +32,7 @@ class HalfSpec:
         feed: How columns become a Keras model's inputs. A `TableModel` gets its own from the rows.
         outputs, public: A head's outputs by name, and those whose labels the partner has.
         shadow_columns: Our own columns that may shape the partner's gradient.
-        whole: The `SplitModel` whose head this is, if it came in one.
+        whole: The `SplitModel` of which this is a half, if it came in one.
     """
 
     model: keras.Model | TableModel
@@ -66,22 +64,14 @@ class HalfSpec:
         shapes = [tuple(weight.shape) for weight in self.model.weights]
         return repr((str(self.cut), self.inputs, shapes, sorted(self.shadow_columns)))
 
-    @functools.cached_property
-    def _cut_structure(self) -> Any:
-        if self.whole is None:
-            return list(range(len(self.cut)))
-        return self.whole.partner(_in_structure(self.whole.partner, [], _partner_inputs(self.whole)))
-
-    def cut_in_structure(self, cut: Sequence[Any]) -> Any:
-        """The cut as a head takes it: as a list, or as the partner's half of a `SplitModel` gives it."""
-        return keras.tree.pack_sequence_as(self._cut_structure, cut)
-
     def argument(self, half: Half, cut: Sequence[Any], inputs: Mapping[str, Any]) -> Any:
         """What `half.model` is called on. A partner's half takes no cut."""
         own = {name: inputs[name] for name in half.names}
-        if self.whole is not None and half.model is self.model:
-            return self.whole.label_side().argument(self.cut_in_structure(cut), own)
-        return _in_structure(half.model, cut, own)
+        if self.whole is None or half.model is not self.model:
+            return keras.tree.pack_sequence_as(_graph_of(half.model).input, [*cut, *own.values()])
+        if self.is_head:
+            return self.whole.label_side().argument(cut, own)
+        return self.whole.partner_side().argument(own)
 
     def predict(self, half: Half, cut: Sequence[Any], inputs: Mapping[str, Any]) -> list[tf.Tensor]:
         """Each output of `half`, in float32 unless it is a mask."""
@@ -99,7 +89,7 @@ class HalfSpec:
         rows = schedule.training_rows
         if not self.is_head:
             return Encoding.for_partner(tables(), columns, rows).to_dict()
-        rate = spool.positives_among(schedule.training_numbers()) / rows
+        rate = spool.positives(schedule.training_numbers()) / rows
         return Encoding.for_head(
             tables, columns, rows, positive_rate=rate, shadow_columns=self.shadow_columns
         ).to_dict()
@@ -153,14 +143,12 @@ def partner_spec(model: keras.Model | TableModel) -> HalfSpec:
     if isinstance(model, TableModel):
         return HalfSpec(model, _table_cut(model, 1))
     if isinstance(model, SplitModel):
-        cut = Cut.of(model.cut_specs, model.cut_specs.values())
-        return HalfSpec(model.partner, cut, NamedInputs(_partner_inputs(model)))
+        return HalfSpec(
+            model.partner, Cut.of(model.cut_specs.items()), _feed(model, model.partner_inputs), whole=model
+        )
     graph = _graph_of(model)
-    if specs := getattr(model, "cut_specs", None):
-        cut = Cut.of(specs, specs.values())
-    else:
-        names = sorted(graph.output) if isinstance(graph.output, Mapping) else [""] * len(graph.outputs)
-        cut = Cut.of(names, graph.outputs)
+    names = sorted(graph.output) if isinstance(graph.output, Mapping) else [""] * len(graph.outputs)
+    cut = Cut.of(getattr(model, "cut_specs", {}).items() or zip(names, graph.outputs, strict=True))
     return HalfSpec(model, cut, NamedInputs(dict(zip(names_of(graph.input), graph.inputs, strict=True))))
 
 
@@ -190,25 +178,20 @@ def head_spec(
         )
     names = list(specs) if len(specs) == count else [x.name if partners > 1 else "" for x in crossing]
     outputs = Outputs(graph.output, graph.output_names, public)
-    return HalfSpec(
-        model, Cut.of(names, crossing), NamedInputs(own), outputs.names, outputs.public, shadow_inputs
-    )
+    cut = Cut.of(zip(names, crossing, strict=True))
+    return HalfSpec(model, cut, NamedInputs(own), outputs.names, outputs.public, shadow_inputs)
 
 
 def _head_of(model: SplitModel) -> HalfSpec:
-    side, cut = model.label_side(), Cut.of(model.cut_specs, model.cut_specs.values())
+    side, cut, feed = model.label_side(), Cut.of(model.cut_specs.items()), _feed(model, model.own_inputs)
     if side.graph is not None:
         _require_logits(side.graph)
-    own = {name: model.declared_inputs()[name] for name in model.own_inputs}
-    by_tensor = {x.name: name for name, x in own.items()}
-    seen = [
-        by_tensor.get(x.name, x.name) for x in getattr(model.guard.shareable_head, "inputs", [])[len(cut) :]
-    ]
-    return HalfSpec(model.head, cut, NamedInputs(own), side.outputs.names, side.outputs.public, seen, model)
+    seen = side.shadow_inputs if model.guard.shareable_head else ()
+    return HalfSpec(model.head, cut, feed, side.outputs.names, side.outputs.public, seen, model)
 
 
-def _partner_inputs(model: SplitModel) -> dict[str, keras.KerasTensor]:
-    return {name: model.declared_inputs()[name] for name in model.partner_inputs}
+def _feed(model: SplitModel, names: Sequence[str]) -> NamedInputs:
+    return NamedInputs({name: model.declared_inputs()[name] for name in names})
 
 
 def _table_cut(model: TableModel, partners: int) -> Cut:
@@ -229,13 +212,6 @@ def _require_logits(head: keras.Model) -> keras.Model:
         is_only = len(head.outputs) == 1
         require_one_logit(head if is_only else keras.Model(keras.utils.get_source_inputs(output), output))
     return head
-
-
-def _in_structure(model: keras.Model, cut: Sequence[Any], own: dict[str, Any]) -> Any:
-    """The argument of a Functional half, from its inputs in their order; or that of a subclassed partner."""
-    if (graph := _compat.graph_of(model)) is None:
-        return own["features"] if list(own) == ["features"] else own
-    return keras.tree.pack_sequence_as(graph.input, [*cut, *own.values()])
 
 
 def _extreme_rows(values: np.ndarray) -> np.ndarray:

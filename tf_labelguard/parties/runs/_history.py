@@ -12,7 +12,6 @@ from tf_labelguard.parties.rows._ids import IdSet
 from tf_labelguard.parties.rows._reading import USERS
 from tf_labelguard.parties.rows._spool import Spool
 from tf_labelguard.parties.runs._folder import CHECKPOINT, ENCODER, RUN, SENT, Runs, RunStore
-from tf_labelguard.parties.runs._record import has_answers
 from tf_labelguard.parties.runs._terms import ActiveTerms
 from tf_labelguard.privacy import PrivacyStatement
 from tf_labelguard.privacy._account import Account, Mark
@@ -136,7 +135,7 @@ class History:
         return total
 
     def _answered_runs(self) -> list[RunStore]:
-        return list(filter(has_answers, self.runs.all()))
+        return [run for run in self.runs.all() if run.has_answers()]
 
 
 def _has_proof(run: RunStore) -> bool:

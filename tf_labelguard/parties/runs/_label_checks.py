@@ -18,9 +18,9 @@ def check_own_rows(history: History) -> None:
     # The one refusal that labels decide, since going on would show them all. Its limit lies up to a tenth
     # lower, by a hash of our IDs, so a partner who lacks some of those cannot tell which label would tip it.
     limit = _NEARLY_ALL - 0.1 * int.from_bytes(spool.ids.digest[:4], "little") / 2**32
-    if history.terms.match == "intersect" and spool.positives >= limit * len(spool.ids):
+    if history.terms.match == "intersect" and (rate := spool.positives() / len(spool.ids)) >= limit:
         raise InputError(
-            f"{spool.positives / len(spool.ids):.0%} of these rows are positive, so being among them is the "
+            f"{rate:.0%} of these rows are positive, so being among them is the "
             "label, and an intersection would show that to the partner. Use `match=partner` on both sides."
         )
     numbers = spool.ids.read(0, _SAMPLE_ROWS)
@@ -32,7 +32,7 @@ def check_own_rows(history: History) -> None:
 
 def note_poor_match(history: History, positives: int, examples: int) -> None:
     """For a log of conversions, once it is known how many of the partner's rows it makes positive."""
-    if positives <= _FEW * (logged := history.spool.positives):
+    if positives <= _FEW * (logged := history.spool.positives()):
         _tell(
             history,
             f"Only {positives:,} of the log's {logged:,} conversions are among the partner's rows. If the "

@@ -139,7 +139,6 @@ class Learner:
 
     def _call(self, method: Callable[..., Any], cut: Sequence[np.ndarray], batch: Batch) -> Any:
         features = [batch.inputs[name] for name in self.half.names]
-        cut = self._spec.cut_in_structure(cut)
         return method(cut, self._labels(batch), features=features, **self._row_names(batch))
 
     def _labels(self, batch: Batch) -> np.ndarray | list[np.ndarray]:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._files import sync_folder
 from tf_labelguard.parties.runs._folder import ANSWERED, RunStore
 from tf_labelguard.parties.wire._protocol import Message, Refusal
@@ -85,11 +84,3 @@ class Record:
 
     def _files(self) -> dict[int, Path]:
         return {int(path.stem): path for path in self._store.folder.glob("*.step") if path.stem.isdecimal()}
-
-
-def has_answers(store: RunStore) -> bool:
-    """Whether a gradient of this run may have left. If the files cannot tell, it may."""
-    try:
-        return any(store.read(ANSWERED)) or any(store.folder.glob("*.step"))
-    except InputError:
-        return True

@@ -47,10 +47,10 @@ class Cut(tuple[CutTensor, ...]):
     """The whole cut, or one partner's part of it."""
 
     @classmethod
-    def of(cls, names: Iterable[str], specs: Iterable[keras.KerasTensor | tf.TensorSpec]) -> "Cut":
+    def of(cls, named: Iterable[tuple[str, keras.KerasTensor | tf.TensorSpec]]) -> "Cut":
         """Half-precision floats cross as float32, since mixed precision is each side's own affair."""
         tensors = []
-        for name, spec in zip(names, specs, strict=True):
+        for name, spec in named:
             dtype, shape = tf.as_dtype(spec.dtype).name, tuple(size or -1 for size in spec.shape[1:])
             tensor = CutTensor(name, shape, "float32" if dtype in ("float16", "bfloat16") else dtype)
             if "float" not in dtype and not tensor.is_mask:
