@@ -18,7 +18,7 @@ from tf_labelguard._base._ids import id_numbers
 from tf_labelguard.parties.rows._spool import Chunk, Spool
 from tf_labelguard.tabular import InputSpec
 from tf_labelguard.tabular._read import open_table
-from tf_labelguard.tabular._table import listing, require_columns
+from tf_labelguard.tabular._table import listing, require_names
 
 USERS = "/users"  # The spool's column of the users' numbers. No Keras input can have this name.
 _ROUNDED_ID = r"^-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
@@ -73,7 +73,7 @@ class Columns:
             "model": [*(self.inputs or ()), *self.other_labels],
             **self.more,
         }.items():
-            require_columns(names, available, dropped, f"`{setting}`")
+            require_names(names, available, f"`{setting}`", dropped)
         private, more = [self.label, *self.other_labels, self.weight], [*itertools.chain(*self.more.values())]
         others = [name for name in available if name not in (self.ids, self.users, *private)]
         features = list(dict.fromkeys([*(others if self.inputs is None else self.inputs), *more]))
