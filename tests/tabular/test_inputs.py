@@ -23,7 +23,7 @@ def feed(request, tmp_path):
         if request.param == "table":
             return model_inputs(read_table(path, inputs=inputs), inputs)[name]
         with open_table(path, inputs=inputs) as source:
-            return model_inputs(Table.from_arrow(next(source.batches())), inputs)[name]
+            return model_inputs(Table.from_arrow(next(source.batches([name]))), inputs)[name]
 
     return feed
 

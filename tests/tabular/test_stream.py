@@ -25,7 +25,7 @@ def test_batches_give_the_features_and_labels_of_the_whole_table(path):
     expected = Encoder.fit(table, NAMES, np.arange(table.rows)).transform(table)
     with open_table(path) as source:
         assert source.kinds == {name: column.kind for name, column in table.columns.items()}
-        batches, labels = list(source.batches(rows=64)), source.labeller("stars", ">=3")
+        batches, labels = list(source.batches(list(source.kinds), rows=64)), source.labeller("stars", ">=3")
         encoder = Encoder.fit_batches(map(Table.from_arrow, batches), NAMES)
     encoded = [encoder.transform(Table.from_arrow(batch)) for batch in batches]
     assert len(batches) == 8
@@ -57,7 +57,7 @@ def test_a_log_of_conversions_may_hold_one_class(path, values, positive, expecte
     path.write_text("id,y\n" + "".join(f"a{i},{value}\n" for i, value in enumerate(values.split())))
     with open_table(path) as source:
         labels = source.labeller("y", positive, one_class=True)
-        assert [label for batch in source.batches() for label in labels(batch)] == expected
+        assert [label for batch in source.batches(["y"]) for label in labels(batch)] == expected
         if expected:
             with pytest.raises(InputError, match=r"only one value|every row"):
                 source.labeller("y", positive)
@@ -76,4 +76,4 @@ def test_damage_that_shows_in_mid_stream_is_named(tmp_path):
             file.seek(pq.read_metadata(path).row_group(19).column(0).dictionary_page_offset)
             file.write(b"\xff" * 100)
         with pytest.raises(InputError, match="damaged Parquet"):
-            list(source.batches())
+            list(source.batches(["word"]))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tf_labelguard._base._errors import InputError
+from tf_labelguard._base import _checks
 from tf_labelguard.tabular._table import Column, Table
 
 _CLICK_RATE = 0.1
@@ -11,8 +11,7 @@ _RANK = 2  # Of the interaction between users and ads.
 
 def click_log(rows: int, seed: int | None) -> Table:
     """Impressions with the label "click". Most of the signal is in the user, the ad and the site."""
-    if rows < 1:
-        raise InputError("A click log needs at least one row.")
+    _checks.count("rows", rows)
     random = np.random.default_rng(seed)
     columns: dict[str, Column] = {}
     logits = np.zeros(rows)

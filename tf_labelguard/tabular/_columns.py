@@ -16,6 +16,7 @@ _ID_NAME = re.compile(
 )
 _TIME_WORD = re.compile(r".*time(stamp)?|date|epoch|ts|ns|nanos|at")
 _RECORD_TYPE = re.compile(r"(STRUCT|MAP|UNION)\(.*", re.DOTALL)
+_LIST = "TRY_CAST(v AS VARCHAR[])"
 _NANOSECONDS_IN_2100 = 4.1e18
 _SAMPLE_ROWS = 20_000
 
@@ -46,8 +47,9 @@ class ColumnJudge:
             raise InputError(f"The column {self._name!r} holds records. Flatten it, or name it in `drop`.")
         if self._type.endswith("]"):
             return Reading("list", self._field)
-        if fed_to and fed_to.shape and self._type == "VARCHAR" and self._are_lists():
-            return Reading("list", self._text, "TRY_CAST(v AS VARCHAR[])")
+        may_be_lists = fed_to and fed_to.shape and self._type == "VARCHAR"
+        if may_be_lists and self._any("starts_with(v, '[')") and self._all(f"{_LIST} IS NOT NULL"):
+            return Reading("list", self._text, _LIST)
         if categorical:
             return self._categories
         exact = bool(fed_to and "int" in fed_to.dtype)
@@ -86,9 +88,6 @@ class ColumnJudge:
             return "no values"
         is_index = reading.kind == "numeric" and distinct == rows and self._largest_whole(reading) is not None
         return "numbers the rows" if is_index else None
-
-    def _are_lists(self) -> bool:
-        return self._any("starts_with(v, '[')") and self._all("TRY_CAST(v AS VARCHAR[]) IS NOT NULL")
 
     def _are_hex_ids(self, layout: Layout | None) -> bool:
         """12345e67 is a number too, so this is asked first."""
@@ -131,7 +130,8 @@ class ColumnJudge:
         year_first = not iso and self._all(spellings.YEAR_FIRST.test)
         if year_first and fitting:
             # 31-12-24 fits both ways. Read wrongly, its days become years, and spread over decades.
-            spans = [self._span(form) for form in (spellings.YEAR_FIRST, *fitting)]
+            forms = (spellings.YEAR_FIRST, *fitting)
+            (spans,) = self._select(", ".join(f"max({form.value}) - min({form.value})" for form in forms))
             if spans[0] < 2 * min(spans[1:]):
                 raise self._ambiguous("year first or year last")
         elif year_first:
@@ -148,9 +148,6 @@ class ColumnJudge:
         if fitting[0].note:
             self.notes.append(f"Read {self._name!r} as dates with {fitting[0].note}.")
         return Reading("time", self._text, fitting[0].value)
-
-    def _span(self, form: spellings.Form) -> float:
-        return self._select(f"max({form.value}) - min({form.value})")[0][0]
 
     def _ambiguous(self, choices: str) -> InputError:
         return InputError(

@@ -169,7 +169,9 @@ class Encoder:
         vocabularies, offset = {}, 0
         for name, counted in counts.items():
             found = counted.commonest(most_levels)
-            if name not in samples or _may_be_codes(found["rows"].to_numpy()):
+            # Two numbers are told apart as amounts already.
+            may_be_codes = len(found) > 2 and found["rows"].to_numpy().mean() >= _LEAST_ROWS_OF_A_CODE
+            if name not in samples or may_be_codes:
                 vocabularies[name] = _Vocabulary.of(sorted(found["level"].to_pylist()), offset)
                 offset += vocabularies[name].size
         return cls({name: _Scaler.fit(sample.values()) for name, sample in samples.items()}, vocabularies)
@@ -252,11 +254,6 @@ def _as_codes(column: Column) -> Column:
     whole = _is_whole(column.values)
     numbers = pa.array(np.where(whole, column.values, 0).astype(np.int64), mask=~whole)
     return Column.from_arrow(numbers.cast(pa.large_string()))
-
-
-def _may_be_codes(rows_of_each: np.ndarray) -> bool:
-    """Two values are told apart as amounts already."""
-    return len(rows_of_each) > 2 and bool(rows_of_each.mean() >= _LEAST_ROWS_OF_A_CODE)
 
 
 def _matrix(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:

@@ -89,9 +89,7 @@ def explain_failure(part: Part, layout: Layout) -> InputError:
                     break
                 line = layout.skip_lines + reader.line_num
             else:
-                return InputError(
-                    f"Cannot parse {part.path}. Export it as CSV with standard quoting, or Parquet."
-                )
+                return InputError(f"Cannot parse {part.path}. Export it as standard CSV, or as Parquet.")
         except csv.Error:
             fault = (
                 "has a quote that is not closed where its field ends. Close it, and write a quote inside a "

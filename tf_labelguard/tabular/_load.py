@@ -5,7 +5,6 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import pyarrow.parquet as pq
 from duckdb import DuckDBPyRelation
@@ -23,17 +22,12 @@ _FAMILIES = {  # Types of one family may differ between parts.
     "text": r"VARCHAR|BLOB|UUID",
 }
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
-_PART = "labelguard_part"
-
-
-class LoadedFiles(NamedTuple):
-    names: list[str]  # As written, so perhaps empty.
-    layout: Layout | None  # Of the first part, if it is text.
 
 
 def load(
     database: Database, parts: list[Part], columns: Sequence[str] | None, notes: list[str], small_memory: bool
-) -> LoadedFiles:
+) -> tuple[list[str], Layout | None]:
+    """Returns the names as they are written, so perhaps empty, and for text the first part's layout."""
     formats = {part.copy.suffix: part.path for part in parts}
     if len(formats) > 1:
         raise InputError(
@@ -44,11 +38,21 @@ def load(
         layouts = [find_layout(part, columns, notes) for part in parts]
         if small_memory:  # Parquet is read in place, and is not cached.
             limit_memory(database, len(layouts[0].names))
-        return _load_text(database, parts, layouts, notes)
-    if columns is not None:
+        _load_text(database, parts, layouts, notes)
+        layout = layouts[0]._replace(decimal_comma=any(each.decimal_comma for each in layouts))
+        names = layout.names
+    elif columns is None:
+        notes.append("The file is Parquet." if len(parts) == 1 else "The parts are Parquet.")
+        names, layout = _load_parquet(database, parts), None
+    else:
         raise InputError(f"{parts[0].path} is a Parquet file, which names its columns. Leave out `columns`.")
-    notes.append("The file is Parquet." if len(parts) == 1 else "The parts are Parquet.")
-    return LoadedFiles(_load_parquet(database, parts), None)
+    # Either format makes the relation `files`, with each row's `part`. Its own columns win over partitions.
+    keys = [key for key in parts[0].partitions if key not in names]
+    cells = ["* EXCLUDE part"]
+    for index, key in enumerate(keys, len(names)):
+        cells.append(f"[{', '.join(literal(part.partitions[key]) for part in parts)}][part + 1] AS c{index}")
+    database.execute(f"CREATE VIEW raw AS SELECT {', '.join(cells)} FROM files")
+    return [*names, *keys], layout
 
 
 def column_names(written: list[str]) -> list[str]:
@@ -75,12 +79,7 @@ def _check_names(part: Part, written: list[str], first: Part, first_written: lis
         )
 
 
-def _partition_keys(parts: list[Part], names: list[str]) -> list[str]:
-    """Some writers keep a partition's column in the files too."""
-    return [key for key in parts[0].partitions if key not in names]
-
-
-def _load_text(database: Database, parts: list[Part], layouts: list[Layout], notes: list[str]) -> LoadedFiles:
+def _load_text(database: Database, parts: list[Part], layouts: list[Layout], notes: list[str]) -> None:
     first = layouts[0]
     for part, layout in zip(parts, layouts, strict=True):
         _check_names(part, layout.names, parts[0], first.names)
@@ -89,25 +88,19 @@ def _load_text(database: Database, parts: list[Part], layouts: list[Layout], not
                 f"The parts disagree: {part.path} is separated by {DELIMITERS[layout.delimiter]}, and "
                 f"{parts[0].path} by {DELIMITERS[first.delimiter]}. Export them in the same way."
             )
-    keys = _partition_keys(parts, first.names)
-    fields = {name: f"c{index}" for index, name in enumerate([*column_names(first.names), *keys])}
-    database.execute(f"CREATE TABLE raw ({', '.join(f'{field} VARCHAR' for field in fields.values())})")
+    fields = {name: f"c{index}" for index, name in enumerate(column_names(first.names))}
+    database.execute(f"CREATE TABLE files ({' VARCHAR, '.join(fields.values())} VARCHAR, part INTEGER)")
     for part, layout in zip(parts, layouts, strict=True):
-        constants = {fields[key]: part.partitions[key] for key in keys}
-        _append_text(database, part, layout, [fields[name] for name in column_names(layout.names)], constants)
+        _append_text(database, part, layout, [fields[name] for name in column_names(layout.names)])
         part.copy.unlink()
     not_data = {"row(s) with no values": [""] * len(first.names), "repeat(s) of the header": first.names}
     for description, cells in not_data.items():
         same = [f"coalesce(trim(c{index}), '') = {literal(cell)}" for index, cell in enumerate(cells)]
-        if count := database.execute(f"DELETE FROM raw WHERE {' AND '.join(same)}").fetchall()[0][0]:
+        if count := database.execute(f"DELETE FROM files WHERE {' AND '.join(same)}").fetchall()[0][0]:
             notes.append(f"Skipped {count:,} {description}.")
-    decimal_comma = any(layout.decimal_comma for layout in layouts)
-    return LoadedFiles([*first.names, *keys], first._replace(decimal_comma=decimal_comma))
 
 
-def _append_text(
-    database: Database, part: Part, layout: Layout, fields: list[str], constants: dict[str, str]
-) -> None:
+def _append_text(database: Database, part: Part, layout: Layout, fields: list[str]) -> None:
     with part.copy.open("rb") as file:
         quoted = any(b'"' in chunk for chunk in iter(lambda: file.read(1 << 20), b""))
     # On one thread, DuckDB drops all that follows an unclosed quote. A last row of our own reveals that.
@@ -115,9 +108,8 @@ def _append_text(
     with plain_errors(part.path, lambda: explain_failure(part, layout)):
         with part.copy.open("a", encoding="utf-8", newline="") as copy:
             copy.write(f"{last_row}{layout.delimiter * (len(fields) - 1)}\n")
-        selected = ", ".join(["*", *(f"{literal(value)} AS {field}" for field, value in constants.items())])
         database.execute(
-            f"""INSERT INTO raw BY NAME SELECT {selected} FROM read_csv(
+            f"""INSERT INTO files BY NAME SELECT {part.copy.parent.name} AS part, * FROM read_csv(
                 $path, delim = $delimiter, skip = $skip, columns = $columns, quote = '"', escape = '"',
                 header = false, auto_detect = false, strict_mode = true, hive_partitioning = false,
                 parallel = $parallel)""",
@@ -129,11 +121,11 @@ def _append_text(
                 "parallel": not quoted,  # Threads must guess whether they start inside quotes.
             },
         )
-        if database.execute(f"DELETE FROM raw WHERE {fields[0]} = '{last_row}'").fetchall() != [(1,)]:
+        if database.execute(f"DELETE FROM files WHERE {fields[0]} = '{last_row}'").fetchall() != [(1,)]:
             raise explain_failure(part, layout)
         if quoted and layout.delimiter == "\t":  # TSV writers often do not escape quotes.
             swallowed = " OR ".join(rf"regexp_matches({field}, '(?s)\t.*\n|\n.*\t')" for field in fields)
-            if database.execute(f"SELECT 1 FROM raw WHERE {swallowed} LIMIT 1").fetchall():
+            if database.execute(f"SELECT 1 FROM files WHERE {swallowed} LIMIT 1").fetchall():
                 raise InputError(
                     f"A quoted value in {part.path} spans both tabs and lines, so a stray quote has probably "
                     "joined rows. Remove the quote, or export the file as CSV or Parquet."
@@ -160,18 +152,13 @@ def _load_parquet(database: Database, parts: list[Part]) -> list[str]:
     if len(parts) > 1:
         # On several threads, DuckDB 1.5 can return parts in another order for each column that is read.
         database.execute("SET threads = 1")
-    keys = _partition_keys(parts, written[0])
-    part_number = f"parse_filename(parse_dirpath({_PART}))::INTEGER + 1"
-    cells = [
-        *map(_identifier, schemas[0]),
-        *(f"[{', '.join(literal(part.partitions[key]) for part in parts)}][{part_number}]" for key in keys),
-    ]
+    cells = ", ".join(f"{_identifier(name)} AS c{index}" for index, name in enumerate(schemas[0]))
     database.execute(
-        f"""CREATE VIEW raw AS SELECT {", ".join(f"{cell} AS c{index}" for index, cell in enumerate(cells))}
+        f"""CREATE VIEW files AS SELECT {cells}, parse_filename(parse_dirpath(labelguard_at))::INT AS part
         FROM read_parquet([{", ".join(map(literal, paths))}], hive_partitioning = false,
-            union_by_name = {any(schema != schemas[0] for schema in schemas)}, filename = '{_PART}')"""
+            union_by_name = {any(schema != schemas[0] for schema in schemas)}, filename = 'labelguard_at')"""
     )
-    return ["" if name == "__index_level_0__" else name for name in written[0]] + keys
+    return ["" if name == "__index_level_0__" else name for name in written[0]]
 
 
 def _check_types(name: str, types: list[str], parts: list[Part], files: list[DuckDBPyRelation]) -> None:

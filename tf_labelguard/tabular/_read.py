@@ -16,13 +16,15 @@ from tf_labelguard.tabular._columns import ColumnJudge, Reading
 from tf_labelguard.tabular._database import Database, connect, plain_errors
 from tf_labelguard.tabular._inputs import InputSpec
 from tf_labelguard.tabular._labels import split_column
-from tf_labelguard.tabular._load import LoadedFiles, column_names, load
+from tf_labelguard.tabular._layout import Layout
+from tf_labelguard.tabular._load import column_names, load
 from tf_labelguard.tabular._parts import stage_parts
 from tf_labelguard.tabular._table import Column, Table, listing, require_complete, require_names
 
 _LARGE_BYTES = 2**27
 _BATCH_ROWS = 2**16
 _NARROW = 50  # DuckDB takes time for every column of a relation in every query, used or not.
+_Inputs = Mapping[str, InputSpec]
 
 
 def read_table(
@@ -49,9 +51,7 @@ def read_table(
     """
     if max_rows is not None:
         _checks.count("max_rows", max_rows)
-    with open_table(
-        path, columns=columns, drop=drop, categorical=categorical, inputs=inputs, small_memory=False
-    ) as source:
+    with open_table(path, columns, drop, categorical, inputs, small_memory=False) as source:
         if not source.rows:
             raise InputError(f"{path} has a header but no rows. Give a file with data.")
         return source.sample(max_rows or source.rows, seed)
@@ -60,11 +60,10 @@ def read_table(
 @contextlib.contextmanager
 def open_table(
     path: str | os.PathLike[str],
-    *,
     columns: Sequence[str] | None = None,
     drop: Collection[str] = (),
     categorical: Collection[str] = (),
-    inputs: Mapping[str, InputSpec] | None = None,
+    inputs: _Inputs | None = None,
     small_memory: bool = True,
 ) -> Iterator["TableSource"]:
     """Checks a table and decides its columns' kinds, without holding its rows. It may have none.
@@ -77,9 +76,9 @@ def open_table(
         on_disk = small_memory or sum(part.copy.stat().st_size for part in parts) > _LARGE_BYTES
         with connect(Path(folder), on_disk=on_disk, threads=1 if small_memory else 2) as database:
             with plain_errors(path):
-                loaded = load(database, parts, columns, notes, small_memory)
+                written, layout = load(database, parts, columns, notes, small_memory)
                 source = TableSource(path, database, list(dict.fromkeys(notes)), tuple(drop))
-                source._decide(loaded, categorical, inputs or {})
+                source._decide(written, layout, categorical, inputs or {})
             yield source
 
 
@@ -103,9 +102,9 @@ class TableSource:
         require_names(names, self._readings, setting, self._dropped)
 
     def _decide(
-        self, loaded: LoadedFiles, categorical: Collection[str], inputs: Mapping[str, InputSpec]
+        self, written: list[str], layout: Layout | None, categorical: Collection[str], inputs: _Inputs
     ) -> None:
-        names = column_names(loaded.names)
+        names = column_names(written)
         require_names(self._dropped, names, "`drop`")
         require_names(categorical, names, "`categorical`")
         types = self._database.sql("FROM raw").types
@@ -114,8 +113,8 @@ class TableSource:
                 continue
             relation = self._narrow(index, len(names))
             judge = ColumnJudge(self._database, relation, f"c{index}", str(types[index]), name)
-            reading = judge.decide(loaded.layout, inputs.get(name), categorical=name in categorical)
-            if not loaded.names[index] and (reason := judge.why_unwanted(reading)):
+            reading = judge.decide(layout, inputs.get(name), categorical=name in categorical)
+            if not written[index] and (reason := judge.why_unwanted(reading)):
                 self.notes.append(f"Left out column {index + 1}: it has no name and {reason}.")
                 continue
             self._readings[name], self._relations[name] = reading, relation
@@ -136,19 +135,17 @@ class TableSource:
 
     def sample(self, rows: int, seed: int = 0) -> Table:
         """A uniform sample of so many rows, in file order, or all if there are no more."""
-        notes, sampled_from, of_sample = list(self.notes), None, ""
+        notes, sampled_from, drawn = list(self.notes), None, ""
         if rows < self.rows:
             is_drawn = np.zeros(self.rows, bool)
             is_drawn[np.random.default_rng(seed).choice(self.rows, rows, replace=False)] = True
             self._database.register("drawn", pa.table({"is_drawn": is_drawn}))
-            sampled_from, of_sample = self.rows, " POSITIONAL JOIN drawn WHERE is_drawn"
+            sampled_from, drawn = self.rows, " POSITIONAL JOIN drawn WHERE is_drawn"
             notes.append(f"Took a uniform sample of {rows:,} of the {self.rows:,} rows.")
         columns, lists = {}, {}
         for name, reading in self._readings.items():
             with plain_errors(self._path):
-                values = self._database.sql(
-                    reading.query(self._relations[name] + of_sample)
-                ).to_arrow_table()[0]
+                values = self._database.sql(reading.query(self._relations[name] + drawn)).to_arrow_table()[0]
             if reading.kind == "categorical":  # One array of plain text holds only 2 GB.
                 values = values.cast(pa.large_string())
             if reading.kind == "list":
@@ -157,11 +154,9 @@ class TableSource:
                 columns[name] = Column(reading.kind, values.combine_chunks()).compact()
         return Table(min(rows, self.rows), columns, notes, self._dropped, lists, sampled_from)
 
-    def batches(
-        self, names: Sequence[str] | None = None, rows: int = _BATCH_ROWS
-    ) -> Iterator[pa.RecordBatch]:
+    def batches(self, names: Sequence[str], rows: int = _BATCH_ROWS) -> Iterator[pa.RecordBatch]:
         """One pass in file order. Categories are text, numbers and times float64, and null is missing."""
-        names = list(self._readings if names is None else dict.fromkeys(names))
+        names = list(dict.fromkeys(names))
         self.require(names, "features")
         with plain_errors(self._path), self._database.cursor() as cursor:
             selected = []
