@@ -18,12 +18,12 @@ from sklearn.metrics import roc_auc_score
 
 import tf_labelguard as lg
 from tf_labelguard._base._files import write_text
-from tf_labelguard.evaluate import Task, _plots
-from tf_labelguard.evaluate._blueprint import Blueprint, table_blueprint
+from tf_labelguard.evaluate import Task
+from tf_labelguard.evaluate._blueprint import Blueprint, UsersModel, table_blueprint
 from tf_labelguard.evaluate._plan import Settings, default_guards
+from tf_labelguard.evaluate._report import frontier
 from tf_labelguard.evaluate._results import Trial
 from tf_labelguard.evaluate._training import Experiment
-from tf_labelguard.evaluate._users_model import UsersModel
 from tf_labelguard.evaluate._watch import AttackThread, Watch
 from tf_labelguard.tabular import Column, Table
 
@@ -109,7 +109,7 @@ def guards_on(name: str, plot: str | None = None) -> None:
     with_no_flags = replace(result, runs=result.runs[: len(defaults)])
     print(with_no_flags, end="\n\n", flush=True)
     if plot:
-        write_text(plot, _plots.frontier(result))
+        write_text(plot, frontier(result))
     reference = {run.spec.text: auc(run.trials[0]) for run in result.runs}
     dcn = {}
     if case.has_dcn:

@@ -269,7 +269,7 @@ def test_the_report_is_self_contained_and_escapes_names(log, tmp_path):
     page = (tmp_path / "out.html").read_text()
     assert "<script" not in page and "\x1b" not in page
     assert "&lt;script&gt;alert(1)" in page
-    assert page.count("src=") == page.count('src="data:image/svg+xml') == 2
+    assert page.count("src=") == page.count('src="data:image/svg+xml') == 1
     assert "http:" not in page and "https:" not in page
     assert document["recommended"] == "sum-kl:0.16"
     assert "Use sum-kl:0.16" in page

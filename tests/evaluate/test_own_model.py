@@ -15,6 +15,7 @@ import tf_labelguard as lg
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.cli import main
 from tf_labelguard.evaluate import Task
+from tf_labelguard.evaluate._blueprint import UsersModel
 
 MODEL = """
 import keras
@@ -130,6 +131,19 @@ def test_compare_gives_one_result_for_each_form_of_data():
     arrays, batches = (lg.evaluate.compare(sequential, data, optimizer=optimizer, **QUICK) for data in forms)
     assert arrays.runs[0].utility("test_auc").mean == batches.runs[0].utility("test_auc").mean > 0.75
     assert arrays.verdict() in str(arrays)
+
+
+def test_batches_of_lists_may_each_have_their_own_length():
+    def build():
+        seen = keras.Input([None], dtype="int64", name="seen")
+        vectors = keras.layers.Embedding(3, 2, mask_zero=True)(seen)
+        return keras.Model(
+            seen, keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D(name="t")(vectors))
+        )
+
+    batches = [({"seen": np.full((2, width), width)}, [0, 1]) for width in (1, 2)]
+    task = UsersModel(build, "t").task(batches, None, None, None, max_rows=4)
+    assert task.arrays["seen"].tolist() == [[1, 0], [1, 0], [2, 2], [2, 2]]
 
 
 @pytest.mark.parametrize(

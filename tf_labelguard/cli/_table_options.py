@@ -43,18 +43,17 @@ def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("columns", "drop", "categorical")}
 
 
-def read_file(arguments: argparse.Namespace, **options: Any) -> "Table":
-    """`options` go to `read_table`."""
+def read_file(arguments: argparse.Namespace) -> "Table":
     from tf_labelguard.tabular import read_table  # Not at the top, to keep --help quick.
 
-    return read_table(arguments.file, **reading_options(arguments), **options)
+    return read_table(arguments.file, **reading_options(arguments))
 
 
-def load_table(arguments: argparse.Namespace, **options: Any) -> "Table":
+def load_table(arguments: argparse.Namespace) -> "Table":
     """Also requires --label."""
     from tf_labelguard.tabular._table import listing
 
-    table = read_file(arguments, **options)
+    table = read_file(arguments)
     if arguments.label is None:
         raise InputError(f"Name the label with --label COL. The columns are {listing(table.columns)}.")
     return table

@@ -90,7 +90,7 @@ def compare(
     named = None if guards is None else named_guards(_names(guards))
     partner = None if partner is None else _names(partner)
     if not isinstance(build, TableModel):
-        from tf_labelguard.evaluate._users_model import UsersModel  # It loads TensorFlow.
+        from tf_labelguard.evaluate._blueprint import UsersModel  # It loads TensorFlow.
 
         model = UsersModel(build, cut, partner, optimizer)
 

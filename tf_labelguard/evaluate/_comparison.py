@@ -45,9 +45,8 @@ class Comparison:
     def html(self) -> str:
         """One page that needs no other file."""
         from tf_labelguard._base._html import page
-        from tf_labelguard.evaluate import _plots  # Matplotlib is slow to load.
 
-        return page("evaluate/report.html.j2", found=self, plots=_plots, tables=_report)
+        return page("evaluate/report.html.j2", found=self, report=_report)
 
     def document(self) -> dict[str, Any]:
         """The JSON form."""

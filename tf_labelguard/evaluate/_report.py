@@ -1,5 +1,7 @@
-"""A comparison's figures: as tables of text, for the terminal and the page alike, and as JSON."""
+"""A comparison's figures: as tables of text, for the terminal and the page alike, as a plot and as JSON."""
 
+import itertools
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -7,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tf_labelguard.evaluate._results import Figure, Run
+from tf_labelguard.evaluate._results import Figure, Run, by_name
 from tf_labelguard.tabular._table import printable
 
 if TYPE_CHECKING:
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
 _FORMAT = 1
 _GUARDS_ACROSS = 6
 _WIDTH = 80
+# Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ("#000000", "#E69F00", "#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#B8A800")
+_MARKERS = "*soD^vXP<>ph"
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,6 @@ def strongest_attacks(comparison: "Comparison") -> TextTable:
             "guard": run.spec.text,
             "bound\nset by": printable(judgement.basis) if judgement else None,
             "worst on\ncanaries": _cell(run.worst(canaries=True), ".2f"),
-            "without\nour head": _cell(run.worst(canaries=True, informed=False), ".2f"),
             "worst on\ntrue labels": _cell(run.worst(), ".2f"),
             "found at\n1%": _cell(largest(run, "tpr_at_1pct_fpr"), ".0%"),
             "found at\n0.1%": _cell(largest(run, "tpr_at_0_1pct_fpr"), ".0%"),
@@ -135,6 +139,44 @@ def details(comparison: "Comparison") -> list[TextTable]:
     tables = [every_attack(part, canaries=canaries) for canaries in (True, False) for part in parts]
     tables += [*map(own_features, parts), strongest_attacks(comparison)]
     return [table for table in tables if table.rows]
+
+
+def frontier(comparison: "Comparison", *, narrow: bool = False) -> str:
+    """Test AUC against the bound on the leak, or without canaries against the worst attack on true labels.
+
+    Each guard has a colour, and each of its strengths a marker. The `narrow` form is for phones.
+    """
+    import matplotlib.figure  # It is slow to load.
+
+    from tf_labelguard._base._svg import svg
+
+    bounded = bool(comparison.settings.canary_share)
+
+    def leak(run: Run) -> float:
+        judgement, worst = comparison.judgement(run), run.worst()
+        if bounded:
+            return judgement.bound if judgement else math.nan
+        return worst.mean if worst else math.nan
+
+    figure = matplotlib.figure.Figure(figsize=(4.2, 5.6) if narrow else (8.5, 4.6), layout="constrained")
+    axes, markers = figure.subplots(), itertools.cycle(_MARKERS)
+    guards = by_name({run.spec.name: run} for run in comparison.runs if run.spec.name != "frozen")
+    for runs, colour in zip(guards.values(), itertools.cycle(_COLOURS)):
+        runs.sort(key=lambda run: run.spec.strength)
+        axes.plot([leak(run) for run in runs], [run.utility("test_auc").mean for run in runs], color=colour)
+        for run, marker in zip(runs, markers, strict=False):
+            auc, margin = run.utility("test_auc")
+            axes.errorbar(leak(run), auc, margin, fmt=marker, color=colour, lw=0.8, label=run.spec.text)
+    if frozen := comparison.named("frozen"):
+        axes.axhline(frozen.utility("test_auc").mean, color="grey", linestyle=":", label="partner frozen")
+    if limit := comparison.settings.max_leak:
+        axes.axvspan(limit, 1.06, color="#000000", alpha=0.05, linewidth=0, label="over the leak limit")
+    meaning = "Leak AUC at most" if bounded else "Worst leak AUC on true labels"
+    axes.set(xlim=(0.49, 1.06), xlabel=f"{meaning} (0.5 is chance)", ylabel="Test AUC")
+    axes.margins(y=0.1)
+    place: Any = "outside lower center" if narrow else "outside right center"
+    figure.legend(loc=place, ncols=2 if narrow else 1, frameon=False, fontsize=9)
+    return svg(figure)
 
 
 def document(comparison: "Comparison") -> dict[str, Any]:

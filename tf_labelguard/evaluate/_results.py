@@ -11,7 +11,7 @@ from scipy import special, stats
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.attacks import FeatureLeak, Leak
 from tf_labelguard.attacks._auc import auc, auc_difference
-from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS, INFORMED_ATTACKS
+from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS
 from tf_labelguard.guards import GuardSpec
 
 _Value = TypeVar("_Value")
@@ -133,12 +133,9 @@ class Run:
         found = by_name(trial.canary_leaks if canaries else trial.leaks for trial in self.trials)
         return {name: Figure.of(getattr(leak, field) for leak in leaks) for name, leaks in found.items()}
 
-    def worst(self, *, canaries: bool = False, informed: bool = True) -> Figure | None:
-        """The strongest attack's AUC; without `informed`, among those that do not know the head.
-
-        On true labels, what the embedding predicts by itself is no leak of the guard's.
-        """
-        apart = (*(() if canaries else EMBEDDING_ATTACKS), *(() if informed else INFORMED_ATTACKS))
+    def worst(self, *, canaries: bool = False) -> Figure | None:
+        """The strongest attack's AUC. On true labels, what the embedding predicts does not count."""
+        apart = () if canaries else EMBEDDING_ATTACKS
         counted = [figure for name, figure in self.leaks(canaries=canaries).items() if name not in apart]
         return max(counted, key=lambda figure: figure.mean, default=None)
 

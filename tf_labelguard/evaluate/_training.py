@@ -1,12 +1,10 @@
 """Trains one model under one guard with `fit`, as a user would, and measures its quality and its leak."""
 
 import contextlib
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any
 
 import keras
 import numpy as np
@@ -103,11 +101,8 @@ class Experiment:
         """Adds what a partner reads who crafts its embeddings, where that may count."""
         settings = self.settings
         is_over = any(leak.exceeds(settings.max_leak or 1.0) for leak in trial.canary_leaks.values())
-        if (
-            not settings.canary_share
-            or not _is_judged_by_attacks(spec)
-            or (is_over and not settings.all_attacks)
-        ):
+        may_count = settings.canary_share and (settings.all_attacks or not is_over)
+        if not may_count or not _is_judged_by_attacks(spec):
             return trial
         with trial_guard(spec, self.seed) as guard:
             leaks = crafted_leaks(self.blueprint, split, guard, settings.batch_size, self.seed)
@@ -121,58 +116,48 @@ class Experiment:
             tokens = {_GROUPS: self.groups[rows]} if spec.needs_groups and self.groups is not None else {}
             return {**blueprint.features(rows), EXAMPLE_ID: rows, **tokens}, split.labels[rows, None]
 
-        def on_epoch(epoch: int) -> None:
-            self.on_progress(f"Training with {spec.text}: epoch {epoch} of {settings.epochs}")
+        def announce(epoch: int, logs: object) -> None:
+            self.on_progress(f"Training with {spec.text}: epoch {epoch + 1} of {settings.epochs}")
 
         with trial_guard(spec, self.seed) as guard:
             keras.utils.set_random_seed(self.seed)
-            model = blueprint.assemble(
-                guard=guard, ids=EXAMPLE_ID, groups=_GROUPS if spec.needs_groups else None
-            )
+            groups = _GROUPS if spec.needs_groups else None
+            model = blueprint.assemble(guard=guard, ids=EXAMPLE_ID, groups=groups)
             guard.add_observer(watch.tap)
-            epochs = _Epochs(watch, settings.batch_size, self.seed, on_epoch)
-            optimizer = blueprint.optimizer(len(epochs.batches))
+            optimizer = blueprint.optimizer(len(watch.batches))
+            callbacks = [watch, keras.callbacks.LambdaCallback(on_epoch_begin=announce)]
+            best, metrics, validation = None, None, None
             # An average of the weights stands in for the choice of an epoch.
-            chooses_epoch = settings.epochs > 1 and len(split.validation) > 0 and not optimizer.use_ema
+            if settings.epochs > 1 and len(split.validation) and not optimizer.use_ema:
+                # A proof lets no true label choose.
+                figure = "val_private_loss" if guard.has_proof else "val_log_loss"
+                best = keras.callbacks.EarlyStopping(
+                    figure, mode="min", patience=settings.epochs, restore_best_weights=True
+                )
+                callbacks.append(best)
+                metrics = [keras.metrics.BinaryCrossentropy("log_loss", from_logits=True)]
+                validation = _data_set(lambda: _in_parts(split.validation), batch)
             loss = keras.losses.BinaryCrossentropy(from_logits=True)
-            metrics = (
-                [keras.metrics.BinaryCrossentropy("log_loss", from_logits=True)] if chooses_epoch else None
-            )
             model.compile(optimizer, loss, metrics=metrics, jit_compile=False)  # The attacks are on the host.
             model.optimizer.build(model.trainable_variables)  # A step that makes variables is traced again.
-            figure = (
-                "val_private_loss" if guard.has_proof else "val_log_loss"
-            )  # No true label steers a proof.
-            best = keras.callbacks.EarlyStopping(
-                figure, mode="min", patience=settings.epochs, restore_best_weights=True
-            )
             model.fit(
-                _data_set(lambda: list(epochs.batches), batch),
+                _data_set(lambda: list(watch.batches), batch),
                 epochs=settings.epochs,
-                validation_data=_data_set(lambda: _in_parts(split.validation), batch)
-                if chooses_epoch
-                else None,
-                callbacks=[epochs, best] if chooses_epoch else [epochs],
+                validation_data=validation,
+                callbacks=callbacks,
                 shuffle=False,
                 verbose=0,
             )
-            statement = model.privacy_statement(positive_rate=split.positive_rate)
+            privacy = model.privacy_statement(positive_rate=split.positive_rate).to_dict()
 
-        held_out = {"validation": split.validation, "test": split.test}
-        scores = {
-            name: Scores(logits(model, blueprint, rows), split.labels[rows])
-            for name, rows in held_out.items()
-        }
-        shareable_auc = None
-        if guard.shareable_head is not None:
-            shareable_auc = auc(logits(model.shareable(), blueprint, split.test), split.labels[split.test])
-        utility = Utility.of(
-            spec, scores, best.best_epoch + 1 if chooses_epoch else settings.epochs, shareable_auc
-        )
-        own_cross = bool(set(statement.inputs) & set(model.own_inputs))
-        return Trial(
-            self.seed, utility, own_features_cross=own_cross, privacy=statement.to_dict(), scores=scores
-        )
+        def scored(model: keras.Model, rows: np.ndarray) -> Scores:
+            return Scores(logits(model, blueprint, rows), split.labels[rows])
+
+        scores = {"validation": scored(model, split.validation), "test": scored(model, split.test)}
+        shareable_auc = None if guard.shareable_head is None else auc(*scored(model.shareable(), split.test))
+        utility = Utility.of(spec, scores, best.best_epoch + 1 if best else settings.epochs, shareable_auc)
+        cross = any(name in privacy["inputs"] for name in model.own_inputs)
+        return Trial(self.seed, utility, own_features_cross=cross, privacy=privacy, scores=scores)
 
 
 def _is_judged_by_attacks(spec: GuardSpec) -> bool:
@@ -194,9 +179,7 @@ def _in_parts(rows: np.ndarray) -> list[np.ndarray]:
     return [rows[start : start + _PREDICTED_ROWS] for start in range(0, len(rows), _PREDICTED_ROWS)]
 
 
-def _data_set(
-    parts: Callable[[], list[np.ndarray]], batch: Callable[[np.ndarray], _Batch]
-) -> tf.data.Dataset:
+def _data_set(parts: Callable[[], list[np.ndarray]], batch: Callable[..., _Batch]) -> tf.data.Dataset:
     """Each pass asks `parts` for the row numbers of its batches."""
 
     def spec(array: np.ndarray) -> tf.TensorSpec:
@@ -205,25 +188,3 @@ def _data_set(
     signature = tf.nest.map_structure(spec, batch(parts()[0]))
     batches = tf.data.Dataset.from_generator(lambda: map(batch, parts()), output_signature=signature)
     return batches.apply(tf.data.experimental.assert_cardinality(len(parts())))
-
-
-class _Epochs(keras.callbacks.Callback):
-    """Shuffles the rows for each epoch, and so can tell `watch` which rows each step was of."""
-
-    def __init__(self, watch: Watch, batch_size: int, seed: int, on_epoch: Callable[[int], None]) -> None:
-        super().__init__()
-        # Batches of one size are traced once. That leaves out fewer rows than there are batches.
-        rows = watch.split.train
-        count = math.ceil(len(rows) / batch_size)
-        self.batches = rows[: len(rows) // count * count].reshape(count, -1)
-        self._random, self._watch, self._on_epoch = np.random.default_rng([seed, 1]), watch, on_epoch
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._on_epoch(epoch + 1)
-        self.batches = self._random.permutation(self.batches.ravel()).reshape(self.batches.shape)
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._watch.observe(batch, self.batches[batch])
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._watch.end_epoch()

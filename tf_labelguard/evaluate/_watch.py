@@ -60,8 +60,10 @@ class AttackThread(ThreadPoolExecutor):
             self._bytes -= held_bytes
 
 
-class Watch:
-    """Feeds the attacks during one training on `split`. Its figures are whole once `thread` is done.
+class Watch(keras.callbacks.Callback):
+    """Shuffles the batches of one training on `split`, so as to know each step's rows, and attacks them.
+
+    The figures are whole only once `thread` has done its jobs.
 
     Attacks on one batch get an even sample of each epoch. Those that sum over epochs follow a fixed sample
     of the examples through every batch. Both samples grow until they hold enough of the rarer class.
@@ -70,16 +72,18 @@ class Watch:
     def __init__(
         self, split: Split, settings: Settings, seed: int, attacks: Sequence[str], thread: AttackThread
     ) -> None:
-        self.split, self.suite, self._seed, self._thread = (
-            split,
-            AttackSuite(attacks, seed=seed),
-            seed,
-            thread,
-        )
+        super().__init__()
+        self.split, self._seed, self._thread = split, seed, thread
+        self.suite = AttackSuite(attacks, seed=seed)
         self._accumulated = [name for name in attacks if name in ACCUMULATED_ATTACKS and settings.epochs > 1]
         self._single_batch = [name for name in attacks if name not in ACCUMULATED_ATTACKS]
 
         rows, batch_size = len(split.train), settings.batch_size
+        # Batches of one size are traced once. That leaves out fewer rows than there are batches.
+        count = math.ceil(rows / batch_size)
+        self.batches = split.train[: rows // count * count].reshape(count, -1)
+        self._shuffler = np.random.default_rng([seed, 1])
+
         judged = split.labels[split.canaries if split.canaries.any() else split.train]
         rows_per_rarer = rows / max(min(np.sum(judged == 0), np.sum(judged == 1)), 1)
         if settings.separate_canary_run and not split.canaries.any():
@@ -93,43 +97,40 @@ class Watch:
         self.by_epoch: list[dict[str, float]] = []
         self.canaries_by_epoch: list[dict[str, Leak]] = []
         self._epoch_start = 0
-        self._tapped = {
-            name: tf.Variable(0.0, trainable=False, shape=tf.TensorShape(None)) for name in _TAPPED
-        }
+        self._tapped = [tf.Variable(0.0, trainable=False, shape=tf.TensorShape(None)) for _ in _TAPPED]
         self._latest, self._latest_canaries = _LatestRows(), _LatestRows()
 
     def tap(self, crossing: Crossing) -> None:
         """An observer of the guard, which keeps what crossed the cut in the latest step."""
         candidates = crossing.candidates() if crossing.candidates else []
         matrices = crossing.embeddings, crossing.clean, crossing.sent, *candidates
-        for variable, matrix in zip(self._tapped.values(), matrices, strict=False):
+        for variable, matrix in zip(self._tapped, matrices, strict=False):
             variable.assign(tf.cast(matrix, tf.float32))
 
-    def observe(self, step: int, rows: np.ndarray) -> None:
-        """Attacks what the tap holds, which is of these rows and this step of the epoch."""
-        tapped = {name: matrix for name, x in self._tapped.items() if (matrix := x.numpy()).ndim}
-        canaries, followed, is_sampled = (
-            self.split.canaries[rows],
-            self._followed[rows],
-            step % self._stride == 0,
-        )
-        arrays = {**tapped, "ids": rows, "labels": self.split.labels[rows], "canaries": canaries}
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.batches = self._shuffler.permutation(self.batches.ravel()).reshape(self.batches.shape)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        rows, is_sampled = self.batches[batch], batch % self._stride == 0
+        canaries, followed = self.split.canaries[rows], self._followed[rows]
+        arrays = {name: x.numpy() for name, x in zip(_TAPPED, self._tapped, strict=True) if tf.rank(x)}
+        arrays |= {"ids": rows, "labels": self.split.labels[rows], "canaries": canaries}
 
         def attack() -> None:
             if self._accumulated and followed.any():
-                batch = Batch(**{name: array[followed] for name, array in arrays.items()})
-                self.suite.observe(batch, only=self._accumulated)
+                sample = Batch(**{name: array[followed] for name, array in arrays.items()})
+                self.suite.observe(sample, only=self._accumulated)
             if is_sampled:
                 self.suite.observe(Batch(**arrays), only=self._single_batch)
 
         if self._accumulated or is_sampled:
             self._thread.add(attack, sum(array.nbytes for array in arrays.values()))
-        if np.isfinite(tapped["gradients"].sum() + tapped["embeddings"].sum()):
-            probed = rows, tapped["embeddings"], tapped["gradients"] * len(rows)
+        if np.isfinite(arrays["gradients"].sum() + arrays["embeddings"].sum()):
+            probed = rows, arrays["embeddings"], arrays["gradients"] * len(rows)
             self._latest.add(*probed)
             self._latest_canaries.add(*(x[canaries] for x in probed))
 
-    def end_epoch(self) -> None:
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._thread.add(self._score_epoch)
 
     def _score_epoch(self) -> None:
@@ -189,27 +190,19 @@ def crafted_leaks(
     """Each attack meets a new head, where it gains most. It sees the cut's float tensors as one matrix."""
     keras.utils.set_random_seed(seed)
     model = blueprint.assemble(guard=guard)
-    party, weights = ActiveParty(model, optimizer=blueprint.optimizer()), model.head.get_weights()
+    partner, party = model.partner_side(), ActiveParty(model, optimizer=blueprint.optimizer())
+    first_weights, size = model.head.get_weights(), min(batch_size, len(split.train))
+    count, batches = min(len(split.train) // size, _HONEST_BATCHES), []
+    for rows in np.random.default_rng([seed, 4]).choice(split.train, (count, size), replace=False):
+        features = {name: tf.constant(array) for name, array in blueprint.features(rows).items()}
+        cut = [x.numpy() for x in tf.nest.flatten(partner.run(partner.argument(features), training=False)[0])]
+        batches.append((_joined(cut), split.labels[rows, None], cut, [features[x] for x in model.own_inputs]))
 
-    def honest_batch(rows: np.ndarray) -> tuple[Any, ...]:
-        features = blueprint.features(rows)
-        theirs = [tf.constant(features[name]) for name in model.partner_inputs]
-        tensors = keras.tree.flatten(model.partner(keras.tree.pack_sequence_as(model.partner.input, theirs)))
-        cut = [np.asarray(tf.cast(x, tf.float32) if x.dtype.is_floating else x) for x in tensors]
-        return _joined(cut), split.labels[rows, None], cut, [features[name] for name in model.own_inputs]
-
-    def send(
-        embeddings: np.ndarray, labels: np.ndarray, cut: list[np.ndarray], own: list[np.ndarray]
-    ) -> np.ndarray:
+    def send(embeddings: np.ndarray, labels: np.ndarray, cut: list[np.ndarray], own: Any) -> np.ndarray:
         parts = iter(np.hsplit(embeddings, np.cumsum([x[0].size for x in cut if x.dtype.kind == "f"])))
         crafted = [next(parts).reshape(x.shape) if x.dtype.kind == "f" else x for x in cut]  # Masks stay.
         return _joined(party.train_step(crafted, labels, features=own))
 
-    size = min(batch_size, len(split.train))
-    shape = min(len(split.train) // size, _HONEST_BATCHES), size
-    batches = list(
-        map(honest_batch, np.random.default_rng([seed, 4]).choice(split.train, shape, replace=False))
-    )
     rate = max(min(split.positive_rate, 1 - split.positive_rate), _LEAST_TARGET_RATE)
     steps = math.ceil(_WANTED_POSITIVE_TARGETS / (size * _TARGET_SHARE * rate))
     steps = min(max(steps, _LEAST_CRAFTED_STEPS), _MOST_CRAFTED_STEPS)
@@ -217,7 +210,7 @@ def crafted_leaks(
     for attack in _CRAFTED_ATTACKS:
         if leak := crafted_leak(attack, send, itertools.islice(itertools.cycle(batches), steps), seed=seed):
             leaks[attack] = leak
-        model.head.set_weights(weights)
+        model.head.set_weights(first_weights)
     return leaks
 
 
