@@ -250,6 +250,7 @@ def test_seeds_travel_as_text_and_an_unset_one_is_named(tmp_path):
         _, reply = post(server, json.dumps({"signature_name": "text_seeds", "inputs": listed}))
         for served in (reply["outputs"], calls.predict(texts)["features"]):
             np.testing.assert_allclose(served, features(release, rows), atol=1e-5)
+        assert "text_seeds" in post(server, json.dumps({"inputs": listed}))[1]["error"]
         status, reply = post(server, json.dumps({"inputs": {**listed, "noise_seed": [[0, 0]] * 300}}))
         assert status == 400 and "unset" in reply["error"]
         with pytest.raises(serving.ServingError, match="unset"):

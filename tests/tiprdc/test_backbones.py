@@ -136,6 +136,9 @@ def test_it_is_served_over_rest_as_it_answers_in_python(published, server):
                 "POST", f"http://{address}/v1/models/{folder.name}:predict", json=body, timeout=60
             )
             np.testing.assert_allclose(reply.json()["predictions"], expected[:1], atol=1e-4)
+            if name != "review":
+                with pytest.raises(serving.ServingError, match="not its path"):
+                    client.predict({**rows, name: ["faces/1.jpg"] * 40})
         finally:
             process.terminate()
 

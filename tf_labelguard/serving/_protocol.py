@@ -45,6 +45,11 @@ def invalid(message: str) -> ServingError:
     return ServingError(Code.INVALID_ARGUMENT, message)
 
 
+def of_wrong_type(name: str, wanted: str) -> ServingError:
+    cure = " Send seeds as text to the signature text_seeds." if name == SEED_INPUT else ""
+    return invalid(f"Input {name} must be {wanted}.{cure}")
+
+
 def too_large(message: str) -> ServingError:
     return ServingError(Code.RESOURCE_EXHAUSTED, message)
 

@@ -8,7 +8,14 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
-from tf_labelguard.serving._protocol import SEED_INPUT, UNSET_SEED, invalid, is_unset, too_large
+from tf_labelguard.serving._protocol import (
+    SEED_INPUT,
+    UNSET_SEED,
+    invalid,
+    is_unset,
+    of_wrong_type,
+    too_large,
+)
 
 MOST_ROWS = 2**17  # The max_batch_size of serving/batching.config.
 _TOO_MANY_ROWS = f"The request is too large: it has over {MOST_ROWS:,} rows. Send fewer."
@@ -63,7 +70,7 @@ def _sizes(tensor: TensorProto | TensorInfo) -> list[int]:
 
 def _check_type(name: str, given: TensorProto, spec: TensorInfo) -> None:
     if given.dtype != spec.dtype:
-        raise invalid(f"Expects input {name} to be {tf.as_dtype(spec.dtype).name}.")
+        raise of_wrong_type(name, tf.as_dtype(spec.dtype).name)
     shape, wanted = _sizes(given), _sizes(spec)
     fits = len(shape) == len(wanted) and all(w in (-1, s) for s, w in zip(shape, wanted, strict=True))
     if min(shape, default=0) < 0 or len(shape) > 32 or not (fits or spec.tensor_shape.unknown_rank):

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
 from tf_labelguard.serving._loaded import Loaded
-from tf_labelguard.serving._protocol import Code, ServingError, as_array, fill_proto, invalid
+from tf_labelguard.serving._protocol import Code, ServingError, as_array, fill_proto, invalid, of_wrong_type
 from tf_labelguard.serving._request_check import check_json_size
 
 # Of several codes with one status, a client reports the first. Every other code is sent as 500.
@@ -126,7 +126,7 @@ def _array(name: str, values: Any, dtype: tf.DType) -> np.ndarray:
             raise OverflowError
         return array
     except (TypeError, ValueError, OverflowError):
-        raise invalid(f"Input {name} must be a rectangular array of {dtype.name}, with no null.") from None
+        raise of_wrong_type(name, f"a rectangular array of {dtype.name}, with no null") from None
 
 
 def _reply(response: PredictResponse, *, by_row: bool) -> dict[str, Any]:

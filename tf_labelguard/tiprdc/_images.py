@@ -7,8 +7,10 @@ import tensorflow as tf
 from PIL import Image
 
 from tf_labelguard._base._errors import InputError
+from tf_labelguard.serving._protocol import OWN_MESSAGE
 
 _SERVED_FORMATS = ("JPEG", "MPO", "PNG", "GIF")  # MPO is a JPEG with a preview. Not every BMP decodes.
+_NOT_ENCODED = OWN_MESSAGE + "Send the bytes of an image, and not its path. Over REST they go under b64."
 _HEADER_BYTES = 2**16
 # The start of EXIF's orientation entry, in either byte order. The next byte is its value.
 _ORIENTATION_ENTRIES = (b"\x01\x12\x00\x03\x00\x00\x00\x01\x00", b"\x12\x01\x03\x00\x01\x00\x00\x00")
@@ -58,7 +60,9 @@ def decode(images: tf.Tensor, height: int, width: int) -> tf.Tensor:
         image = _upright(tf.io.decode_image(encoded, 3, expand_animations=False), encoded)
         return tf.image.resize(image, [height, width], antialias=True)
 
-    return tf.map_fn(pixels, images, fn_output_signature=tf.TensorSpec([height, width, 3]))
+    is_text = tf.strings.regex_full_match(images, r"\PC*")
+    with tf.control_dependencies([tf.Assert(~tf.reduce_any(is_text), [_NOT_ENCODED])]):
+        return tf.map_fn(pixels, tf.identity(images), fn_output_signature=tf.TensorSpec([height, width, 3]))
 
 
 def _upright(image: tf.Tensor, encoded: tf.Tensor) -> tf.Tensor:
