@@ -1,12 +1,14 @@
 """The judge against releases whose true leak is known."""
 
+import keras
 import numpy as np
 import pytest
 from scipy import stats
 
 from tf_labelguard import tiprdc
+from tf_labelguard.migrations._extractor import SeedOnlyRelease
 from tf_labelguard.tiprdc._attackers import attack
-from tf_labelguard.tiprdc._judge import draw_from, has_collapsed
+from tf_labelguard.tiprdc._judge import draw_from, has_collapsed, real_edits
 
 RNG = np.random.default_rng(0)
 U = RNG.integers(2, size=4300)
@@ -49,6 +51,23 @@ def test_the_figures_for_a_shift_of_one_deviation():
     assert single.best().tpr_at_1pct_fpr == pytest.approx(stats.norm.sf(stats.norm.isf(0.01) - 1), abs=0.03)
     assert 0.004 < single.best().standard_error < 0.015
     assert single.on_several(5, seed=0).attacker_auc == pytest.approx(stats.norm.cdf(2.5**0.5), abs=0.015)
+
+
+class Product(keras.layers.Layer):
+    """An edit of "other" moves it by an amount that tells the class."""
+
+    def call(self, x):
+        return keras.ops.cast((0.01 + x["u"]) * x["other"], "float32")[:, None]
+
+
+@pytest.mark.parametrize(("kind", "subtractable"), [(SeedOnlyRelease, True), (tiprdc.Release, False)])
+def test_an_edit_is_sent_with_its_records_seed_so_noise_that_can_be_subtracted_shows(kind, subtractable):
+    release = kind(keras.Sequential([keras.Input([1]), keras.layers.Identity()]), 9.0, Product())
+    inputs = {"constant": 0.0 * U, "other": np.random.default_rng(0).random(len(U)), "u": 1.0 * U}
+    column, edits = real_edits(release, inputs, list(inputs), seed=0)
+    found = attack(edits, U, (PUBLIC, TEST), 0, "network").best().attacker_auc
+    assert column == "other"
+    assert found > 0.97 if subtractable else found < 0.56
 
 
 @pytest.mark.long

@@ -190,7 +190,22 @@ def test_transport_passes_a_strict_limit_and_its_card_has_the_rival_and_the_repe
     assert (card["rival"]["columns"], card["rival"]["left_out"]) == (["skill"], ["height"])
     assert card["repeats"].keys() == {"edited_record", "two_versions", "several_records"}
     assert all(each["attacker_auc"] >= card["attacker_auc"] for each in card["repeats"].values())
-    assert "two versions" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "two versions" in printed and "of the task's AUC" in printed
+    assert card["repeats"]["edited_record"]["column"] in ("skill", "height")
+
+
+@pytest.mark.long
+def test_the_card_shows_noise_that_an_edit_can_subtract(tmp_path, monkeypatch):
+    """Under this much noise one release tells nothing, and the difference of two still does."""
+    monkeypatch.setattr("tf_labelguard.tiprdc._release.noise_keys", lambda seeds, *_: seeds)
+    monkeypatch.setattr(Recipe, "for_tables", lambda **_: Recipe(noise=9, adversary_steps=1))
+    monkeypatch.setattr("tf_labelguard.tiprdc._trial.has_collapsed", lambda *_: False)
+    data = {"height": X[:600, 0], "skill": X[:600, 2], "sex": U[:600, 0], "coin": U[600:1200, 0]}
+    options = {"budgets": [0.0], "steps": 1, "features": 8, "max_leak": 1, "verbose": False}
+    result = tiprdc.train(data, tmp_path, private="sex", task="coin", **options).result
+    assert result["attacker_auc"] < 0.65 < 0.9 < result["repeats"]["edited_record"]["attacker_auc"]
+    assert result["repeats"]["edited_record"]["column"] == "skill"
 
 
 @pytest.mark.parametrize(

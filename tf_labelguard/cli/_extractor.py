@@ -122,5 +122,7 @@ def _show(result: dict[str, Any]) -> None:
         f"The export's attacker AUC has a standard error of {result['standard_error']:.3f}. The judge had "
         f"{result['rows_not_trained_on']:,} rows that the extractor never saw."
     )
+    if (gain := result["raw"]["task_auc"] - 0.5) > 0:
+        print(f"It keeps {(result['task_auc'] - 0.5) / gain:.0%} of the task's AUC above 0.5.")
     if rival:
         print(f"The rival leaves out {listing(rival['left_out']) or 'no column'}.")

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -92,7 +92,7 @@ class Attack:
         return reading(total - np.logaddexp.reduce(total, 1, keepdims=True), self.labels, self.rows)
 
 
-def stronger(*attacks: Attack) -> Attack:
+def stronger(attacks: Iterable[Attack]) -> Attack:
     return max(attacks, key=lambda each: each.best().attacker_auc)
 
 
@@ -103,8 +103,13 @@ def repeated(rows: np.ndarray, releases: int = _SCORED_RELEASES) -> np.ndarray:
 
 @quietly()
 def attack(draw: Draw, labels: np.ndarray, split: Rows, seed: int, effort: Effort = "full") -> Attack:
-    """Trains each learner on some rows, and scores others. `labels` has the class of every row."""
+    """Trains each learner on the known rows, and scores the others. `labels` has the class of every row.
+
+    If the scored rows are known too, each fold of them is scored without its own.
+    """
     known, scored = split
+    if np.isin(scored, known).any():
+        return _by_folds(draw, labels, split, seed, effort)
     classes = np.unique(labels[known])
     if len(np.intersect1d(classes, labels[scored])) < 2:
         raise ValueError("The judge needs at least two classes in both the public and the test rows.")
@@ -130,18 +135,15 @@ def attack(draw: Draw, labels: np.ndarray, split: Rows, seed: int, effort: Effor
     return Attack(probabilities, numbers[rows], rows)
 
 
-def attack_from_new_rows(draw: Draw, labels: np.ndarray, split: Rows, seed: int) -> Attack:
-    """Learns from the scored rows too, each fold of which is scored without its own.
-
-    An extractor hides best on the rows that it learnt from. Only other rows teach where it fails.
-    """
+def _by_folds(draw: Draw, labels: np.ndarray, split: Rows, seed: int, effort: Effort) -> Attack:
+    """An extractor hides best on the rows that it learnt from. Only other rows teach where it fails."""
     known, scored = split
     in_order = scored[np.argsort(labels[scored], kind="stable")]  # Each fold gets its share of each class.
     folds = [in_order[start::_FOLDS] for start in range(_FOLDS)]
-    known_by_fold = [np.setdiff1d(np.append(known, scored), fold) for fold in folds]
+    known_by_fold = [np.setdiff1d(known, fold) for fold in folds]
     classes = functools.reduce(np.intersect1d, (labels[rows] for rows in known_by_fold))
     parts = [
-        attack(draw, labels, (rows[np.isin(labels[rows], classes)], fold), seed)
+        attack(draw, labels, (rows[np.isin(labels[rows], classes)], fold), seed, effort)
         for rows, fold in zip(known_by_fold, folds, strict=True)
     ]
     return Attack(

@@ -13,7 +13,7 @@ from tf_labelguard.serving._protocol import Arrays
 from tf_labelguard.tabular import Table, raw_columns, split_rows
 from tf_labelguard.tiprdc._attackers import Draw
 from tf_labelguard.tiprdc._encodings import Encoding, Plan
-from tf_labelguard.tiprdc._judge import draw_from
+from tf_labelguard.tiprdc._judge import draw_among, draw_from
 from tf_labelguard.tiprdc._model import TIPRDC, Recipe
 from tf_labelguard.tiprdc._transport import MOST_CLASSES, Transport
 
@@ -44,6 +44,7 @@ class Candidate:
     records: Arrays  # As `release` takes them, but for their seeds.
     settings: dict[str, Any]  # For the result and the card.
     draw: Draw
+    editable: tuple[keras.Model, Arrays]  # The two again, or else what follows a backbone, and its input.
 
 
 def learn(sample: Sample, plan: Plan, budget: float, *, sketch: bool) -> Candidate:
@@ -75,7 +76,9 @@ def _adversarial(sample: Sample, plan: Plan, budget: float, steps: int) -> Candi
             return clean[rows]
         return clean[rows] + recipe.noise * rng.standard_normal((len(rows), clean.shape[1]), "f")
 
-    return Candidate(model.release(encoding.layer), encoding.records, asdict(recipe), draw)
+    release = model.release(encoding.layer)
+    editable = (release, encoding.records) if sample.table else (model.release(), {"x": encoding.x})
+    return Candidate(release, encoding.records, asdict(recipe), draw, editable)
 
 
 def _transported(sample: Sample, table: Table, plan: Plan) -> Candidate:
@@ -90,19 +93,7 @@ def _transported(sample: Sample, table: Table, plan: Plan) -> Candidate:
             is_known = np.isin(columns[name], np.unique(known[name]))
             columns[name] = np.where(is_known, columns[name], "" if is_text else np.nan)
     release = draw_from(tf.function(model, autograph=False, reduce_retracing=True), columns)
-    count, rng = (
-        np.clip(_KEPT_RELEASES // table.rows, _LEAST_KEPT, _MOST_KEPT),
-        np.random.default_rng(plan.seed),
-    )
+    count = np.clip(_KEPT_RELEASES // table.rows, _LEAST_KEPT, _MOST_KEPT)
+    rng = np.random.default_rng(plan.seed)
     kept = np.stack([release(every_row, rng).astype(np.float16) for _ in range(count)])
-    return Candidate(model, columns, {"steps": plan.steps}, draw_among(kept))
-
-
-def draw_among(releases: np.ndarray) -> Draw:
-    """From releases of every row. A row that is asked for several times running gets different ones."""
-
-    def draw(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        picks = (rng.integers(len(releases)) + np.arange(len(rows))) % len(releases)
-        return releases[picks, rows].astype(np.float32)
-
-    return draw
+    return Candidate(model, columns, {"steps": plan.steps}, draw_among(kept), (model, columns))

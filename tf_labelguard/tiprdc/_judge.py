@@ -1,20 +1,24 @@
 """Fresh models, trained on released features, as the judge of what those tell."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
+import tensorflow as tf
 from numpy.typing import ArrayLike
 from sklearn.preprocessing import StandardScaler
 
 from tf_labelguard.attacks._auc import auc
 from tf_labelguard.attacks._learners import fit_linear, fit_network, fit_trees, quietly
-from tf_labelguard.serving._protocol import SEED_INPUT
-from tf_labelguard.tiprdc._attackers import Draw, attack, attack_from_new_rows, stronger
+from tf_labelguard.serving._protocol import SEED_INPUT, Arrays
+from tf_labelguard.tiprdc._attackers import Draw, attack, stronger
 
 Extractor = Callable[[Mapping[str, np.ndarray]], Mapping[str, Any]]  # A release, or an export's `predict`.
 _MOST_ROWS, _CHUNK_ROWS = 100_000, 4096
 _ROWS_TO_STOP_EARLY = 2000
+_EDITS, _MOST_EDITS_A_ROW = 100_000, 20
+_TRIED_ROWS, _NEARLY_ALL = 1024, 0.95  # For choosing the column to edit.
 _LEAST_SIGNAL = 0.1  # The share of a feature's variance that must come from the record, and not from noise.
 _ROUNDING_VARIANCE = 1e-8
 
@@ -31,6 +35,47 @@ def draw_from(extractor: Extractor, inputs: Mapping[str, np.ndarray]) -> Draw:
     return lambda rows, rng: np.concatenate(
         [features(rows[at : at + _CHUNK_ROWS], rng) for at in range(0, len(rows), _CHUNK_ROWS)]
     )
+
+
+def draw_among(releases: np.ndarray) -> Draw:
+    """From releases of every row. A row that is asked for several times running gets different ones."""
+
+    def draw(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        picks = (rng.integers(len(releases)) + np.arange(len(rows))) % len(releases)
+        return releases[picks, rows].astype(np.float32)
+
+    return draw
+
+
+def real_edits(release: keras.Model, inputs: Arrays, columns: Sequence[str], seed: int) -> tuple[str, Draw]:
+    """Sends each record through `release`, and with the same seed a copy with another value in one column.
+
+    That is the first of `columns` whose edit changes nearly every release, or else the closest to that.
+    The draw gives the sum and the difference of the two, in which noise that ignores the record cancels.
+    """
+    traced, rng = tf.function(release, autograph=False, reduce_retracing=True), np.random.default_rng(seed)
+
+    def pair(column: str, rows: np.ndarray) -> list[np.ndarray]:
+        both, shared = (inputs, {**inputs, column: _edited(inputs[column], rng)}), rng.integers(2**63)
+        one, other = (draw_from(traced, each)(rows, np.random.default_rng(shared)) for each in both)
+        return [one + other, one - other]
+
+    rows, changed = np.arange(len(inputs[columns[0]])), {}
+    for column in columns:
+        changed[column] = pair(column, rows[:_TRIED_ROWS])[1].any(1).mean()
+        if changed[column] >= _NEARLY_ALL:
+            break
+    column = max(changed, key=changed.__getitem__)
+    count = np.clip(_EDITS // len(rows), 1, _MOST_EDITS_A_ROW) if getattr(release, "noise", True) else 1
+    return column, draw_among(np.stack([np.hstack(pair(column, rows)) for _ in range(count)]))
+
+
+def _edited(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each row's value, or the last of its vector, becomes another that occurs there."""
+    edited = values.reshape(len(values), -1).copy()
+    choices, places = np.unique(edited[:, -1], return_inverse=True)
+    edited[:, -1] = choices[(places + rng.integers(1, max(len(choices), 2), len(places))) % len(choices)]
+    return edited.reshape(values.shape)
 
 
 def has_collapsed(draw: Draw, rows: np.ndarray, seed: int) -> bool:
@@ -70,10 +115,7 @@ def judge_release(
     if any(len(np.asarray(known[name])) != count or len(x) != len(labels) for name, x in inputs.items()):
         raise ValueError("Give one label for each row. Judge several attributes one at a time.")
     draw, (public_rows, test_rows) = draw_from(release, inputs), np.split(np.arange(len(labels)), [count])
-    found = stronger(
-        attack(draw, labels, (public_rows, test_rows), seed),
-        attack_from_new_rows(draw, labels, (public_rows[:0], test_rows), seed),
-    )
+    found = stronger(attack(draw, labels, (rows, test_rows), seed) for rows in (public_rows, test_rows))
     collapsed = has_collapsed(draw, test_rows, seed)
     return {**found.best()._asdict(), "attackers": found.aucs(), "collapsed": collapsed}
 

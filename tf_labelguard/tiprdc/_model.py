@@ -80,7 +80,7 @@ class TIPRDC(keras.Model):
         critic: Maps `[z, u]` to a reconstruction of `x`, which for tokens is their bag of words. For the
             Jensen-Shannon estimate it maps `[x, z, u]` to one score. Its `u` is one-hot.
         classes: How many values each private attribute has.
-        budget: The paper's lambda, from 0 (keep everything) to 1 (only hide).
+        budget: The paper's lambda, from 0 (do not hide) to 1 (only hide).
         recipe: How it is trained. By default `Recipe()`, a noisy bottleneck.
 
     Example:

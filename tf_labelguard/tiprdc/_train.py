@@ -85,7 +85,7 @@ def train(
         backbone: A BERT or DINOv2 model by its name on the Hugging Face hub or its folder; or any Keras model
             or `.keras` file that maps strings, or pixels from 0 to 255, to features.
         recipe: "bottleneck", "transport" or "paper".
-        budgets: The values of lambda to try, from 0 (keep everything) to 1 (only hide).
+        budgets: The values of lambda to try, from 0 (do not hide) to 1 (only hide).
         max_leak: Exports the least lambda whose attacker's AUC is within this. Without it, the limit is 0.75,
             and the lambda is the one nearest to 0.6 for a table, and to 0.45 otherwise.
         features, steps: The size of the output, and the length of each training.

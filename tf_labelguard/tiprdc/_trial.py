@@ -4,8 +4,8 @@ import bisect
 import functools
 import os
 import sys
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +16,11 @@ from tf_labelguard.attacks._auc import chance_deviation
 from tf_labelguard.attacks._learners import fit_trees, quietly
 from tf_labelguard.tabular import Table
 from tf_labelguard.tiprdc import _attackers
-from tf_labelguard.tiprdc._attackers import Attack, Draw, Effort, Rows, strongest
+from tf_labelguard.tiprdc._attackers import Attack, Draw, Effort, Reading, Rows, attack, stronger
 from tf_labelguard.tiprdc._candidates import Candidate, Sample, learn
 from tf_labelguard.tiprdc._codes import Coding
 from tf_labelguard.tiprdc._encodings import Plan
-from tf_labelguard.tiprdc._judge import has_collapsed, judge
+from tf_labelguard.tiprdc._judge import has_collapsed, judge, real_edits
 
 _DEFAULT_LIMIT = 0.75
 _FORMAT = 1
@@ -36,48 +36,47 @@ class Trial:
 
     def __init__(self, sample: Sample, plan: Plan, verbose: bool) -> None:
         self._sample, self._plan, self._seed, self._verbose = sample, plan, plan.seed, verbose
-        train, self._validation, self._test = sample.parts
-        self._choosing: Rows = train, self._validation
-        self._final: Rows = np.concatenate([self._validation, train]), self._test
+        train, validation, self._test = sample.parts
+        self._choosing: Rows = train, validation
+        self._final: Rows = np.concatenate([validation, train]), self._test
+        self._unseen: Rows = np.concatenate([validation, self._test]), self._test
         self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
     @quietly()
     def run(self) -> tuple[Candidate, Figures]:
         """The chosen candidate and its result, whose "refused" says why it must not be published, if so."""
         try:
-            unprotected = _unchanged(self._sample.encoding.unprotected)
-            raw = self._threads.submit(self._figures, unprotected, self._final, "quick")
-            chosen, point, sweep = self._choose()
-            self._say("Judging the extractor")
-            from_all = self._threads.submit(self._attacks, chosen.draw, self._final, "full")
-            from_new = self._threads.submit(self._attacks_from_new_rows, chosen.draw)
-            task = self._threads.submit(self._task_auc, chosen.draw, self._final)
-            rival = self._threads.submit(self._rival, point["attacker_auc"])
-            other = learn(
-                self._sample, replace(self._plan, seed=self._seed + 1), point["budget"], sketch=True
-            )
-            attacks = {
-                name: _attackers.stronger(x, from_new.result()[name]) for name, x in from_all.result().items()
-            }
-            result = {
-                "format": _FORMAT,
-                "private": list(attacks),
-                "budget": point["budget"],
-                "max_leak": self._plan.max_leak or _DEFAULT_LIMIT,
-                "backbone": self._sample.encoding.backbone,
-                "test_rows": len(self._test),
-                "rows_not_trained_on": len(self._validation) + len(self._test),
-                **_summary(attacks, task.result()),
-                "raw": raw.result(),
-                "sweep": sweep,
-            }
-            result["refused"] = self._refusal(chosen.draw, result)
-            if not result["refused"]:
-                self._say("Judging an edited record, a second version and several records")
-                result["repeats"] = self._repeats(attacks, chosen, other.draw)
-            return chosen, {**result, "rival": rival.result()}
+            return self._run()
         finally:
             self._threads.shutdown(cancel_futures=True)
+
+    def _run(self) -> tuple[Candidate, Figures]:
+        submit, sample, seed = self._threads.submit, self._sample, self._seed
+        raw = submit(self._figures, _unchanged(sample.encoding.unprotected), self._final, "quick")
+        chosen, point, sweep = self._choose()
+        self._say("Judging the extractor")
+        pending = [submit(self._attacks, chosen.draw, split, "full") for split in (self._final, self._unseen)]
+        task = submit(self._task_auc, chosen.draw, self._final)
+        rival = submit(self._rival, point["attacker_auc"])
+        other_version = learn(sample, replace(self._plan, seed=seed + 1), point["budget"], sketch=True)
+        attacks = {name: stronger(each.result()[name] for each in pending) for name in sample.private}
+        result = {
+            "format": _FORMAT,
+            "private": list(attacks),
+            "budget": point["budget"],
+            "max_leak": self._plan.max_leak or _DEFAULT_LIMIT,
+            "backbone": sample.encoding.backbone,
+            "test_rows": len(self._test),
+            "rows_not_trained_on": len(self._unseen[0]),
+            **_summary(attacks, task.result()),
+            "raw": raw.result(),
+            "sweep": sweep,
+        }
+        result["refused"] = self._refusal(chosen.draw, result)
+        if not result["refused"]:
+            self._say("Judging an edited record, a second version and several records")
+            result["repeats"] = self._repeats(attacks, chosen, other_version.draw)
+        return chosen, {**result, "rival": rival.result()}
 
     def _say(self, step: str) -> None:
         if self._verbose:
@@ -112,22 +111,14 @@ class Trial:
         return "leak" if result["attacker_auc"] > result["max_leak"] else None
 
     def _attacks(self, draw: Draw, split: Rows, effort: Effort) -> dict[str, Attack]:
-        private = self._sample.private
-        return {name: _attackers.attack(draw, u, split, self._seed, effort) for name, u in private.items()}
-
-    def _attacks_from_new_rows(self, draw: Draw) -> dict[str, Attack]:
-        split, private = (self._validation, self._test), self._sample.private
-        return {
-            name: _attackers.attack_from_new_rows(draw, u, split, self._seed) for name, u in private.items()
-        }
+        return {name: attack(draw, u, split, self._seed, effort) for name, u in self._sample.private.items()}
 
     def _task_auc(self, draw: Draw, split: Rows) -> float:
         """The task is learnt from one release of each row, as a receiver would have it."""
         known, scored = split[0], _attackers.repeated(split[1])
         task, rng = self._sample.task, np.random.default_rng(self._seed)
-        return max(
-            judge(draw(known, rng), task[known], draw(scored, rng), task[scored], seed=self._seed).values()
-        )
+        aucs = judge(draw(known, rng), task[known], draw(scored, rng), task[scored], seed=self._seed)
+        return max(aucs.values())
 
     def _figures(self, draw: Draw, split: Rows, effort: Effort) -> Figures:
         return _summary(self._attacks(draw, split, effort), self._task_auc(draw, split))
@@ -168,30 +159,37 @@ class Trial:
         return {"columns": order[:count], "left_out": order[count:][::-1], **figures}
 
     def _repeats(self, single: Mapping[str, Attack], chosen: Candidate, other_version: Draw) -> Figures:
-        """The slightest edit gives a record new noise, so edits are judged as further draws of one record."""
+        """What several releases of one person tell.
+
+        The slightest edit should give a record new noise, so edits are judged as further draws of one record.
+        A real edit is sent too, which tells more if the noise can be subtracted.
+        """
         draw, is_gaussian = chosen.draw, "noise" in chosen.settings  # Then the mean holds all that they tell.
 
-        def edited(releases: int, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        def drawn_again(releases: int, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
             features = draw(np.repeat(rows, releases), rng).reshape(len(rows), releases, -1)
             return features.mean(1) if is_gaussian else np.hstack([features.mean(1), features.std(1)])
 
-        draws: dict[str, Draw] = {
-            "edited_record": functools.partial(edited, 2),
-            "two_versions": lambda rows, rng: np.hstack([draw(rows, rng), other_version(rows, rng)]),
-            "several_records": functools.partial(edited, _RECORDS_OF_A_PERSON),
+        def start(each: Draw, split: Rows = self._final) -> Future[dict[str, Attack]]:
+            return self._threads.submit(self._attacks, each, split, "network")
+
+        def figures(*pending: Future[dict[str, Attack]], others: Sequence[Reading] = ()) -> Figures:
+            """A receiver of several releases may also ignore all but one."""
+            attacks = [*single.values(), *(each for found in pending for each in found.result().values())]
+            return _attackers.strongest([*(each.best() for each in attacks), *others])._asdict()
+
+        versions = start(lambda rows, rng: np.hstack([draw(rows, rng), other_version(rows, rng)]))
+        twice, often = (start(functools.partial(drawn_again, n)) for n in (2, _RECORDS_OF_A_PERSON))
+        table = self._sample.table
+        columns = self._least_telling_first(table) if table else ["x"]
+        column, edits = real_edits(*chosen.editable, columns, self._seed)
+        edited = start(edits), start(edits, self._unseen)
+        unrelated = [each.on_several(_RECORDS_OF_A_PERSON, self._seed) for each in single.values()]
+        return {
+            "edited_record": {"column": column if table else None, **figures(twice, *edited)},
+            "two_versions": figures(versions),
+            "several_records": {"records": _RECORDS_OF_A_PERSON, **figures(often, *edited, others=unrelated)},
         }
-        found = self._threads.map(lambda each: self._attacks(each, self._final, "network"), draws.values())
-        # A receiver of several releases may also ignore all but one.
-        readings = {
-            name: [each.best() for each in (*single.values(), *attacks.values())]
-            for name, attacks in zip(draws, found, strict=True)
-        }
-        readings["several_records"] += [
-            x.on_several(_RECORDS_OF_A_PERSON, self._seed) for x in single.values()
-        ]
-        repeats: Figures = {name: strongest(each)._asdict() for name, each in readings.items()}
-        repeats["several_records"]["records"] = _RECORDS_OF_A_PERSON
-        return repeats
 
 
 def _unchanged(features: np.ndarray) -> Draw:
@@ -200,7 +198,7 @@ def _unchanged(features: np.ndarray) -> Draw:
 
 def _summary(attacks: Mapping[str, Attack], task_auc: float) -> Figures:
     return {
-        **strongest([each.best() for each in attacks.values()])._asdict(),
+        **_attackers.strongest([each.best() for each in attacks.values()])._asdict(),
         "task_auc": task_auc,
         "attackers": {name: each.aucs() for name, each in attacks.items()},
     }
