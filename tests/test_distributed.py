@@ -13,7 +13,8 @@ from support import TESTS, norm_leak, run_python
 from tf_labelguard.pooling import bounds
 
 EPSILON = {"sum-kl": None, "label-dp": 1.0, "pooled": bounds(0.758).epsilon}
-MOST_LEAK = {"sum-kl": 0.6, "label-dp": 0.85, "pooled": 0.85}
+# A proof allows 0.731, and the standard error is 0.007.
+MOST_LEAK = {"sum-kl": 0.6, "label-dp": 0.78, "pooled": 0.78}
 # Runs the example with a tap on the partner's table. It is a stock op, since a parameter server's worker
 # runs the chief's graph.
 TAPPED_EXAMPLE = f"""
@@ -29,7 +30,8 @@ def backward(gradient):
 tap = tf.custom_gradient(lambda cut: (tf.identity(cut), backward))
 keras.layers.Embedding.call = lambda self, inputs: tap(look_up(self, inputs))
 keras.utils.set_random_seed(0)
-np.save("labels.npy", runpy.run_path({str(TESTS.parent / "examples" / "distributed.py")!r})["labels"])"""
+made = runpy.run_path({str(TESTS.parent / "examples" / "distributed.py")!r})
+np.save("rows.npy", [made["ads"], made["labels"]])"""
 
 
 @pytest.mark.long
@@ -63,7 +65,7 @@ print(np.count_nonzero(tap.received(512)))"""
 
 
 def run_cluster(tasks, guard, folder):
-    """What the example printed, and the norm attack's AUC on all that each worker's partner received.
+    """What the example printed, and the norm attack's AUC on what each worker's partner received.
 
     TensorFlow's servers listen on every interface, so they run where loopback is the only one.
     """
@@ -86,9 +88,13 @@ sys.exit(any(process.wait() for process in started[: 1 if "ps" in tasks else 2])
     command = [*isolated, sys.executable, "-c", launcher]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr[-3000:]
-    labels, taps = np.load(folder / "0" / "labels.npy"), sorted(folder.glob("*/received.txt"))
+    rows, taps, leaks = np.load(folder / "0" / "rows.npy"), sorted(folder.glob("*/received.txt")), []
     assert len(taps) == tasks.count("worker")
-    return done.stdout, [norm_leak(np.loadtxt(tap), labels[at :: len(taps)]) for at, tap in enumerate(taps)]
+    for place, tap in enumerate(taps):
+        ads, labels = rows[:, place :: len(taps)]
+        are_alike = ads < 15  # These ads have one rate, so no feature predicts their labels.
+        leaks.append(norm_leak(np.loadtxt(tap).reshape(len(ads), -1)[are_alike], labels[are_alike]))
+    return done.stdout, leaks
 
 
 @pytest.mark.long
