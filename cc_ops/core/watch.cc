@@ -14,8 +14,29 @@ constexpr double kClearSigmas = 4.5;
 constexpr int64_t kLeastRows = 20, kRowsPerFarRow = 200;
 // As multiples of the distance within which nine rows in ten lie.
 constexpr double kFar = 8, kVeryFar = 25;
+// Under this many values, starting a thread costs more than the thread saves.
+constexpr int64_t kLeastForThreads = 1 << 20;
 
-// Sums of absolute values, since the squares of a very large vector may overflow.
+// A sum of absolute values, since the squares of a very large vector may overflow.
+template <class T, class Real>
+inline Real Distance(const T* row, const Real* mean, int64_t width) {
+  constexpr int kParts = 8;
+  typedef Real Part __attribute__((vector_size(kParts * sizeof(Real))));
+  Part parts = {};
+  int64_t j = 0;
+  for (; j + kParts <= width; j += kParts) {
+    Part x, centre;
+    Load<Real>(row + j, x);
+    Load<Real>(mean + j, centre);
+    x -= centre;
+    parts += x < 0 ? -x : x;
+  }
+  Real sum = ((parts[0] + parts[4]) + (parts[2] + parts[6])) +
+             ((parts[1] + parts[5]) + (parts[3] + parts[7]));
+  for (; j < width; ++j) sum += std::abs(static_cast<Real>(row[j]) - mean[j]);
+  return sum;
+}
+
 std::vector<double> DistancesFromMean(const Matrix& embeddings, Isa isa) {
   const int64_t rows = embeddings.rows, width = embeddings.width;
   std::vector<double> distances(rows);
@@ -26,11 +47,7 @@ std::vector<double> DistancesFromMean(const Matrix& embeddings, Isa isa) {
     RunOn(isa, [&](auto) {
       for (int64_t i = 0; i < rows; ++i) AddScaled(data + i * width, Real{1} / rows, width, mean);
       for (int64_t i = 0; i < rows; ++i) {
-        Real sum = 0;
-#pragma omp simd reduction(+ : sum)
-        for (int64_t j = 0; j < width; ++j) {
-          sum += std::abs(static_cast<Real>(data[i * width + j]) - mean[j]);
-        }
+        const Real sum = Distance(data + i * width, mean, width);
         distances[i] = sum == sum ? sum : 0;  // NaN has no place in an order.
       }
     });
@@ -63,6 +80,7 @@ std::vector<double> CountBatch(const Matrix& embeddings, const Matrix& clean, co
                                float* marks) {
   const int64_t rows = sent.rows;
   CheckLabels(labels, rows);
+  if (sent.size() < kLeastForThreads) execution.threads = 1;
   std::vector<double> counts;
   for (const Matrix* gradients : {&sent, &clean}) {
     const PairCounts found = CountPairs(SquaredNorms(*gradients, execution).data(), labels, rows);

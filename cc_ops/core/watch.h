@@ -1,4 +1,4 @@
-// The monitor's figures for one batch. tf_labelguard/monitor/_counts.py is the twin in stock ops.
+// The monitor's figures for one batch. tf_labelguard/monitor/_recorder.py has the stock-op twin.
 #pragma once
 
 #include <vector>

@@ -27,12 +27,13 @@ def pooled_leak(
     plain = measure(scores, labels, ids)
     if plain is None or (batches == batches[0]).all():
         return measure(raw, labels, ids) if plain else None
-    within = _WithinBatches(raw, labels, batches)
+    ranks = np.unique(raw, return_inverse=True)[1]
+    within = _WithinBatches(ranks, labels, batches)
     if not within.weight:
         return plain
     clear = 0.5 + CLEAR_SIGMAS * math.sqrt(plain.sightings / (12 * within.weight))
     leak, signs = plain, np.full(len(scores), 1.0 if within.auc >= 0.5 else -1.0)
-    turned = orientation(raw, labels, batches)
+    turned = orientation(ranks, labels, batches)
     if within.auc_with(turned) > max(within.auc_with(signs), clear):
         signs = turned
         repaired = measure(signs * scores, labels, ids)
@@ -49,8 +50,7 @@ def pooled_leak(
 class _WithinBatches:
     """Each positive's place among the negatives of its own batch."""
 
-    def __init__(self, scores: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> None:
-        ranks = np.unique(scores, return_inverse=True)[1]
+    def __init__(self, ranks: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> None:
         span = int(ranks.max()) + 1
         starts = batches * span  # So that one sorted array holds every batch's order.
         negative = np.sort((starts + ranks)[~labels])
@@ -78,13 +78,13 @@ class _WithinBatches:
         return float(np.average(found, weights=self._weights))
 
 
-def orientation(scores: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> np.ndarray:
+def orientation(ranks: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> np.ndarray:
     """1 or -1 for each row: which way the other folds of its batch rank their positives."""
     batch_of = np.cumsum(np.diff(batches, prepend=batches[0]) != 0)
     # Each class is dealt out in turn, so that a batch's two positives never share a fold.
     folds = np.where(labels, np.cumsum(labels), np.cumsum(~labels)) % _FOLDS
     cells = batch_of * _FOLDS + folds
-    margins = _WithinBatches(scores, labels, cells).margins
+    margins = _WithinBatches(ranks, labels, cells).margins
     by_cell = np.bincount(cells[labels], margins, (batch_of.max() + 1) * _FOLDS).reshape(-1, _FOLDS)
     others = by_cell.sum(axis=1, keepdims=True) - by_cell
     evidence = others.ravel()[cells]

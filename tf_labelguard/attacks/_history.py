@@ -94,7 +94,7 @@ class RecentScores:
         if self._window is None:
             return rows
         rows = rows[-MOST_SCORES:]
-        return rows[rows["batch"] >= self._window_start(rows, canaries=bool(rows["canary"].any()))]
+        return rows.compress(rows["batch"] >= self._window_start(rows, canaries=bool(rows["canary"].any())))
 
     def _measure(self, rows: np.ndarray, canaries: bool, since: int) -> Leak | None:
         rows = self._chosen(rows, canaries, since)
@@ -107,7 +107,7 @@ class RecentScores:
     def _chosen(self, rows: np.ndarray, canaries: bool, since: int) -> np.ndarray:
         """The rows that a result pools."""
         is_recent = rows["batch"] >= max(since, self._window_start(rows, canaries))
-        return rows[is_recent & rows["canary"] if canaries else is_recent]
+        return rows.compress(is_recent & rows["canary"] if canaries else is_recent)
 
     def _window_start(self, rows: np.ndarray, canaries: bool) -> int:
         """The first batch of the window. The rows may be in any order."""
@@ -133,20 +133,21 @@ class ExampleSums(RecentScores):
     def _tabulate(self, scored: Scored, standardise: Standardiser) -> np.ndarray:
         rows = super()._tabulate(scored, standardise)
         if len(rows):
-            rows["turned"] = rows["score"] * orientation(scored.scores, scored.labels, rows["batch"])
+            ranks = np.unique(scored.scores, return_inverse=True)[1]
+            rows["turned"] = rows["score"] * orientation(ranks, scored.labels, rows["batch"])
         return rows
 
     def _compact(self, rows: np.ndarray) -> np.ndarray:
         newest_first = rows[::-1]
         _, lasts, owners = np.unique(newest_first["id"], return_index=True, return_inverse=True)
-        sums = newest_first[lasts]
+        sums = newest_first.take(lasts)
         for column in ("score", "turned"):
             sums[column] = np.bincount(owners, newest_first[column])
         sums["repeated"] |= np.bincount(owners) > 1
         return sums if self._window is None else sums[:MOST_SCORES]
 
     def _measure(self, rows: np.ndarray, canaries: bool, since: int) -> Leak | None:
-        rows = self._chosen(rows[rows["repeated"]], canaries, since)
+        rows = self._chosen(rows.compress(rows["repeated"]), canaries, since)
         plain, turned = measure(rows["score"], rows["label"]), measure(rows["turned"], rows["label"])
         if plain is None or turned is None:
             return None
