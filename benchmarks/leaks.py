@@ -13,10 +13,9 @@ from tf_labelguard import attacks, guards
 from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS, EMBEDDING_ATTACKS
 from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._blueprint import table_blueprint
-from tf_labelguard.evaluate._canaries import CanaryPlan, with_canaries
-from tf_labelguard.evaluate._results import Settings
-from tf_labelguard.evaluate._training import train
-from tf_labelguard.evaluate._watch import Watch
+from tf_labelguard.evaluate._plan import Settings
+from tf_labelguard.evaluate._training import Experiment
+from tf_labelguard.evaluate._watch import AttackThread, Watch
 from tf_labelguard.reference import WideAndDeep
 
 STRENGTHS = ("sum-kl:0.16", "sum-kl:0.64")
@@ -36,19 +35,21 @@ def bound() -> None:
     epochs = (1, 6, 20)
     print_header("Data", "Guard", "Bound", *(f"{count} epoch{'s' * (count > 1)}" for count in epochs))
     for name, task in (("MovieLens", public_data.movielens()), ("Adult", adult())):
-        split = with_canaries(task.split(0), CanaryPlan(0.2), 0)
+        split = task.split(0).with_canaries(0.2, 0)
         blueprint = table_blueprint(WideAndDeep(), task, split)
         for guard in STRENGTHS:
             cells = []
             for count in epochs:
                 settings = Settings(epochs=count, batch_size=1024, seeds=(0,))
-                watch = Watch(split, settings, 0, attacks.ATTACKS if count == 1 else ACCUMULATED_ATTACKS)
+                names, thread = attacks.ATTACKS if count == 1 else ACCUMULATED_ATTACKS, AttackThread()
+                watch = Watch(split, settings, 0, names, thread)
                 watch.end_epoch = lambda: None  # No figure is wanted for each epoch.
-                trained = train(blueprint, split, guards.parse(guard), settings, 0, watch=watch)
-                leaks = watch.leaks(canaries=True)
+                trial = Experiment(task, blueprint, settings, 0).train(guards.parse(guard), watch)
+                thread.wait()
+                leaks = watch.suite.results(canaries=True)
                 worst = max(leaks.keys() - set(EMBEDDING_ATTACKS), key=lambda attack: leaks[attack].auc)
                 cells.append(f"{leaks[worst].auc:.2f} ± {leaks[worst].standard_error:.2f} `{worst}`")
-            print_row(name, f"`{guard}`", f"{trained.statement.max_auc:.2f}", *cells)
+            print_row(name, f"`{guard}`", f"{trial.privacy['max_auc']:.2f}", *cells)
 
 
 def cost() -> None:
@@ -59,7 +60,9 @@ def cost() -> None:
 
     def test_auc(guard: str, epochs: int, seeds: tuple[int, ...] = SEEDS) -> float:
         settings, spec = Settings(epochs=epochs, batch_size=1024, seeds=seeds), guards.parse(guard)
-        return np.mean([train(blueprint, split, spec, settings, seed).utility.test_auc for seed in seeds])
+        watches = {seed: Watch(split, settings, seed, (), AttackThread()) for seed in seeds}
+        trials = [Experiment(task, blueprint, settings, seed).train(spec, watches[seed]) for seed in seeds]
+        return np.mean([trial.utility.test_auc for trial in trials])
 
     print_header("Guard", "Test AUC after 6 epochs", "Gain kept")
     aucs = {guard: test_auc(guard, 6, SEEDS[:1]) for guard in ("none", "frozen")}

@@ -104,11 +104,11 @@ def _gradients(arguments: argparse.Namespace) -> "GradientAudit":
 def _property(arguments: argparse.Namespace) -> "Audit":
     from tf_labelguard.audits._property import halves
     from tf_labelguard.evaluate import Task
-    from tf_labelguard.evaluate._candidates import parse_guards
+    from tf_labelguard.guards import parse
     from tf_labelguard.tabular import Table, class_labels
 
     load_guard_files(arguments)
-    guards, table = parse_guards(arguments.guard or _GUARDS), load_table(arguments)
+    guards, table = [parse(name) for name in dict.fromkeys(arguments.guard or _GUARDS)], load_table(arguments)
     if any(spec.name == "pooled" for spec in guards):
         raise InputError("This audit cannot train under pooled labels. Name another --guard.")
     flags = ("--property", "--property-positive")
@@ -119,9 +119,9 @@ def _property(arguments: argparse.Namespace) -> "Audit":
     rest = Table(table.rows, {name: x for name, x in table.columns.items() if name != arguments.property})
     task = Task.of(rest, arguments.label, positive=arguments.positive, partner=arguments.partner)
     from tf_labelguard.audits._property_table import audit_table
-    from tf_labelguard.reference import Recipe, WideAndDeep
+    from tf_labelguard.reference import WideAndDeep
 
-    model = WideAndDeep(Recipe(wide_shrinkage=0, deep_shrinkage=0))  # Those would move every embedding row.
+    model = WideAndDeep(id_prior=False)  # The prior would move every embedding row.
     return audit_table(model, task, has_property, guards, arguments.batch_size, arguments.seed)
 
 
