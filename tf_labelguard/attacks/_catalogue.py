@@ -20,16 +20,17 @@ CATALOGUE: dict[str, type[Attacker]] = {
     "completion": Completion,
     "probe": Probe,
     "jacobian": Jacobian,
+    "accumulated": Spectral,
+    "accumulated_jacobian": Jacobian,
     "informed": Informed,
+    "accumulated_informed": Informed,
 }
-# Each sums the scores of another attack over one example's sightings. One attacker serves both.
-ACCUMULATED_ATTACKS = {
-    "accumulated": "spectral",
-    "accumulated_jacobian": "jacobian",
-    "accumulated_informed": "informed",
-}
+# These sum their scores over one example's sightings.
+ACCUMULATED_ATTACKS = ("accumulated", "accumulated_jacobian", "accumulated_informed")
+# An attacker that fits a model is costly, and gains from every batch, so one serves two attacks.
+SHARED_ATTACKER = {"accumulated_jacobian": "jacobian", "accumulated_informed": "informed"}
 
-ATTACKS = (*CATALOGUE, *ACCUMULATED_ATTACKS)
+ATTACKS = tuple(CATALOGUE)
 """The names of the built-in attacks."""
 
 GRADIENT_ATTACKS = ("norm", "direction", "spectral", "residual")
@@ -41,6 +42,5 @@ INFORMED_ATTACKS = ("informed", "accumulated_informed")
 
 def lacking(attack: str, arrays: Collection[str]) -> list[str]:
     """The optional arrays of a `Batch` that the attack cannot do without, and that are not among these."""
-    if attack in ACCUMULATED_ATTACKS:
-        return lacking(ACCUMULATED_ATTACKS[attack], arrays) + ([] if "ids" in arrays else ["ids"])
-    return [need for need in CATALOGUE.get(attack, Attacker).needs if need not in arrays]
+    needs = CATALOGUE.get(attack, Attacker).needs + (("ids",) if attack in ACCUMULATED_ATTACKS else ())
+    return [need for need in needs if need not in arrays]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tf_labelguard.attacks._attack import Attacker, Observation, Scored
-from tf_labelguard.attacks._linalg import Matrix, divide, unit
+from tf_labelguard.attacks._linalg import Matrix, divide, dots, unit
 
 _LLOYD_STEPS = 10
 _ROWS_PER_COLUMN = 8
@@ -123,7 +123,7 @@ class Residual(Attacker):
     def _score(self, energies: np.ndarray, directions: np.ndarray) -> list[Scored]:
         live = directions[:, energies > _EMPTY * energies[-1]]
         weak = np.ascontiguousarray(live[:, : max(1, live.shape[1] // 2)])
-        batches = [Matrix(values @ weak).norms for values, _ in self._held]
+        batches = [np.sqrt(dots(part, part)) for part in (values @ weak for values, _ in self._held)]
         together = np.concatenate([lengths / (lengths.mean() or 1.0) for lengths in batches])
         scored, sign = [], _minority_side(together) or self._sign
         for lengths, (_, blank) in zip(batches, self._held, strict=True):

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, lru_cache
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 from threadpoolctl import ThreadpoolController
 
 _POWER_STEPS = 16
@@ -46,7 +46,7 @@ class Matrix:
 
     @cached_property
     def norms(self) -> np.ndarray:
-        return np.sqrt(dots(self.values, self.values))
+        return np.linalg.norm(self.values, axis=1)
 
     @cached_property
     def units(self) -> np.ndarray:
@@ -72,7 +72,10 @@ class Matrix:
             return dominant
         if len(self.values) < self.width:
             return unit(Matrix(self.values.T).top @ self.values)
-        return self.spectrum[1][:, -1]
+        last = self.width - 1
+        vectors = linalg.eigh(self.gram, subset_by_index=(last, last), check_finite=False)[1]
+        # LAPACK may return nothing when the top eigenvalue is repeated.
+        return (vectors if vectors.size else self.spectrum[1])[:, -1]
 
     def _dominant(self) -> np.ndarray | None:
         """Power iteration, which beats forming the Gram matrix when one direction stands out."""

@@ -86,7 +86,7 @@ class Probe(Attacker):
         # The first batch settles whether embeddings are features. A later one without them gets zeros.
         usable = self._embedding_width and seen.batch.embeddings is not None
         embeddings = seen.embeddings if usable else np.zeros((len(along), self._embedding_width))
-        summary = np.column_stack([along, gradients.norms / scale, Matrix(rest).norms])
+        summary = np.column_stack([along, gradients.norms / scale, np.sqrt(dots(rest, rest))])
         ids = np.zeros(len(along), np.uint64) if seen.batch.ids is None else seen.batch.ids
         matrices = (gradients.values / scale, rest, embeddings)
         whole, rest, embeddings = (Matrix(values).narrowed(_WIDEST).values for values in matrices)

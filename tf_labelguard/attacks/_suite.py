@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from tf_labelguard._base import _checks
 from tf_labelguard.attacks._attack import Attacker, Custom, Observation, Scored, ScoreFunction
 from tf_labelguard.attacks._batch import Batch, arrays_of, is_finite
-from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS, ATTACKS, CATALOGUE, lacking
+from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS, ATTACKS, CATALOGUE, SHARED_ATTACKER, lacking
 from tf_labelguard.attacks._history import ExampleSums, RecentScores, Window
 from tf_labelguard.attacks._leak import Leak
 from tf_labelguard.attacks._linalg import one_blas_thread
@@ -63,7 +63,7 @@ class AttackSuite:
                 _checks.count(setting, count)
         self._seed, self._widest = seed, widest
         names = [*self._checked(ATTACKS if attacks is None else attacks), *self._custom]
-        self._attacker_of = {name: ACCUMULATED_ATTACKS.get(name, name) for name in names}
+        self._attacker_of = {name: SHARED_ATTACKER.get(name, name) for name in names}
         self._attackers = {name: self._start(name) for name in self._attacker_of.values()}
         self._widths: dict[str, int] = {}
         recent = None if window is None else Window(window, per_class)
