@@ -89,11 +89,6 @@ class WideAndDeep(TableModel):
         return wide, dense
 
 
-def Recipe(wide_shrinkage: float, deep_shrinkage: float) -> bool:
-    """Until the audits pass `id_prior`."""
-    return bool(wide_shrinkage or deep_shrinkage)
-
-
 def _deep(parts: list["KerasTensor"]) -> "KerasTensor":
     from keras import layers, ops
 

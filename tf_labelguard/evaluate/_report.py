@@ -22,13 +22,15 @@ _WIDTH = 80
 _COLOURS = ("#000000", "#E69F00", "#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#B8A800")
 _MARKERS = "*soD^vXP<>ph"
 
+_Row = dict[str, str | None]
+
 
 @dataclass(frozen=True)
 class TextTable:
     """Each row has its cells by heading, and the first names the row. A heading may have two lines."""
 
     title: str
-    rows: Sequence[Mapping[str, str | None]]
+    rows: Sequence[_Row]
     note: str = ""
 
     def cells(self) -> list[list[str]]:
@@ -41,9 +43,7 @@ class TextTable:
         split = [["", *heading.split("\n")][-2:] for heading in headings]
         lines = [line for line in (*zip(*split, strict=True), *rows) if any(line)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        body = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in lines
-        ]
+        body = ["  ".join([name.ljust(widths[0]), *map(str.rjust, row, widths[1:])]) for name, *row in lines]
         return "\n".join(filter(None, [self.title, *body, textwrap.fill(self.note, _WIDTH)]))
 
 
@@ -54,7 +54,7 @@ def _cell(figure: Figure | None, form: str) -> str | None:
 
 
 def summary(comparison: "Comparison") -> TextTable:
-    def row(run: Run) -> dict[str, str | None]:
+    def row(run: Run) -> _Row:
         judgement = comparison.judgement(run)
         proven = "proven " if judgement and judgement.proven else ""
         return {
@@ -81,7 +81,7 @@ def strongest_attacks(comparison: "Comparison") -> TextTable:
         means = [figure.mean for figure in run.leaks(canaries=True, field=field).values()]
         return Figure(max(means), None) if means else None
 
-    def row(run: Run) -> dict[str, str | None]:
+    def row(run: Run) -> _Row:
         judgement = comparison.judgement(run)
         return {
             "guard": run.spec.text,
@@ -121,9 +121,7 @@ def every_attack(runs: Sequence[Run], *, canaries: bool) -> TextTable:
     return TextTable(title, _guards_across("attack", runs, aucs))
 
 
-def _guards_across(
-    first: str, runs: Sequence[Run], cells: list[dict[str, str]]
-) -> list[dict[str, str | None]]:
+def _guards_across(first: str, runs: Sequence[Run], cells: list[dict[str, str]]) -> list[_Row]:
     """Turns each run's cells by name into a row for each name."""
     columns = {run.spec.text.replace(":", "\n"): column for run, column in zip(runs, cells, strict=True)}
     return [

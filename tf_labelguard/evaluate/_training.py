@@ -35,10 +35,12 @@ _Batch = tuple[dict[str, np.ndarray], np.ndarray]
 @contextlib.contextmanager
 def trial_guard(spec: GuardSpec, seed: int) -> Iterator[Guard]:
     """A guard whose gradients go to nobody, so its noise may repeat."""
-    with throwaway_key(seed) as key_file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "seed=")
+    with throwaway_key(seed) as key_file:
         try:
-            yield guards.make(spec, {"key_file": key_file} if spec.has_proof else {"seed": seed})
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "seed=")
+                guard = guards.make(spec, {"key_file": key_file} if spec.has_proof else {"seed": seed})
+            yield guard
         except InputError:
             raise
         except ValueError as error:  # A guard or its step refuses a setting, a model or a value.

@@ -38,8 +38,9 @@ class ColumnJudge:
     def __init__(self, database: Database, relation: str, field: str, sql_type: str, name: str) -> None:
         self._database, self._relation, self._field = database, relation, field
         self._type, self._name = sql_type, name
-        self._text = spellings.trimmed(f"{field}::VARCHAR")
-        self._categories = Reading("categorical", f"{field}::VARCHAR", spellings.CATEGORY)
+        self._cell = f"{field}::VARCHAR"
+        self._text = spellings.trimmed(self._cell)
+        self._categories = Reading("categorical", self._cell, spellings.CATEGORY)
         self.notes: list[str] = []
 
     def decide(self, layout: Layout | None, fed_to: InputSpec | None, *, categorical: bool) -> Reading:
@@ -54,10 +55,8 @@ class ColumnJudge:
             return self._categories
         exact = bool(fed_to and "int" in fed_to.dtype)
         if fed_to and fed_to.dtype == "string":  # It gets what a request would hold, so "NA" and "007" stay.
-            as_written = Reading(
-                "categorical", self._text if layout else self._categories.cell, "nullif(v, '')"
-            )
-            return self._categories if self._type in ("FLOAT", "DOUBLE") else as_written
+            written = Reading("categorical", self._text if layout else self._cell, "nullif(v, '')")
+            return self._categories if self._type in ("FLOAT", "DOUBLE") else written
         if type_family(self._type) == "numbers":
             return self._numbers_or_ids(Reading("numeric", self._field, "v::DOUBLE"), exact)
         if type_family(self._type) == "times":
@@ -68,9 +67,9 @@ class ColumnJudge:
             return self._categories
         first = found[0][0]
         if spellings.MAYBE_NUMBER.fullmatch(first):
-            untrimmed = Reading("categorical", self._categories.cell)
+            untrimmed = Reading("categorical", self._cell)
             if not self._select("1", f"WHERE v <> {spellings.trimmed('v')} LIMIT 1", untrimmed):
-                self._text = self._categories.cell  # Saves trimming in each scan below.
+                self._text = self._cell  # Saves trimming in each scan below.
             if re.fullmatch(spellings.HEX_ID, first) and self._are_hex_ids(layout):
                 return self._categories
             if numbers := self._numbers(bool(layout and layout.decimal_comma)):
@@ -91,9 +90,8 @@ class ColumnJudge:
 
     def _are_hex_ids(self, layout: Layout | None) -> bool:
         """12345e67 is a number too, so this is asked first."""
-        suspected = (layout and self._name in layout.hex_ids) or self._any(
-            "contains(v, 'e') OR contains(v, 'E')"
-        )
+        expected = layout is not None and self._name in layout.hex_ids
+        suspected = expected or self._any("contains(v, 'e') OR contains(v, 'E')")
         return suspected and self._all(f"regexp_full_match(v, '{spellings.HEX_ID}')")
 
     def _numbers(self, decimal_comma: bool) -> Reading | None:
@@ -106,9 +104,8 @@ class ColumnJudge:
 
     def _largest_whole(self, reading: Reading) -> float | None:
         """The largest magnitude of the finite numbers, if they are all whole."""
-        ((whole, largest),) = self._select(
-            "bool_and(v = trunc(v)), max(abs(v))", "WHERE isfinite(v)", reading
-        )
+        figures = "bool_and(v = trunc(v)), max(abs(v))"
+        ((whole, largest),) = self._select(figures, "WHERE isfinite(v)", reading)
         return largest if whole else None
 
     def _numbers_or_ids(self, reading: Reading, exact: bool) -> Reading:
@@ -137,9 +134,7 @@ class ColumnJudge:
         elif year_first:
             fitting = [spellings.YEAR_FIRST]
         if not fitting:
-            self.notes.append(
-                f"{self._name!r} is categorical: it holds dates, but not all in one known form."
-            )
+            self.notes.append(f"{self._name!r} is categorical: its dates are not all in one known form.")
             return None
         if len(fitting) > 1 and self._any(f"{fitting[0].value} <> {fitting[-1].value}"):
             raise self._ambiguous("day first or month first")
@@ -165,9 +160,8 @@ class ColumnJudge:
             query = f"SELECT count(v), count(v) {words}, min(v, 3) {words} FROM ({distinct})"
             return self._database.execute(query).fetchall()[0]
 
-        distinct, words, _ = levels(
-            f"(FROM {self._relation} WHERE {self._categories.cell} <> '' LIMIT {_SAMPLE_ROWS})"
-        )
+        first_rows = f"(FROM {self._relation} WHERE {self._cell} <> '' LIMIT {_SAMPLE_ROWS})"
+        distinct, words, _ = levels(first_rows)
         if 2 * words >= distinct:
             return
         distinct, words, examples = levels(self._relation)

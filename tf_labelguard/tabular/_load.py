@@ -46,12 +46,12 @@ def load(
         names, layout = _load_parquet(database, parts), None
     else:
         raise InputError(f"{parts[0].path} is a Parquet file, which names its columns. Leave out `columns`.")
-    # Either format makes the relation `files`, with each row's `part`. Its own columns win over partitions.
-    keys = [key for key in parts[0].partitions if key not in names]
-    cells = ["* EXCLUDE part"]
-    for index, key in enumerate(keys, len(names)):
-        cells.append(f"[{', '.join(literal(part.partitions[key]) for part in parts)}][part + 1] AS c{index}")
-    database.execute(f"CREATE VIEW raw AS SELECT {', '.join(cells)} FROM files")
+    # A column in the files wins over a partition of its name. A view makes each query slower to plan.
+    if keys := [key for key in parts[0].partitions if key not in names]:
+        lists = (", ".join(literal(part.partitions[key]) for part in parts) for key in keys)
+        cells = ", ".join(f"[{each}][part + 1] AS c{index}" for index, each in enumerate(lists, len(names)))
+        database.execute(f"ALTER {'TABLE' if layout else 'VIEW'} raw RENAME TO files")
+        database.execute(f"CREATE VIEW raw AS SELECT * EXCLUDE part, {cells} FROM files")
     return [*names, *keys], layout
 
 
@@ -89,14 +89,14 @@ def _load_text(database: Database, parts: list[Part], layouts: list[Layout], not
                 f"{parts[0].path} by {DELIMITERS[first.delimiter]}. Export them in the same way."
             )
     fields = {name: f"c{index}" for index, name in enumerate(column_names(first.names))}
-    database.execute(f"CREATE TABLE files ({' VARCHAR, '.join(fields.values())} VARCHAR, part INTEGER)")
+    database.execute(f"CREATE TABLE raw ({' VARCHAR, '.join(fields.values())} VARCHAR, part INTEGER)")
     for part, layout in zip(parts, layouts, strict=True):
         _append_text(database, part, layout, [fields[name] for name in column_names(layout.names)])
         part.copy.unlink()
     not_data = {"row(s) with no values": [""] * len(first.names), "repeat(s) of the header": first.names}
     for description, cells in not_data.items():
         same = [f"coalesce(trim(c{index}), '') = {literal(cell)}" for index, cell in enumerate(cells)]
-        if count := database.execute(f"DELETE FROM files WHERE {' AND '.join(same)}").fetchall()[0][0]:
+        if count := database.execute(f"DELETE FROM raw WHERE {' AND '.join(same)}").fetchall()[0][0]:
             notes.append(f"Skipped {count:,} {description}.")
 
 
@@ -109,7 +109,7 @@ def _append_text(database: Database, part: Part, layout: Layout, fields: list[st
         with part.copy.open("a", encoding="utf-8", newline="") as copy:
             copy.write(f"{last_row}{layout.delimiter * (len(fields) - 1)}\n")
         database.execute(
-            f"""INSERT INTO files BY NAME SELECT {part.copy.parent.name} AS part, * FROM read_csv(
+            f"""INSERT INTO raw BY NAME SELECT {part.copy.parent.name} AS part, * FROM read_csv(
                 $path, delim = $delimiter, skip = $skip, columns = $columns, quote = '"', escape = '"',
                 header = false, auto_detect = false, strict_mode = true, hive_partitioning = false,
                 parallel = $parallel)""",
@@ -121,11 +121,11 @@ def _append_text(database: Database, part: Part, layout: Layout, fields: list[st
                 "parallel": not quoted,  # Threads must guess whether they start inside quotes.
             },
         )
-        if database.execute(f"DELETE FROM files WHERE {fields[0]} = '{last_row}'").fetchall() != [(1,)]:
+        if database.execute(f"DELETE FROM raw WHERE {fields[0]} = '{last_row}'").fetchall() != [(1,)]:
             raise explain_failure(part, layout)
         if quoted and layout.delimiter == "\t":  # TSV writers often do not escape quotes.
             swallowed = " OR ".join(rf"regexp_matches({field}, '(?s)\t.*\n|\n.*\t')" for field in fields)
-            if database.execute(f"SELECT 1 FROM files WHERE {swallowed} LIMIT 1").fetchall():
+            if database.execute(f"SELECT 1 FROM raw WHERE {swallowed} LIMIT 1").fetchall():
                 raise InputError(
                     f"A quoted value in {part.path} spans both tabs and lines, so a stray quote has probably "
                     "joined rows. Remove the quote, or export the file as CSV or Parquet."
@@ -154,9 +154,9 @@ def _load_parquet(database: Database, parts: list[Part]) -> list[str]:
         database.execute("SET threads = 1")
     cells = ", ".join(f"{_identifier(name)} AS c{index}" for index, name in enumerate(schemas[0]))
     database.execute(
-        f"""CREATE VIEW files AS SELECT {cells}, parse_filename(parse_dirpath(labelguard_at))::INT AS part
+        f"""CREATE VIEW raw AS SELECT {cells}, parse_path(labelguard_file)[-2]::INTEGER AS part
         FROM read_parquet([{", ".join(map(literal, paths))}], hive_partitioning = false,
-            union_by_name = {any(schema != schemas[0] for schema in schemas)}, filename = 'labelguard_at')"""
+            union_by_name = {any(each != schemas[0] for each in schemas)}, filename = 'labelguard_file')"""
     )
     return ["" if name == "__index_level_0__" else name for name in written[0]]
 

@@ -1,1 +1,0 @@
-"""Goes once benchmarks/leaks.py no longer imports it."""
