@@ -38,7 +38,6 @@ def test_layers_masks_and_graphs():
     assert [_compat.training_option(layer, True) for layer in model.layers[:2]][1] == {"training": True}
     nodes = _compat.nodes_in_order(_compat.graph_of(model))
     assert [node.operation for node in nodes] == model.layers and _compat.graph_of(first) is None
-    assert _compat.call_arguments(nodes[0], {id(nodes[0].input_tensors[0]): "new"})[0] == ("new",)
     masked = keras.layers.Embedding(2, 1, mask_zero=True)(tf.constant([[0, 1]]))
     assert _compat.mask_of(
         _compat.with_mask(tf.ones([1, 2, 1]), _compat.mask_of(masked))

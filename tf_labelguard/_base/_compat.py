@@ -120,12 +120,6 @@ def nodes_in_order(model: keras.Model) -> list[Any]:
     return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth] if not node.is_input]
 
 
-def call_arguments(node: Any, tensors: dict[int, Any]) -> tuple[Any, dict[str, Any]]:
-    """The node's arguments, with each symbolic tensor replaced by `tensors[id(tensor)]`."""
-    arguments, keywords = node.arguments.fill_in(tensors)
-    return arguments, keywords
-
-
 def optimizer_chooser(optimizer: Any) -> Callable[[keras.Variable], Any] | None:
     """The function that gives each variable its optimizer, if this is a `MultiOptimizer`."""
     return getattr(optimizer, "_optimizer_map", None)

@@ -236,6 +236,7 @@ class KeyedGuard(ShadowGuard):
             self._sync()
 
     def end_epoch(self) -> dict[str, float]:
+        """Returns figures for the logs, which no true label enters."""
         self._sync()
         return {"epsilon": self.spent_epsilon}
 

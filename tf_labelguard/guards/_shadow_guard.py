@@ -1,6 +1,5 @@
 """The guards whose gradient comes from a shadow: a second head that sees private labels only."""
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -135,14 +134,6 @@ class ShadowGuard(Guard):
             self.shadow = shadow
         super().connect(boundary)
 
-    def during_fit(self) -> contextlib.AbstractContextManager[None]:
-        """Encloses a `fit`, whose gradients leave the process only in what it saves."""
-        return contextlib.nullcontext()
-
-    def end_epoch(self) -> dict[str, float]:
-        """Returns figures for the logs, which no true label enters."""
-        return {}
-
     def _guarded(self, targets: Sequence[Target]) -> list[GuardedOutput]:
         def output(target: Target) -> GuardedOutput:
             stated = self.from_logits
@@ -180,8 +171,6 @@ class ShadowGuard(Guard):
 
         pairs = zip(private, self._guarded(targets), strict=True)
         return [spread(labels, output.task.columns) for labels, output in pairs], sendable
-
-    admit_labelled = admit
 
     def _true_classes(self, targets: Sequence[Target]) -> tuple[list[tf.Tensor], tf.Tensor]:
         """The class numbers of each guarded output, and whether all were valid."""
