@@ -105,3 +105,23 @@ def test_a_mask_that_would_not_cross_is_refused():
     half = keras.Sequential([keras.Input([3], dtype="int32"), keras.layers.Embedding(4, 2, mask_zero=True)])
     with pytest.raises(ValueError, match="Make the mask an output"):
         lg.PassiveParty(half).embed(np.ones((2, 3), "int32"))
+
+
+class ByName(keras.Model):
+    def call(self, inputs):
+        cut, own = inputs
+        return cut["a"] + 2 * cut["b"] + own
+
+
+def test_each_part_of_a_cut_gets_its_own_gradient_in_any_structure():
+    inputs, one = [keras.Input([1], name=name) for name in "ba"], np.ones((4, 1), "float32")
+    functional = lg.ActiveParty(keras.Model(inputs, 2 * inputs[0] + inputs[1]), cut_tensors=2, unguarded=True)
+    (subclassed := ByName())([{"a": one, "b": one}, one])
+    as_list = functional.train_step([one, one], one)
+    for sent in (
+        dict(zip("ba", as_list, strict=True)),
+        functional.train_step({"a": one, "b": one}, one),
+        lg.ActiveParty(subclassed, unguarded=True).train_step({"b": one, "a": one}, one, features=0 * one),
+    ):
+        np.testing.assert_allclose(sent["b"], 2 * sent["a"])
+        np.testing.assert_allclose(sent["a"], (1 / (1 + np.exp(-3 * one)) - 1) / 4, rtol=1e-5)

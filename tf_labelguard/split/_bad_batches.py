@@ -53,16 +53,14 @@ class NanCheck:
 
     def in_step(self, features: Mapping[str, Any]) -> list[tf.Tensor]:
         """Returns what the rest of the step must wait for."""
-        parts = [part for part in tf.nest.flatten(features, expand_composites=True) if part is not None]
-        if not (floats := [*filter(is_float, parts)]) or _compat.under_xla():
+        floats = [*filter(is_float, tf.nest.flatten(features, expand_composites=True))]
+        if not floats or _compat.under_xla():
             return []
+        parts = [part for part in tf.nest.flatten(features) if part is not None]
 
         def on_host(*values: tf.Tensor) -> str:
             given = iter(values)
-            batch = tf.nest.map_structure(
-                lambda part: None if part is None else next(given), features, expand_composites=True
-            )
-            return self.refusal(batch)
+            return self.refusal(tf.nest.map_structure(lambda x: x if x is None else next(given), features))
 
         def look_closer() -> tf.Tensor:
             message = tf.ensure_shape(tf.py_function(on_host, parts, tf.string), [])

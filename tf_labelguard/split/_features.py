@@ -68,16 +68,10 @@ class FeatureOwners:
             return {**x, **dict(zip(order, flat, strict=True))}
         raise ValueError(f"The features have no {listed(missing)}. They are {listed(x)}.")
 
-    def for_partner(self, features: Mapping[str, Any]) -> dict[str, Any]:
-        if self.partner.names is not None:
-            return {name: features[name] for name in self.partner.names}
-        others = [*self.label_side.own_inputs, self.row_names.get("ids"), self.row_names.get("looks")]
-        return {name: x for name, x in features.items() if name not in others}
-
     def for_model(self, x: Any) -> dict[str, Any]:
         """The features that either half reads, as tensors."""
         features = self.by_name(x)
-        read = self.for_partner(features) | {name: features[name] for name in self.label_side.own_inputs}
+        read = self.partner.read(features) | {name: features[name] for name in self.label_side.own_inputs}
         return dict(keras.tree.map_structure(_as_tensor, read))
 
     def for_guard(self, x: Any) -> dict[str, Any]:
@@ -90,7 +84,7 @@ class FeatureOwners:
                     "training, and for a private validation loss, give a dict that has it."
                 )
             found[role] = features[names] if isinstance(names, str) else {n: features[n] for n in names}
-        theirs = self.for_partner(features).items()
+        theirs = self.partner.read(features).items()
         return {**found, "features": {n: x for n, x in theirs if isinstance(x, tf.Tensor | np.ndarray)}}
 
     def for_keras(self, x: Any) -> Any:

@@ -50,6 +50,12 @@ class Answer(NamedTuple):
     checks: list[tf.Operation | tf.Tensor]  # They must pass before anything is learnt.
 
 
+def require_layers(**halves: Any) -> None:
+    for role, half in halves.items():
+        if not isinstance(half, keras.layers.Layer):
+            raise ValueError(f"{role} must be a Keras 3 layer or model, but is a {_checks.kind_of(half)}.")
+
+
 def make_guard(guard: str | guards.GuardSpec | Guard | None, options: Mapping[str, Any]) -> Guard:
     """A guard with no use for a seed or a key ignores them, so that only its name has to change."""
     if isinstance(guard, str | guards.GuardSpec):
@@ -95,6 +101,8 @@ class LabelSide:
     def __post_init__(self) -> None:
         if self.sample_weights is not None:
             _checks.choice("sample_weights", self.sample_weights, get_args(WeightKind))
+        if getattr(self.guard, "head", None) not in (None, self.head):
+            raise ValueError("This guard wraps another head. Make it with none: lg.LabelDP(epsilon=1).")
         self.graph = _compat.graph_of(self.head)
 
     @property
@@ -106,12 +114,9 @@ class LabelSide:
         """Works out which of the head's inputs `cut` fills. Those left of a Functional head's are our own."""
         places = list(range(len(tf.nest.flatten(cut))))
         if self.graph is None:
-            self.wiring = tf.nest.pack_sequence_as(cut, places)
-            if self.own_inputs:
-                self.wiring = [
-                    *(self.wiring if isinstance(cut, list | tuple) else [self.wiring]),
-                    *self.own_inputs,
-                ]
+            wired = tf.nest.pack_sequence_as(cut, places)
+            first = wired if isinstance(cut, list | tuple) else [wired]
+            self.wiring = [*first, *self.own_inputs] if self.own_inputs else wired
             return
         names = names_of(self.graph.input)
         crossing = names[: len(places)]
@@ -126,10 +131,8 @@ class LabelSide:
                 f"The head's inputs are {listed(names)}. They must be the {len(places)} tensors of the cut, "
                 "and then your own inputs."
             )
-        are_renamed = set(own) != set(self.own_inputs)
-        sources = dict(
-            zip(crossing + own, [*places, *(self.own_inputs if are_renamed else own)], strict=True)
-        )
+        given = own if set(own) == set(self.own_inputs) else self.own_inputs  # Other names go by position.
+        sources = dict(zip([*crossing, *own], [*places, *given], strict=True))
         self.wiring = keras.tree.pack_sequence_as(self.graph.input, [sources[name] for name in names])
 
     def received(self, cut: Any) -> list[tf.Tensor]:

@@ -1,9 +1,12 @@
-"""A Keras model of two halves and a guard: how it is put together, called and saved."""
+"""A Keras model of two halves, in whose training only a guard's output passes from one to the other."""
 
+import contextlib
 import functools
+import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -13,16 +16,28 @@ import tensorflow as tf
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard._base._saving import read_format, register, require_tensorflow, with_format
 from tf_labelguard.guards._guard import Guard, refuse_keras_2_call
+from tf_labelguard.guards._passes import pass_counters
 from tf_labelguard.guards._tensors import without_gradient
 from tf_labelguard.privacy._statement import PrivacyStatement
+from tf_labelguard.split import _sharing
 from tf_labelguard.split._bad_batches import NanCheck
-from tf_labelguard.split._features import FeatureOwners
-from tf_labelguard.split._graph import as_names, input_like, listed
-from tf_labelguard.split._label_side import LabelSide, WeightKind, make_guard
+from tf_labelguard.split._callbacks import PrivateFigures, may_replace_weights, note_true_figures
+from tf_labelguard.split._features import FeatureOwners, one_pass
+from tf_labelguard.split._graph import as_names, ids_of, input_like, listed
+from tf_labelguard.split._label_side import Batch, LabelSide, WeightKind, make_guard, require_layers
+from tf_labelguard.split._optimizer import SplitOptimizer
 from tf_labelguard.split._partner_side import PartnerSide
-from tf_labelguard.split._sharing import note_clean_start, note_guarded, require_no_shared_layer
-from tf_labelguard.split._trainer import SplitTrainer
+from tf_labelguard.split._tracing import KerasSteps, Purpose, each_array
 
+_PRETRAINED = (
+    "The partner's half was trained with no proof, or its weights were loaded or set, so they may give away "
+    "labels whatever this guard does. Build the model anew, and load a protected model's checkpoint after "
+    "lg.protect. If these true labels did not enter the weights, pass partner_pretrained=True."
+)
+_PLAIN_WEIGHTS = (
+    "This file holds a plain model's weights. Load them into that model before lg.protect. If they were "
+    "trained, and not on these labels, pass partner_pretrained=True."
+)
 _NO_GRADIENT = (
     "A gradient through a SplitModel's call would reach the partner with no guard. Train with fit, "
     "train_on_batch or train_step, or give lg.ActiveParty the model."
@@ -33,7 +48,7 @@ Names = str | Sequence[str]
 
 
 @register
-class SplitModel(SplitTrainer):
+class SplitModel(keras.Model):
     """A Keras model made of the partner's half, a guard and your head. Train it with `compile` and `fit`.
 
     `lg.protect` makes one from a whole model. Use this class directly if your model is subclassed.
@@ -70,6 +85,8 @@ class SplitModel(SplitTrainer):
         print(model.cut_specs)
     """
 
+    optimizer: Any  # A `SplitOptimizer` around the user's.
+
     def __init__(
         self,
         partner: keras.layers.Layer,
@@ -95,16 +112,10 @@ class SplitModel(SplitTrainer):
             autocast=False, **{name: options.pop(name) for name in _MODEL_OPTIONS if name in options}
         )
         _compat.accept_any_inputs(self)
-        for role, half in (("partner", partner), ("head", head)):
-            if not isinstance(half, keras.layers.Layer):
-                raise ValueError(
-                    f"{role} must be a Keras 3 layer or model, but is a {_checks.kind_of(half)}."
-                )
+        require_layers(partner=partner, head=head)
         _checks.not_keras_2(shadow=shadow)
-        require_no_shared_layer(partner, head)
+        _sharing.require_no_shared_layer(partner, head)
         self.partner, self.head, self.guard = partner, head, make_guard(guard, options)
-        if getattr(self.guard, "head", None) not in (None, head):
-            raise ValueError("This guard wraps another head. Make it with none: lg.LabelDP(epsilon=1).")
         if hasattr(head, "output_names"):
             self.output_names = list(head.output_names)
 
@@ -113,18 +124,23 @@ class SplitModel(SplitTrainer):
         named: dict[str, Any] = {key: None if v is None else as_names(v) for key, v in lists.items()}
         row_names = {"ids": ids, "users": users, "looks": looks, "groups": named["groups"]}
         flags = {"sample_weights": sample_weights, "partner_pretrained": partner_pretrained}
-        self._settings = MappingProxyType({**named, **row_names, **flags, "input_names": input_names})
-        theirs, own = PartnerSide(partner, named["partner_inputs"]), named["own_inputs"] or []
+        settings: dict[str, Any] = {**named, **row_names, **flags, "input_names": input_names}
+        self._settings = MappingProxyType(settings)  # Keras would track a dict.
+        own = named["own_inputs"] or []
+        self._partner_side = theirs = PartnerSide(partner, named["partner_inputs"], {*own, ids, looks})
         self._side = LabelSide(
             head, self.guard, own, named["shadow_inputs"] or [], named["public"], shadow, sample_weights
         )
         row_names = {role: name for role, name in row_names.items() if name is not None}
         self._owners = FeatureOwners(theirs, self._side, row_names, keras.tree.flatten(input_names or []))
-        self._nan_check = NanCheck(self._through_halves)
-        note_guarded(self)
+        self._nan_check, self._steps = NanCheck(self._through_halves), KerasSteps(self)
+        self._figures: PrivateFigures | None = None  # Under a proof, from `compile` on.
+        _sharing.note_guarded(self)
         self._require_untrained_partner(is_new=True)
         if theirs.graph is not None and (self._side.graph is not None or not own):
             self._connect(dict(zip(theirs.names or (), theirs.graph.inputs, strict=True)))
+
+    # The parts
 
     @property
     def cut_specs(self) -> dict[str, tf.TensorSpec]:
@@ -134,7 +150,7 @@ class SplitModel(SplitTrainer):
     @property
     def partner_inputs(self) -> list[str]:
         """The names of the features that the partner's half reads."""
-        return list(self._owners.for_partner(self.declared_inputs()))
+        return list(self._partner_side.read(self.declared_inputs()))
 
     @property
     def own_inputs(self) -> list[str]:
@@ -152,11 +168,8 @@ class SplitModel(SplitTrainer):
         if self._owners.users_inputs is not None:
             return self._owners.users_inputs
         declared, names = self.declared_inputs(), self._settings["input_names"]
-        if names is None or len(declared) < len(
-            self._owners.order
-        ):  # An input that nothing reads is not stored.
-            return declared
-        return keras.tree.map_structure(declared.__getitem__, names)
+        is_complete = len(declared) == len(self._owners.order)  # A file lacks inputs that nothing reads.
+        return keras.tree.map_structure(declared.__getitem__, names) if is_complete else declared
 
     @property
     def inputs(self) -> list[keras.KerasTensor]:
@@ -181,14 +194,15 @@ class SplitModel(SplitTrainer):
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> keras.layers.Layer:
         """Also finds the layers of both halves."""
-        if name is None or index is not None:
-            return super().get_layer(name, index)
-        halves = (self.partner, self.head)
-        layers = [*(layer for half in halves for layer in getattr(half, "layers", ())), *self.layers]
-        for layer in sorted(layers, key=lambda each: isinstance(each, keras.layers.InputLayer)):
-            if layer.name == name:
-                return layer
-        raise ValueError(f"No such layer: {name!r}. The layers are {listed(layer.name for layer in layers)}.")
+        inner = [layer for half in (self.partner, self.head) for layer in getattr(half, "layers", ())]
+        # The head's inputs are named after the partner's last layers, which come first.
+        if found := [layer for layer in (*inner, *self.layers) if layer.name == name]:
+            return found[0]
+        if name is not None:
+            raise ValueError(
+                f"No such layer: {name!r}. The layers are {listed(each.name for each in inner)}."
+            )
+        return super().get_layer(name, index)
 
     def export(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.export`. It holds both halves, and nothing of the guard."""
@@ -204,7 +218,7 @@ class SplitModel(SplitTrainer):
 
     def partner_side(self) -> PartnerSide:
         """The step that `lg.PassiveParty` takes for this model."""
-        return self._owners.partner
+        return self._partner_side
 
     def privacy_statement(self, *, positive_rate: float | None = None) -> PrivacyStatement:
         """What the partner can have learnt so far, and the assumptions that this rests on."""
@@ -222,7 +236,7 @@ class SplitModel(SplitTrainer):
                 'true labels. Use guard="label-dp:1".'
             )
         inputs = {name: input_like(declared[name], name) for name in (*self.partner_inputs, *shown)}
-        cut = self._side.received(self.partner(self._partners_argument(inputs)))
+        cut = self._side.received(self._partner_side(inputs))
         outputs = shadow([*cut, *(inputs[name] for name in shown)])
         model = keras.Model(keras.tree.flatten(list(inputs.values())), outputs, name="shareable")
         if hasattr(self, "output_names"):
@@ -231,14 +245,17 @@ class SplitModel(SplitTrainer):
         model.privacy_statement = lambda: replace(self.privacy_statement(), positive_rate=None)
         return model
 
+    # Calling
+
     def _connect(self, features: Mapping[str, Any]) -> None:
         """Builds both halves and the guard, once the inputs' shapes and types are known."""
-        owners, side = self._owners, self._side
+        owners, partner, side = self._owners, self._partner_side, self._side
         with tf.init_scope():
-            theirs = {name: input_like(x, name) for name, x in owners.for_partner(features).items()}
-            cut = self.partner(self._partners_argument(theirs))
+            theirs = {name: input_like(x, name) for name, x in partner.read(features).items()}
+            cut = partner(theirs)
             side.wire(cut)
-            theirs = owners.for_partner(theirs)  # Now that our own inputs are known.
+            partner.withheld |= {*side.own_inputs}  # A Functional head has only now named them.
+            theirs = partner.read(theirs)
             if both := [name for name in side.own_inputs if name in theirs]:
                 raise ValueError(
                     f"There is a route around the cut: the head reads the partner's input {listed(both)}. If "
@@ -251,12 +268,12 @@ class SplitModel(SplitTrainer):
                     "gradient. Use the partner's columns, or allow that with shadow_inputs=."
                 )
             inputs = theirs | side.connect(cut, features, list(theirs), list(owners.row_names))
-            require_no_shared_layer(self.partner, self.head)
+            _sharing.require_no_shared_layer(self.partner, self.head)
         owners.declared = {name: inputs[name] for name in owners.order or inputs if name in inputs}
         for half in (self.partner, self.head):  # So that a party with one half knows the cut.
             object.__setattr__(half, "cut_specs", MappingProxyType(side.cut_specs))
         if self.guard.has_proof:
-            note_clean_start(self.partner.weights)
+            _sharing.mark(self.partner.weights, _sharing.STARTED_CLEAN)
         self.built = True
 
     def _features(self, x: Any) -> dict[str, Any]:
@@ -274,10 +291,12 @@ class SplitModel(SplitTrainer):
     def _through_halves(
         self, features: Mapping[str, Any], training: bool = False, stops_gradient: bool = False
     ) -> Any:
-        cut = self.partner(self._partners_argument(features), training=training)
+        cut = self._partner_side(features, training)
         if stops_gradient:
             cut = without_gradient(cut, _NO_GRADIENT)
         return self._side.predict(cut, features, training)
+
+    # Saving
 
     def get_config(self) -> dict[str, Any]:
         parts = {"partner": self.partner, "head": self.head, "guard": self.guard, "shadow": self._side.shadow}
@@ -307,3 +326,229 @@ class SplitModel(SplitTrainer):
                 name: [keras.Input(**each) for each in parts] for name, parts in config["inputs"].items()
             }
             self._connect({name: parts if len(parts) > 1 else parts[0] for name, parts in inputs.items()})
+
+    def set_weights(self, weights: Any) -> None:
+        if may_replace_weights():
+            super().set_weights(weights)
+
+    def load_weights(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        if _sharing.is_of_a_plain_model(Path(filepath)):
+            raise ValueError(_PLAIN_WEIGHTS)
+        if may_replace_weights():
+            super().load_weights(filepath, *args, **kwargs)
+
+    def save_own_variables(self, store: Any) -> None:
+        store["partner_saw_labels"] = _sharing.has_labels_in(self.partner.weights)
+
+    def load_own_variables(self, store: Any) -> None:
+        """A file that does not say is taken for trained under this guard."""
+        says = "partner_saw_labels" in store.keys()  # noqa: SIM118  It is no dict.
+        if store["partner_saw_labels"][()] if says else not self.guard.has_proof:
+            _sharing.mark(self.partner.weights, _sharing.SAW_LABELS)
+
+    # Training
+
+    @property
+    def losses(self) -> list[tf.Tensor]:
+        """Those of the user's own model, without the shadow's."""
+        return [tf.cast(loss, tf.float32) for half in (self.partner, self.head) for loss in half.losses]
+
+    @property
+    def metrics(self) -> list[keras.metrics.Metric]:
+        """Those of the user's own model, without the copies in the shadow's layers."""
+        shadow, of_head = self.guard.shareable_head, self.head.metrics
+        copies = ids_of([] if shadow is None else shadow.metrics) - ids_of(of_head)
+        return [metric for metric in super().metrics if id(metric) not in copies]
+
+    def get_metrics_result(self) -> Any:
+        note_true_figures()
+        return super().get_metrics_result()
+
+    def _require_untrained_partner(self, *, is_new: bool = False) -> None:
+        """Only a new model is judged by its weights' values, since a later change may be a checkpoint's."""
+        if not self.guard.has_proof or self._settings["partner_pretrained"] is True:
+            return
+        was_trained = _sharing.was_trained_without_proof(self.partner.weights)
+        if was_trained or (is_new and _sharing.was_loaded_or_set(self.partner)):
+            raise ValueError(_PRETRAINED)
+
+    def compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.compile`. The losses need no wrapping."""
+        self._compile(optimizer, loss, *args, **kwargs)
+        if self._side.cut_specs and loss is not None:  # A loss that cannot be guarded is refused now.
+            self._side.targets(Batch({}, [0] * len(self._side.outputs.names)))
+
+    def _compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any) -> None:
+        _checks.not_keras_2(optimizer=optimizer, loss=loss, **kwargs)
+        earlier = getattr(self, "optimizer", None)
+        super().compile(
+            optimizer.head if isinstance(optimizer, SplitOptimizer) else optimizer, loss, *args, **kwargs
+        )
+        if earlier is not None and self.optimizer is earlier.head:
+            self.optimizer = earlier  # The partner's and the shadow's keep their state too.
+        elif self.optimizer is not None:
+            self.optimizer = SplitOptimizer(
+                self.optimizer,
+                partner_variables=lambda: self.partner.trainable_variables,
+                shadow_variables=self._side.guard_variables,
+                apart=self.guard.enabled,
+            )
+        self._side.loss, self._side.compiled_loss = self.loss, _compat.compiled_loss(self)
+        if (proof := self._side.proof) is not None:
+            self._figures = PrivateFigures(proof)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """It leaves out the check of `compile`, so that a model which cannot train still loads."""
+        self._compile(**keras.saving.deserialize_keras_object(config))
+        if self.built and self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As `keras.Model.fit`. Under a guard with a proof it also logs `epsilon` and `private_loss`.
+
+        Callbacks that follow `loss` or `val_loss` then follow the shadow's loss on private labels, and
+        those that true labels could steer are refused.
+        """
+        x = self._owners.for_keras(x)
+        given = inspect.signature(super().fit).bind(x, y, *args, **kwargs).arguments
+        callbacks, validation = given.pop("callbacks", None), given.pop("validation_data", None)
+        _checks.not_keras_2(callbacks=callbacks)
+        if not self.compiled:
+            raise ValueError("Call compile() on the protected model before fit().")
+        self._require_untrained_partner()
+        held_out = given.get("validation_split", 0.0) if validation is None else 0.0
+        if isinstance(validation, list | tuple):
+            validation = (self._owners.for_keras(validation[0]), *validation[1:])
+        else:
+            validation = self._owners.for_keras(validation)
+        callbacks = [*filter(None, keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)))]
+        with contextlib.ExitStack() as stack:
+            if self._figures is not None:
+                callbacks = stack.enter_context(self._figures.during_fit(callbacks))
+            stack.enter_context(self._training_with(given.get("class_weight")))
+            self.prepare(x, y, sample_weight=given.get("sample_weight"), validation_split=held_out)
+            counters = pass_counters(self.guard, x, given.get("batch_size"), held_out)
+            return super().fit(**given, callbacks=[*counters, *callbacks], validation_data=validation)
+
+    def prepare(
+        self, x: Any, y: Any = None, *, sample_weight: Any = None, validation_split: float = 0.0
+    ) -> None:
+        """Shows all training rows to a guard that pools labels. `fit` calls this; `train_on_batch` cannot."""
+
+        def batches() -> Iterator[Batch]:
+            for rows in one_pass(self._owners.for_keras(x), y, sample_weight, validation_split):
+                yield self._batch(rows, with_row_names=True)
+
+        self._side.prepare(batches)
+
+    def train_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.train_function is None:
+            self._require_untrained_partner()
+        given = inspect.signature(super().train_on_batch).bind(x, *args, **kwargs).arguments
+        with self._training_with(given.get("class_weight")):
+            return super().train_on_batch(self._owners.for_keras(x), *args, **kwargs)
+
+    def _training_with(
+        self, class_weight: Mapping[int, float] | None
+    ) -> contextlib.AbstractContextManager[None]:
+        return self._steps.running_for(Purpose.BY_CLASS if class_weight else Purpose.PLAIN)
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_private = self._figures is not None and self._figures.validates(kwargs.get("callbacks"))
+        with self._steps.running_for(Purpose.PRIVATE_VALIDATION if is_private else Purpose.PLAIN):
+            return super().evaluate(self._owners.for_keras(x), *args, **kwargs)
+
+    def test_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._steps.running_for(Purpose.PLAIN):
+            return super().test_on_batch(self._owners.for_keras(x), *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._steps.running_for(Purpose.PREDICT):
+            return super().predict(self._owners.for_keras(x), *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        with self._steps.running_for(Purpose.PREDICT):
+            return super().predict_on_batch(self._features(x))
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Under a strategy Keras builds on the mean of the replicas' batches, and text has no mean."""
+        if iterator is not None and self.distribute_strategy.num_replicas_in_sync > 1:
+            *_, batches = next(iter(iterator))
+            iterator, data_batch = None, self.distribute_strategy.experimental_local_results(next(batches))[0]
+        super()._maybe_symbolic_build(iterator=iterator, data_batch=data_batch)
+
+    def make_train_function(self, force: bool = False) -> None:
+        self._steps.make("train_function", super().make_train_function, force)
+
+    def make_test_function(self, force: bool = False) -> None:
+        self._steps.make("test_function", super().make_test_function, force)
+
+    def make_predict_function(self, force: bool = False) -> None:
+        self._steps.make("predict_function", super().make_predict_function, force)
+
+    def _batch(self, data: Any, *, with_row_names: bool) -> Batch:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        features, row_names = self._features(x), self._owners.for_guard(x) if with_row_names else {}
+        return Batch(features, y, weights, self._steps.purpose is Purpose.BY_CLASS, row_names)
+
+    @tf.autograph.experimental.do_not_convert
+    def train_step(self, data: Any) -> dict[str, Any]:
+        batch = self._batch(data, with_row_names=self.guard.has_proof)
+        if not self.optimizer.built:
+            self.optimizer.build(self.trainable_variables)
+        if not self.guard.has_proof:
+            _sharing.mark(self.partner.trainable_weights, _sharing.SAW_LABELS)
+        with tf.control_dependencies(self._nan_check.in_step(batch.features)):
+            return dict(self._steps.run(self._learn, self._side.admit(batch)))
+
+    def _learn(self, batch: Batch) -> dict[str, Any]:
+        partner, theirs = self._partner_side, self.partner.trainable_variables
+        with tf.GradientTape() as tape:
+            cut, penalty = partner.run(partner.argument(batch.features), training=True)
+        _sharing.require_unread(self.head.trainable_variables, tape.watched_variables())
+
+        answer = self._side.answer(cut, batch, self.optimizer)
+        _sharing.require_unread(theirs, answer.variables_read)
+        gradients = partner.gradients(tape, (cut, penalty), answer.sent, self.optimizer.partner)
+        with tf.control_dependencies(answer.checks):
+            self.optimizer.apply([*gradients, *answer.gradients], [*theirs, *answer.variables])
+            loss, labels = each_array(tf.identity, (answer.loss, batch.labels))  # So the metrics wait too.
+
+        if self._figures is not None:
+            self._figures.means["private_loss"].update_state(answer.private_loss, _rows(cut))
+        return self._logs(batch._replace(labels=labels), answer.predictions, loss, penalty)
+
+    @tf.autograph.experimental.do_not_convert
+    def test_step(self, data: Any) -> dict[str, Any]:
+        is_private = self._steps.purpose is Purpose.PRIVATE_VALIDATION
+        batch = self._batch(data, with_row_names=is_private)
+        return dict(self._steps.run(self._test, self._side.admit(batch) if is_private else batch))
+
+    def _test(self, batch: Batch) -> dict[str, Any]:
+        cut, penalty = self._partner_side.run(self._partner_side.argument(batch.features), training=False)
+        if self._figures is not None and batch.admitted is not None:
+            private_loss = self._side.private_loss(cut, batch)
+            self._figures.means["val_private_loss"].update_state(private_loss, _rows(cut))
+        predictions = self._side.predict(cut, batch.features)
+        return self._logs(batch, predictions, self._side.served_loss(batch, predictions), penalty)
+
+    def _logs(self, batch: Batch, predictions: Any, loss: tf.Tensor, penalty: tf.Tensor) -> dict[str, Any]:
+        """From one replica's share of the head's loss, and the partner's penalty."""
+        tracker = next(metric for metric in self.metrics if metric.name == "loss")
+        whole_loss = loss * self.distribute_strategy.num_replicas_in_sync + penalty
+        tracker.update_state(whole_loss, _rows(predictions))
+        labels = self._side.served_labels(batch)
+        return dict(self.compute_metrics(batch.features, labels, predictions, sample_weight=batch.weights))
+
+    @tf.autograph.experimental.do_not_convert
+    def predict_step(self, data: Any) -> Any:
+        features = self._features(keras.utils.unpack_x_y_sample_weight(data)[0])
+        return (
+            self._steps.run(self.__call__, features)
+            if self._steps.purpose is Purpose.PREDICT
+            else self(features)
+        )
+
+
+def _rows(tensors: Any) -> tf.Tensor:
+    return tf.shape(tf.nest.flatten(tensors)[0])[0]

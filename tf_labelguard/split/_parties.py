@@ -16,7 +16,7 @@ from tf_labelguard.monitor import LeakageMonitor
 from tf_labelguard.privacy._statement import PrivacyStatement
 from tf_labelguard.split._bad_batches import NanCheck, plain_errors
 from tf_labelguard.split._cut_checks import checked_cut, checked_matrix
-from tf_labelguard.split._label_side import Batch, LabelSide, WeightKind, make_guard
+from tf_labelguard.split._label_side import Batch, LabelSide, WeightKind, make_guard, require_layers
 from tf_labelguard.split._model import SplitModel
 from tf_labelguard.split._optimizer import SplitOptimizer
 from tf_labelguard.split._partner_side import PartnerSide
@@ -68,8 +68,7 @@ class ActiveParty:
         sample_weights: WeightKind | None = None,
         **guard_options: Any,
     ) -> None:
-        if not isinstance(head, keras.layers.Layer):
-            raise ValueError(f"head must be a Keras 3 layer or model, but is a {_checks.kind_of(head)}.")
+        require_layers(head=head)
         _checks.not_keras_2(optimizer=optimizer, loss=loss, monitor=monitor)
         if isinstance(head, SplitModel | Guard):
             if guard is not None or guard_options or shadow_inputs:
@@ -80,10 +79,6 @@ class ActiveParty:
             side = _side_inside(head, public)
         else:
             guard = make_guard("none" if guard is None and not guard_options else guard, guard_options)
-            if isinstance(guard, LabelDP) and guard.head is not None:
-                raise ValueError(
-                    "This guard wraps a head. Pass LabelDP(head, ...) in place of the head, alone."
-                )
             side = LabelSide(head, guard, shadow_inputs=shadow_inputs, public=public)
         if not side.guard.enabled and unguarded is not True:
             raise ValueError(
@@ -210,9 +205,7 @@ class ActiveParty:
         specs = None if side.graph is None else list(side.cut_specs.values())
         cut = checked_cut([np.asarray(by_place[place]) for place in sorted(by_place)], specs)
 
-        parts = (
-            [] if features is None else list(features) if isinstance(features, list | tuple) else [features]
-        )
+        parts = [] if features is None else features if isinstance(features, list | tuple) else [features]
         if not side.cut_specs:
             side.own_inputs = [f"features_{index}" for index in range(len(parts))]
         names = side.own_inputs
@@ -264,10 +257,8 @@ class ActiveParty:
 
     def _optimizer_variables(self) -> list[keras.Variable]:
         self._build_optimizers()
-        return [
-            *self.optimizer.variables,
-            *(self._optimizers.shadow.variables if self.guard.has_proof else ()),
-        ]
+        of_shadow = self._optimizers.shadow.variables if self.guard.has_proof else []
+        return [*self.optimizer.variables, *of_shadow]
 
     def _predict_without_cut(self, own: dict[str, Any], cut: list[np.ndarray]) -> Any:
         """Otherwise the partner could choose a cut that overflows the head under some labels only."""

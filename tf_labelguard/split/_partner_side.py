@@ -1,6 +1,6 @@
 """The partner's training step, for `fit` and for a real partner alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,11 +17,14 @@ class PartnerSide:
     """The partner's half, and the features that it reads.
 
     Attributes:
-        names: Those features. A Functional half names its own. None gives a subclassed half all that it gets.
+        names: Those features. A Functional half names its own. With None it gets all but the `withheld`.
     """
 
-    def __init__(self, layer: keras.layers.Layer, names: list[str] | None = None) -> None:
-        self.layer, self.graph, self.names = layer, _compat.graph_of(layer), names
+    def __init__(
+        self, layer: keras.Layer, names: list[str] | None = None, withheld: Iterable[Any] = ()
+    ) -> None:
+        self.layer, self.graph = layer, _compat.graph_of(layer)
+        self.names, self.withheld = names, set(withheld)
         if self.graph is not None:
             inputs = names_of(self.graph.input)
             if names is None or set(names) == set(inputs):
@@ -31,9 +34,17 @@ class PartnerSide:
                     f"partner_inputs names {listed(names)}, but the partner's half takes {listed(inputs)}."
                 )
 
+    def __call__(self, features: Mapping[str, Any], training: bool = False) -> Any:
+        return self.layer(self.argument(features), training=training)
+
+    def read(self, features: Mapping[str, Any]) -> dict[str, Any]:
+        if self.names is None:
+            return {name: x for name, x in features.items() if name not in self.withheld}
+        return {name: features[name] for name in self.names}
+
     def argument(self, features: Mapping[str, Any]) -> Any:
         """What the half is called on."""
-        theirs = {name: features[name] for name in (features if self.names is None else self.names)}
+        theirs = self.read(features)
         if self.graph is not None:
             return keras.tree.pack_sequence_as(self.graph.input, list(theirs.values()))
         return theirs[WHOLE] if list(theirs) == [WHOLE] else theirs

@@ -24,22 +24,20 @@ def build_shadow(
         visible: Those of its inputs that the shadow takes, the cut first.
         second: The user's own copy of the head, if they gave one.
     """
-    copies: dict[int, Any] = {}
+    copies: dict[int, tuple[keras.Layer | None, keras.Layer]] = {}  # As `start_without_labels` takes them.
     if second is not None:
         _require_like(head, second)
-        copies[id(head)] = second
+        copies[id(head)] = None, second
     inputs = keras.tree.map_structure(lambda x: input_like(x, x.name), list(visible))
     given = dict(zip(map(id, keras.tree.flatten(visible)), keras.tree.flatten(inputs), strict=True))
     numbers = itertools.count()
-    pairs: list[tuple[Any, Any]] = [(None, layer) for layer in copies.values()]
 
     def copy(operation: Any) -> Any:
         if not isinstance(operation, keras.layers.Layer):
             return operation
         if id(operation) not in copies:
-            copies[id(operation)] = fresh_copy(operation, suffix="")  # Optimizers may choose by name.
-            pairs.append((operation, copies[id(operation)]))
-        return copies[id(operation)]
+            copies[id(operation)] = operation, fresh_copy(operation, suffix="")  # Optimizers choose by name.
+        return copies[id(operation)][1]
 
     def stand_in(tensor: Any) -> Any:
         return StandIn(tensor.shape[1:], tensor.dtype, name=f"stand_in_{next(numbers)}")(inputs[0])
@@ -47,7 +45,7 @@ def build_shadow(
     outputs = replay(Graph.of(graph).calls, given, graph.output, copy, stand_in)
     shadow = keras.Model(inputs, outputs, name="shadow")
     require_apart(head, shadow)
-    start_without_labels(shadow, pairs)
+    start_without_labels(shadow, copies.values())
     return shadow
 
 

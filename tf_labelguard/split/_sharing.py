@@ -1,8 +1,11 @@
 """The two ways in which true labels can be in the partner's weights: sharing, and earlier training."""
 
 import gc
+import zipfile
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
+import h5py
 import keras
 import tensorflow as tf
 from keras import initializers
@@ -10,10 +13,11 @@ from keras import initializers
 from tf_labelguard._base import _compat
 from tf_labelguard._base._optimizers import inner_optimizers
 from tf_labelguard.guards._shadow import learnt_weights
+from tf_labelguard.split._graph import ids_of
 
 # Marks stand on the weights and optimizers themselves, since several models may hold the same layers.
-_SAW_LABELS = "labelguard_saw_labels"
-_HAD_A_CLEAN_START = "labelguard_had_a_clean_start"
+SAW_LABELS = "labelguard_saw_labels"  # It has learnt with no proof.
+STARTED_CLEAN = "labelguard_started_clean"  # A guard with a proof has accepted it, so its values may change.
 _IS_GUARDED = "labelguard_is_guarded"
 
 
@@ -25,7 +29,7 @@ def _shared_layer_error(name: str) -> ValueError:
 
 
 def require_no_shared_layer(partner: keras.layers.Layer, head: keras.layers.Layer) -> None:
-    theirs = {*map(id, learnt_weights(partner))}
+    theirs = ids_of(learnt_weights(partner))
     for layer in reversed(_compat.all_layers(head)):
         if any(id(weight) in theirs for weight in learnt_weights(layer)):
             raise _shared_layer_error(layer.name)
@@ -33,20 +37,19 @@ def require_no_shared_layer(partner: keras.layers.Layer, head: keras.layers.Laye
 
 def require_unread(variables: Sequence[keras.Variable], read: Sequence[tf.Variable]) -> None:
     """Catches a half that reaches the other's weights through a closure, which Keras does not track."""
-    identities = {*map(id, read)}
+    identities = ids_of(read)
     for variable in variables:
         if id(variable.value) in identities:
             raise _shared_layer_error(variable.path)
 
 
-def note_labels_in(weights: Iterable[keras.Variable]) -> None:
-    """These weights learn with no proof."""
+def mark(weights: Iterable[keras.Variable], fact: str) -> None:
     for weight in weights:
-        setattr(weight, _SAW_LABELS, True)
+        setattr(weight, fact, True)
 
 
 def has_labels_in(weights: Iterable[keras.Variable]) -> bool:
-    return any(hasattr(weight, _SAW_LABELS) for weight in weights)
+    return any(hasattr(weight, SAW_LABELS) for weight in weights)
 
 
 def note_guarded(trainer: keras.optimizers.Optimizer | keras.Model) -> None:
@@ -61,21 +64,15 @@ def was_trained_without_proof(weights: Sequence[keras.Variable]) -> bool:
     Keras leaves no trace on a weight that it trains, and a layer does not know the models that hold it. So
     they are looked for among the live objects.
     """
-    wanted, objects = {*map(id, weights)}, gc.get_objects()
+    wanted, objects = ids_of(weights), gc.get_objects()
     kinds = {kind for kind in {*map(type, objects)} if issubclass(kind, keras.Optimizer | keras.Model)}
     for each in (each for each in objects if type(each) in kinds and _IS_GUARDED not in vars(each)):
         if isinstance(each, keras.Model):
-            has_fitted = bool(getattr(vars(each).get("history"), "epoch", None))
-            note_labels_in(w for w in (each.trainable_weights if has_fitted else ()) if id(w) in wanted)
+            if getattr(vars(each).get("history"), "epoch", None):
+                mark((weight for weight in each.trainable_weights if id(weight) in wanted), SAW_LABELS)
         elif (held := [w for w in _compat.variables_of(each) if id(w) in wanted]) and each.iterations.numpy():
-            note_labels_in(held)
+            mark(held, SAW_LABELS)
     return has_labels_in(weights)
-
-
-def note_clean_start(weights: Iterable[keras.Variable]) -> None:
-    """A guard with a proof has accepted these weights, so from now on their values may change."""
-    for weight in weights:
-        setattr(weight, _HAD_A_CLEAN_START, True)
 
 
 def was_loaded_or_set(half: keras.layers.Layer) -> bool:
@@ -86,7 +83,7 @@ def was_loaded_or_set(half: keras.layers.Layer) -> bool:
     for layer in (each for each in _compat.all_layers(half) if type(each).__module__.startswith("keras.")):
         for weight in layer.weights:
             bounds = _bounds_of(getattr(layer, f"{weight.name}_initializer", None))
-            if bounds and not hasattr(weight, _HAD_A_CLEAN_START) and not weight.name.startswith("moving_"):
+            if bounds and not hasattr(weight, STARTED_CLEAN) and not weight.name.startswith("moving_"):
                 values, rounding = weight.numpy(), max(map(abs, bounds)) / 100
                 outside = values[(values < bounds[0] - rounding) | (values > bounds[1] + rounding)]
                 if outside.size and outside.min() < outside.max():
@@ -100,3 +97,11 @@ def _bounds_of(start: initializers.Initializer | None) -> tuple[float, float] | 
     if isinstance(start, initializers.RandomNormal | initializers.TruncatedNormal):
         return start.mean - 8 * start.stddev, start.mean + 8 * start.stddev
     return (0, 0) if isinstance(start, initializers.Zeros) else None
+
+
+def is_of_a_plain_model(path: Path) -> bool:
+    if not path.is_file() or not path.name.endswith((".weights.h5", ".keras")):
+        return False
+    weights = zipfile.Path(path, "model.weights.h5") if path.suffix == ".keras" else path
+    with weights.open("rb") as file, h5py.File(file) as groups:
+        return "guard" not in groups and "head" not in groups
