@@ -43,7 +43,7 @@ def bound() -> None:
                 settings = Settings(epochs=count, batch_size=1024, seeds=(0,))
                 names, thread = attacks.ATTACKS if count == 1 else ACCUMULATED_ATTACKS, AttackThread()
                 watch = Watch(split, settings, 0, names, thread)
-                watch.end_epoch = lambda: None  # No figure is wanted for each epoch.
+                watch.on_epoch_end = lambda *_: None  # No figure is wanted for each epoch.
                 trial = Experiment(task, blueprint, settings, 0).train(guards.parse(guard), watch)
                 thread.wait()
                 leaks = watch.suite.results(canaries=True)

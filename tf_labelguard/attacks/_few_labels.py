@@ -39,6 +39,8 @@ class KnownRows:
 
 
 class _FewLabels(Attacker):
+    """Scores a vector of each row against those of a few known rows of each class."""
+
     per_class: int
 
     def __init__(self, rng: np.random.Generator) -> None:

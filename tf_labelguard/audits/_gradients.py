@@ -10,7 +10,7 @@ import numpy as np
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.attacks._catalogue import ATTACKS, EMBEDDING_ATTACKS, INFORMED_ATTACKS, lacking
 from tf_labelguard.attacks._suite import LeakReport, leak_report
-from tf_labelguard.audits._result import Rows, as_text
+from tf_labelguard.audits._result import Rows, text_tables
 
 _REQUIRED = ("gradients", "labels")
 _USED = (*_REQUIRED, "clean", "embeddings", "ids", "canaries", "if_negative", "if_positive")
@@ -69,7 +69,7 @@ class GradientAudit:
         verdict = "above" if self.auc > self.report.details[self.strongest].chance else "within"
         lines = [
             f"Label leak on {scored}{self.rows:,} rows\n",
-            as_text(tables),
+            *(f"{table}\n" for table in text_tables(tables)),
             f"The strongest attack on gradients is {self.strongest}: AUC {self.auc:.3f}, {verdict} chance.",
         ]
         if self.epsilon_lower is None:

@@ -12,6 +12,7 @@ from sklearn.metrics import roc_curve
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.attacks._auc import Ranking
 from tf_labelguard.attacks._learners import fit_blend
+from tf_labelguard.evaluate._report import TextTable
 
 _FORMAT = 1
 _ROC_POINTS = 200
@@ -147,12 +148,12 @@ class Audit:
             axes.plot(*np.transpose(found.roc), line, label=f"{name.replace('$', '')} ({found.auc:.2f})")
         axes.set(xlabel="False-positive rate", ylabel="True-positive rate")
         figure.legend(loc="outside right center", frameon=False)
-        return page("audits/report.html.j2", audit=self, tables=_cells(self._all_tables()), roc=svg(figure))
+        return page("audits/report.html.j2", audit=self, tables=self._text_tables(), roc=svg(figure))
 
     def __str__(self) -> str:
-        return f"{as_text(self._all_tables())}\n{self.advice}"
+        return "\n\n".join([*map(str, self._text_tables()), self.advice])
 
-    def _all_tables(self) -> dict[str, Rows]:
+    def _text_tables(self) -> list[TextTable]:
         attacks = [
             {
                 "attack": name,
@@ -164,30 +165,17 @@ class Audit:
             }
             for name, found in self.attacks.items()
         ]
-        return {"Attacks": attacks, **self.tables}
+        return text_tables({"Attacks": attacks, **self.tables})
 
 
-def as_text(tables: Mapping[str, Rows]) -> str:
-    """The tables for a terminal, each under its title."""
-    lines = []
-    for title, rows in _cells(tables).items():
-        first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines += [
-            title,
-            *("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows),
-            "",
-        ]
-    return "\n".join(lines)
-
-
-def _cells(tables: Mapping[str, Rows]) -> dict[str, list[list[str]]]:
-    """The tables that have rows, as text. Each starts with its headings."""
+def text_tables(tables: Mapping[str, Rows]) -> list[TextTable]:
+    """Those that have rows, for a terminal or a page."""
 
     def text(value: object) -> str:
         return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
 
-    return {
-        title: [[*rows[0]], *([*map(text, row.values())] for row in rows)]
+    return [
+        TextTable(title, [{heading: text(value) for heading, value in row.items()} for row in rows])
         for title, rows in tables.items()
         if rows
-    }
+    ]

@@ -24,6 +24,7 @@ from tf_labelguard.monitor._schedule import Schedule
 _LEAST_PER_CLASS = 100
 _ALWAYS = ("norm", "embedding")
 _OFFLINE = (*ACCUMULATED_ATTACKS, *INFORMED_ATTACKS)
+_Logs = dict[str, float] | None
 _Self = TypeVar("_Self", bound="Monitor")
 
 
@@ -31,7 +32,7 @@ class Monitor:
     """All that `LeakageMonitor` does in either Keras. A subclass also derives from its `Callback`."""
 
     model: Any
-    params: Any
+    params: dict[str, Any] | None
 
     def __init__(
         self,
@@ -129,31 +130,31 @@ class Monitor:
             self._publish()
         return self.report
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: _Logs = None) -> None:
         self.attach(self.model)
         self.breach = None
         self.model.make_train_function(force=True)
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
         self._steps_before_epoch = self._steps
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
         if report := self._advance(self._steps_before_epoch + batch + 1):
             self._after_report(report, logs)
         elif batch + 2 == (self.params or {}).get("steps"):
             self._sample()  # The epoch's last batch, which its report attacks, may hold only a few rows.
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         if not self._must_stop:
             self.flush()
         if self.report:
             self._after_report(self.report, logs)
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: _Logs = None) -> None:
         self.detach()
         self.model.train_function = None
 
-    def _after_report(self, report: Report, logs: Any) -> None:
+    def _after_report(self, report: Report, logs: _Logs) -> None:
         if logs is not None:
             logs.update(report.scalars())
         if self._must_stop:
@@ -165,6 +166,7 @@ class Monitor:
         self._cuts[guard, crossing.use].record(crossing)
 
     def _advance(self, steps: int) -> Report | None:
+        """Samples and reports, if either is due after this many steps."""
         self._steps = steps
         if not self._schedule.wants_sample(steps):
             return None
@@ -182,6 +184,7 @@ class Monitor:
             cut.sample()
 
     def _publish(self) -> Report:
+        """Reads every cut, judges the budget, and tells the sinks and the user."""
         cuts = [cut.read(self._steps) for cut in self._cuts.values()]
         report, before = worst_of([reading.report for reading in cuts]), self.breach
         if self._budget:

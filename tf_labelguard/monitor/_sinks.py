@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from wsgiref.simple_server import WSGIServer
 
 import tensorflow as tf
 from prometheus_client import CollectorRegistry, Metric, start_http_server
@@ -44,7 +44,7 @@ class TensorBoardSink:
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         self._log_dir = os.fspath(log_dir)
-        self._writer: Any = None
+        self._writer: tf.summary.SummaryWriter | None = None
 
     def __call__(self, report: Report) -> None:
         # A writer that fails is not kept, so the next report opens a new file.
@@ -68,7 +68,7 @@ class PrometheusSink:
     def __init__(self, port: int = 9464, *, address: str = "127.0.0.1") -> None:
         self.port, self._address = _checks.count("port", port, least=0), address
         self._latest: tuple[Report, float] | None = None
-        self._server: Any = None
+        self._server: WSGIServer | None = None
         with contextlib.suppress(OSError):  # Each report tries again, and the monitor then warns.
             self._listen()
 

@@ -5,8 +5,7 @@ profile is its place along the leading directions in which the columns go togeth
 analysis. No label enters it.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 from scipy import sparse
@@ -16,18 +15,11 @@ _ITERATIONS = 6
 _MOST_TOKENS = 2**16  # Of one column. Rarer tokens get no profile.
 _MOST_CELLS = 2**22  # Of the rows that are held in memory.
 _DAMPING = 20  # Rows added to each token. Without them, a few rare tokens would take all the directions.
+# The places of a column's commonest tokens among all of its own, and a row of numbers for each.
+Profiles = tuple[np.ndarray, np.ndarray]
 
 
-class Profiles(NamedTuple):
-    """The places of a column's commonest tokens among all of its own, and a row of numbers for each."""
-
-    places: np.ndarray
-    values: np.ndarray
-
-
-def token_profiles(
-    batches: Iterable[np.ndarray], rows: np.ndarray, columns: Sequence[slice]
-) -> list[Profiles]:
+def token_profiles(batches: Iterable[np.ndarray], rows: np.ndarray, columns: list[slice]) -> list[Profiles]:
     """The profiles of each column, from one pass over the rows.
 
     Args:
@@ -49,7 +41,7 @@ def token_profiles(
             profiles[part] = _whitened(profiles[part], sizes[part])
         of_other_columns = members.T @ (members @ profiles) - sizes[:, None] * profiles
         profiles = scale**2 * of_other_columns
-    return [Profiles(places, _unit(profiles[k], sizes[k])) for places, k in zip(common, parts, strict=True)]
+    return [(places, _unit(profiles[k], sizes[k])) for places, k in zip(common, parts, strict=True)]
 
 
 def _membership(
