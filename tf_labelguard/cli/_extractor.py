@@ -8,7 +8,7 @@ from typing import Any
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._files import check_writable, write_json, write_text
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
-from tf_labelguard.cli._table_options import add_table_options, comma_list
+from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, list_option, reading_options
 
 _SETTINGS = ["private", "private_positive", "task", "positive", "text", "image", "backbone", "recipe"]
 _SETTINGS += ["budgets", "max_leak", "features", "steps", "seed"]
@@ -27,8 +27,8 @@ def register(commands: Commands) -> None:
         description="Train an extractor that hides --private, judge it with fresh attackers, and export it.",
     )
     add = parser.add_argument
-    add("file", metavar="FILE", help="CSV, TSV or Parquet")
-    add("--private", metavar="COLS", type=comma_list, action="extend", required=True, help="what to hide")
+    add("file", metavar="FILE", help=FILE_HELP)
+    list_option(parser, "--private", "what to hide", required=True)
     add("--private-positive", metavar="VALUES", help="makes one --private column binary, as in '>=45'")
     add("--task", metavar="COL", required=True, help="what the features should predict; never trained on")
     source = parser.add_mutually_exclusive_group().add_argument
@@ -84,9 +84,8 @@ def _run(arguments: argparse.Namespace) -> None:
     from tf_labelguard import tiprdc
 
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
-    reading = {name: getattr(arguments, name) for name in ("columns", "drop", "categorical")}
     try:
-        published = tiprdc.train(arguments.file, arguments.out, read_options=reading, **settings)
+        published = tiprdc.train(arguments.file, out, read_options=reading_options(arguments), **settings)
     except tiprdc.NotPublished as refusal:
         _report(refusal.result, arguments)
         raise

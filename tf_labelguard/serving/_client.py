@@ -51,7 +51,7 @@ def _seed_words(seeds: np.ndarray) -> np.ndarray:
     return words
 
 
-class Client:
+class Client(contextlib.AbstractContextManager["Client"]):
     """Calls one model's `serving_default` signature.
 
     Args:
@@ -174,9 +174,6 @@ class Client:
     def close(self) -> None:
         """Closes the connection, as the end of a `with` block does."""
         self._channel.connection.close()
-
-    def __enter__(self) -> "Client":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -122,9 +122,8 @@ def is_unset(seeds: np.ndarray | tf.Tensor) -> np.ndarray | tf.Tensor:
 
 def parse_seeds(texts: tf.Tensor) -> tf.Tensor:
     """From each seed's digits to its two words, in stock ops."""
-    require(
-        tf.reduce_all(tf.strings.regex_full_match(texts, "[0-9a-fA-F]{32}")), OWN_MESSAGE + _BAD_SEED_TEXT
-    )
+    are_digits = tf.strings.regex_full_match(texts, "[0-9a-fA-F]{32}")
+    require(tf.reduce_all(are_digits), OWN_MESSAGE + _BAD_SEED_TEXT)
     characters = tf.io.decode_raw(tf.strings.lower(tf.reshape(texts, [-1])), tf.uint8, fixed_length=32)
     characters = tf.cast(characters, tf.int64)
     digits = tf.where(characters >= ord("a"), characters - (ord("a") - 10), characters - ord("0"))

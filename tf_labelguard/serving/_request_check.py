@@ -105,9 +105,8 @@ def _unsent_bytes(proto: TensorProto) -> int:
         last = len(proto.string_val[-1]) if proto.string_val else 0
         return max(declared - len(proto.string_val), 0) * (_STRING_BYTES + last)
     size = tf.as_dtype(proto.dtype).size
-    listed = max(
-        (len(values) for field, values in proto.ListFields() if field.name.endswith("_val")), default=0
-    )
+    lists = [values for field, values in proto.ListFields() if field.name.endswith("_val")]
+    listed = max(map(len, lists), default=0)
     return int(max(declared - listed - len(proto.tensor_content) // size, 0) * size)
 
 

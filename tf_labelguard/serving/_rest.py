@@ -36,9 +36,8 @@ class _Constant(float):
     """NaN or Infinity by name, as against a number too large for a double."""
 
 
-_WHOLE = (tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint32, tf.uint64)
 _JSON_TYPES: dict[tf.DType, set[type]] = {
-    **{dtype: {int} for dtype in _WHOLE},
+    **{dtype: {int} for dtype in (tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint32, tf.uint64)},
     **{dtype: {int, float, _Constant} for dtype in (tf.float32, tf.float64)},
     tf.bool: {bool},
     tf.string: {str, bytes},

@@ -151,7 +151,7 @@ def _rest_answer(service: Service, method: str, path: str, body: bytes) -> bytes
     return _rest.dumps(document)
 
 
-class Server:
+class Server(contextlib.AbstractContextManager["Server"]):
     """Serves the two newest versions under `folder` until `close`, for trying an export. It has no TLS.
 
     Args:
@@ -244,9 +244,6 @@ class Server:
         self._rest.join()
         self._grpc.stop(5).wait()
         self._workers.shutdown(wait=False)
-
-    def __enter__(self) -> "Server":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -8,6 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_labelguard._base._compat import is_optional
+
 _EXAMPLE_ROWS = 256
 # A structure of input names as the model takes it, what it declares of each input, and their examples.
 _Match = tuple[Any, dict[str, keras.KerasTensor], dict[str, Any]]
@@ -114,11 +116,7 @@ def _match_graph(model: keras.Model, examples: Any) -> _Match:
         given = dict(zip(names, _as_list(examples, len(names)), strict=False))
     given = {name: values for name, values in given.items() if values is not None}
 
-    layers = [layer for layer in model.layers if isinstance(layer, keras.layers.InputLayer)]
-    optional = {id(layer.output) for layer in layers if getattr(layer, "optional", False)}
-    declared = {
-        name: x for name, x in zip(names, tensors, strict=True) if name in given or id(x) not in optional
-    }
+    declared = {key: x for key, x in zip(names, tensors, strict=True) if key in given or not is_optional(x)}
     return keras.tree.lists_to_tuples(keras.tree.pack_sequence_as(structure, names)), declared, given
 
 

@@ -107,18 +107,15 @@ class _OneColumn(keras.layers.Layer):
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Mapping[str, tf.Tensor] | tf.Tensor) -> tf.Tensor:
         (values,) = keras.tree.flatten(inputs)
-        rows, shapes = tf.shape(values)[0], []
+        batches, shapes = (tf.shape(values)[0] + _BATCH_ROWS - 1) // _BATCH_ROWS, []
 
         def add_batch(index: tf.Tensor, parts: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
             part = self._embed(values[index * _BATCH_ROWS :][:_BATCH_ROWS])
             shapes.append(part.shape[1:])
             return index + 1, parts.write(index, part)
 
-        empty = tf.TensorArray(self._output_type, 0, dynamic_size=True, infer_shape=False)
-        start = tf.constant(0), empty
-        _, parts = tf.while_loop(
-            lambda at, _: at * _BATCH_ROWS < rows, add_batch, start, parallel_iterations=1
-        )
+        start = tf.constant(0), tf.TensorArray(self._output_type, batches, infer_shape=False)
+        _, parts = tf.while_loop(lambda index, _: index < batches, add_batch, start, parallel_iterations=1)
         x = tf.ensure_shape(parts.concat(), [None, *shapes[0]])
         return x if self.projection is None else self.projection(x)
 

@@ -111,19 +111,17 @@ def train(
         budgets = [1.0]
     if backbone is not None and (recipe == "paper" or not (text or image)):
         raise InputError("`backbone` needs `text` or `image`, and `recipe=paper` has networks of its own.")
-    if not all(0 <= budget <= 1 for budget in budgets or ()) or not (
-        max_leak is None or 0.5 <= max_leak <= 1
-    ):
+    is_a_limit = max_leak is None or 0.5 <= max_leak <= 1
+    if not is_a_limit or not all(0 <= budget <= 1 for budget in budgets or ()):
         raise InputError("Each lambda must be from 0 to 1, and `max_leak` from 0.5 to 1.")
     if task in names or source in (task, *names) or not names:
         raise InputError("A column is both `private` and `task`, or also the input. Choose different ones.")
     require_local(out)
 
     folder = Path()
-    if isinstance(data, str | os.PathLike):  # It may be a folder of parts, or a glob of them.
-        folder = next(
-            path for path in (Path(data).absolute(), *Path(data).absolute().parents) if path.is_dir()
-        )
+    if isinstance(data, str | os.PathLike):
+        file = Path(data).absolute()  # It may be a folder of parts, or a glob of them.
+        folder = next(path for path in (file, *file.parents) if path.is_dir())
         as_text = {name: InputSpec("string") for name in (text, image) if name}
         data = read_table(data, inputs=as_text, **(read_options or {}))
     table, cells = _table_and_cells(data, [*names, task], source)

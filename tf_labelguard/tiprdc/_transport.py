@@ -89,9 +89,8 @@ class Transport(keras.Model):
             raise InputError(
                 f"private must name some of the columns, and leave at least one. None may be {SEED_INPUT}."
             )
-        attributes, members = zip(
-            *(_attribute(name, table[name], u) for name, u in given.items()), strict=True
-        )
+        found = [_attribute(name, table[name], classes) for name, classes in given.items()]
+        attributes, members = zip(*found, strict=True)
         usable = np.all([member.any(1) for member in members], 0)
         if usable.sum() < 2 * _LEAST_CLASS_ROWS:
             raise InputError("Too few rows have a value for every private column. Use more rows.")

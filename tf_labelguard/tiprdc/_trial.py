@@ -16,7 +16,7 @@ from tf_labelguard.attacks._auc import chance_deviation
 from tf_labelguard.attacks._learners import fit_trees, quietly
 from tf_labelguard.tabular import Table
 from tf_labelguard.tiprdc import _attackers
-from tf_labelguard.tiprdc._attackers import Attack, Draw, Effort, Reading, Rows, attack, stronger
+from tf_labelguard.tiprdc._attackers import Attack, Draw, Effort, Reading, Rows, attack, stronger, strongest
 from tf_labelguard.tiprdc._candidates import Candidate, Sample, learn
 from tf_labelguard.tiprdc._codes import Coding
 from tf_labelguard.tiprdc._encodings import Plan
@@ -176,7 +176,7 @@ class Trial:
         def figures(*pending: Future[dict[str, Attack]], others: Sequence[Reading] = ()) -> Figures:
             """A receiver of several releases may also ignore all but one."""
             attacks = [*single.values(), *(each for found in pending for each in found.result().values())]
-            return _attackers.strongest([*(each.best() for each in attacks), *others])._asdict()
+            return strongest([*(each.best() for each in attacks), *others])._asdict()
 
         versions = start(lambda rows, rng: np.hstack([draw(rows, rng), other_version(rows, rng)]))
         twice, often = (start(functools.partial(drawn_again, n)) for n in (2, _RECORDS_OF_A_PERSON))
@@ -198,7 +198,7 @@ def _unchanged(features: np.ndarray) -> Draw:
 
 def _summary(attacks: Mapping[str, Attack], task_auc: float) -> Figures:
     return {
-        **_attackers.strongest([each.best() for each in attacks.values()])._asdict(),
+        **strongest([each.best() for each in attacks.values()])._asdict(),
         "task_auc": task_auc,
         "attackers": {name: each.aucs() for name, each in attacks.items()},
     }
