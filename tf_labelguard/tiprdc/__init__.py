@@ -1,7 +1,7 @@
 """Feature extractors that hide a private attribute (Li, Duan, Yang, Chen and Yang 2020)."""
 
 from tf_labelguard.tiprdc import baselines
-from tf_labelguard.tiprdc._architectures import for_images, for_tables, for_text
+from tf_labelguard.tiprdc._architectures import Networks, for_images, for_tables, for_text
 from tf_labelguard.tiprdc._judge import judge, judge_release
 from tf_labelguard.tiprdc._model import TIPRDC, Recipe
 from tf_labelguard.tiprdc._noise import derive_seeds, new_seeds, seeds_as_text
@@ -11,6 +11,7 @@ from tf_labelguard.tiprdc._transport import Transport
 
 __all__ = [
     "TIPRDC",
+    "Networks",
     "NotPublished",
     "Published",
     "Recipe",
