@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from collections import Counter
 from unittest import mock
 
 import keras
@@ -144,6 +145,21 @@ def test_batches_of_lists_may_each_have_their_own_length():
     batches = [({"seen": np.full((2, width), width)}, [0, 1]) for width in (1, 2)]
     task = UsersModel(build, "t").task(batches, None, None, None, max_rows=4)
     assert task.arrays["seen"].tolist() == [[1, 0], [1, 0], [2, 2], [2, 2]]
+
+
+def test_each_guard_gets_the_options_that_it_takes_and_its_progress_adds_up():
+    given, progress = [], Counter()
+
+    @lg.guards.register("noted", takes=["note"], yardstick=True)
+    def noted(note):
+        given.append(note)
+        return lg.LeakageTap()
+
+    options = {"guards": ["noted"], "guard_options": {"note": 7}, "canaries": 0.1, "all_attacks": False}
+    options["on_progress"] = lambda guard, share: progress.update({guard.text: share})
+    lg.evaluate.compare(sequential, (X, Y), **{**QUICK, **options})
+    assert given == [7]
+    assert progress == pytest.approx({"noted": 1, "none": 1, "frozen": 1})
 
 
 @pytest.mark.parametrize(

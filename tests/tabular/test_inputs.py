@@ -80,8 +80,9 @@ def test_rows_and_names(tmp_path):
         read_table(tmp_path / "t"),
         {"tags": InputSpec("int64", (2,)), "site": InputSpec("string")},
     )
-    fed = model_inputs(table.take(np.array([2, 1])), inputs)
-    assert {name: x.tolist() for name, x in fed.items()} == {"tags": [[4, 0], [2, 3]], "site": ["c", "b"]}
+    rows = np.array([2, 1])
+    for fed in (model_inputs(table, inputs, rows), model_inputs(table.take(rows), inputs)):
+        assert {name: x.tolist() for name, x in fed.items()} == {"tags": [[4, 0], [2, 3]], "site": ["c", "b"]}
     assert "reads the lists in 'tags'" in table.notes[-1]
     with pytest.raises(InputError, match="holds lists"):
         table.require(["tags"], "`partner`")

@@ -23,6 +23,7 @@ from tf_labelguard.cli._arguments import (
 )
 from tf_labelguard.cli._model_options import add_model_options, load_guard_files, model_builder
 from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, list_option, reading_options
+from tf_labelguard.guards import GuardSpec
 
 if TYPE_CHECKING:
     from tf_labelguard.evaluate import Comparison
@@ -115,7 +116,16 @@ def _run(arguments: argparse.Namespace) -> None:
         max_leak = _REPORT_MAX_LEAK
 
     log = plain_console(stderr=True)
-    with log.status("Starting") as status:
+    status, done = log.status("Starting"), dict[GuardSpec, float]()
+
+    def advance(guard: GuardSpec, share: float) -> None:
+        """A terminal shows the guard's progress, and a log one line as each guard starts."""
+        if guard not in done and not log.is_terminal:
+            log.print(f"Training with {guard.text}")
+        done[guard] = done.get(guard, 0) + share
+        status.update(f"Training with {guard.text}: {done[guard]:.0%}")
+
+    with status:
         comparison = evaluate.compare(
             model_builder(arguments) or reference.WideAndDeep(),
             data,
@@ -126,7 +136,7 @@ def _run(arguments: argparse.Namespace) -> None:
             all_attacks=bool(arguments.details or arguments.json or arguments.report),
             read_options=reading_options(arguments),
             on_notice=lambda note: log.print(with_flags(note, arguments), soft_wrap=True),
-            on_progress=status.update if log.is_terminal else log.print,
+            on_progress=advance,
             **{name: getattr(arguments, name) for name in _SAME_IN_COMPARE},
         )
     if arguments.file is None:

@@ -2,8 +2,7 @@
 
 from tf_labelguard.evaluate._compare import compare
 from tf_labelguard.evaluate._comparison import Comparison
-from tf_labelguard.evaluate._judgement import Judgement
-from tf_labelguard.evaluate._results import Run
+from tf_labelguard.evaluate._results import Judgement, Run
 from tf_labelguard.evaluate._table_model import EncodedColumns, TableModel
 from tf_labelguard.evaluate._task import Split, Task
 

@@ -11,6 +11,7 @@ from tf_labelguard.evaluate._plan import MOST_ATTACKED_ROWS, Settings, default_g
 from tf_labelguard.evaluate._results import Run
 from tf_labelguard.evaluate._table_model import TableModel
 from tf_labelguard.evaluate._task import Task
+from tf_labelguard.guards import GuardSpec
 from tf_labelguard.tabular import Table, find_giveaways, read_table
 from tf_labelguard.tabular._table import printable
 
@@ -35,11 +36,12 @@ def compare(
     seeds: int = 1,
     canaries: float | None = None,
     sweep: bool = False,
+    guard_options: Mapping[str, Any] | None = None,
     all_attacks: bool = True,
     max_rows: int = 2_000_000,
     read_options: Mapping[str, Any] | None = None,
     on_notice: Callable[[str], None] = lambda notice: None,
-    on_progress: Callable[[str], None] = lambda line: None,
+    on_progress: Callable[[GuardSpec, float], None] | None = None,
 ) -> Comparison:
     """Trains your model under each guard, attacks the gradients that it sends, and recommends a guard.
 
@@ -66,11 +68,12 @@ def compare(
         canaries: The share of training labels to replace by random ones. By default none without
             `max_leak`, and with it as many as the positive rate calls for.
         sweep: Without `guards`, try several strengths that suit the positive rate.
+        guard_options: Keywords such as `distance_correlation`, for each guard that takes them.
         all_attacks: False saves time. A guard whose verdict no attack decides then meets few or none.
         max_rows: A larger file is sampled.
         read_options: For `tabular.read_table`, such as `drop`.
         on_notice: Called before training with each note on the file, and each giveaway column.
-        on_progress: Called before each epoch with a line that names it and the guard.
+        on_progress: Called after each step with the guard, and that step's share of the guard's work.
 
     Example:
         def build():
@@ -139,7 +142,8 @@ def compare(
         blueprint = (
             table_blueprint(build, task, split) if isinstance(build, TableModel) else model.blueprint(task)
         )
-        trials = Experiment(task, blueprint, settings, each, tokens, on_progress).trials(specs, split)
+        experiment = Experiment(task, blueprint, settings, each, tokens, guard_options, on_progress)
+        trials = experiment.trials(specs, split)
         for run in runs:
             run.trials.append(trials[run.spec])
     return Comparison(source, task, settings, runs, giveaways, group_choice)

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from tf_labelguard.evaluate import _report
-from tf_labelguard.evaluate._judgement import Judgement, judge
 from tf_labelguard.evaluate._plan import Settings
-from tf_labelguard.evaluate._results import Advantage, Figure, Run
+from tf_labelguard.evaluate._results import Advantage, Figure, Judgement, Run, judge
 from tf_labelguard.evaluate._task import Task
 from tf_labelguard.guards import GuardSpec
 from tf_labelguard.tabular import Giveaway
@@ -39,6 +38,14 @@ class Comparison:
     groups: str | None = None
     synthetic: bool = False
 
+    @property
+    def rows(self) -> int:
+        return self.task.table.rows
+
+    @property
+    def positives(self) -> int:
+        return int(self.task.labels.sum(dtype=int))
+
     def __str__(self) -> str:
         return "\n\n".join([self.description(), str(_report.summary(self)), "\n".join(self.sentences())])
 
@@ -53,7 +60,7 @@ class Comparison:
         return _report.document(self)
 
     def description(self) -> str:
-        table, rate = self.task.table, float(f"{100 * self.task.labels.mean(dtype=float):.3g}")
+        table, rate = self.task.table, float(f"{100 * self.positives / self.rows:.3g}")
         sample = f" sampled from {table.sampled_from:,}" if table.sampled_from else ""
         effort = f"Epochs: {self.settings.epochs}, seeds: {len(self.settings.seeds)}"
         return f"{table.rows:,} rows{sample}, {rate:g}% positive. {effort}."
@@ -229,7 +236,7 @@ class Comparison:
             yield f"{opening}. That would take {self._more_rows(factor)}, or `seeds={seeds}`."
 
     def _more_rows(self, factor: int) -> str:
-        return f"about {int(float(f'{factor * self.task.table.rows:.2g}')):,} rows"
+        return f"about {int(float(f'{factor * self.rows:.2g}')):,} rows"
 
 
 def _miscalibrated(runs: Sequence[Run]) -> Iterator[str]:

@@ -181,11 +181,8 @@ def document(comparison: "Comparison") -> dict[str, Any]:
     task, best = comparison.task, comparison.recommended()
     return {
         "format": _FORMAT,
-        "source": comparison.source,
-        "synthetic": comparison.synthetic,
-        "rows": task.table.rows,
+        **{name: getattr(comparison, name) for name in ("source", "synthetic", "rows", "positives")},
         "sampled_from": task.table.sampled_from,
-        "positives": int(task.labels.sum(dtype=int)),
         **{f"{role}_columns": getattr(task, role) for role in ("partner", "own", "shadow")},
         "groups": comparison.groups,
         "giveaway_columns": [giveaway.column for giveaway in comparison.giveaways],

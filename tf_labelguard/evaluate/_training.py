@@ -2,9 +2,10 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from typing import Any
 
 import keras
 import numpy as np
@@ -33,13 +34,14 @@ _Batch = tuple[dict[str, np.ndarray], np.ndarray]
 
 
 @contextlib.contextmanager
-def trial_guard(spec: GuardSpec, seed: int) -> Iterator[Guard]:
-    """A guard whose gradients go to nobody, so its noise may repeat."""
+def trial_guard(spec: GuardSpec, seed: int, options: Mapping[str, Any] | None = None) -> Iterator[Guard]:
+    """A guard whose gradients go to nobody, so its noise may repeat. It gets the `options` it takes."""
     with throwaway_key(seed) as key_file:
+        noise = {"key_file": key_file} if spec.has_proof else {"seed": seed}
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "seed=")
-                guard = guards.make(spec, {"key_file": key_file} if spec.has_proof else {"seed": seed})
+                guard = guards.make(spec, {**noise, **(options or {})})
             yield guard
         except InputError:
             raise
@@ -56,7 +58,8 @@ class Experiment:
     settings: Settings
     seed: int
     groups: np.ndarray | None = None  # Each row's tokens, for a guard that pools labels.
-    on_progress: Callable[[str], None] = lambda line: None
+    guard_options: Mapping[str, Any] | None = None
+    on_progress: Callable[[GuardSpec, float], None] | None = None
 
     def trials(self, specs: Sequence[GuardSpec], split: Split) -> dict[GuardSpec, Trial]:
         """Each guard's quality, and all that the partner can read. `split` has no canaries yet."""
@@ -83,9 +86,10 @@ class Experiment:
         watch = canary_watch = Watch(planted, settings, self.seed, ATTACKS if is_judged else usual, thread)
         if settings.separate_canary_run:
             watch = Watch(split, settings, self.seed, usual, thread)
-        trial = self.train(spec, watch)
-        if settings.separate_canary_run and (is_judged or settings.all_attacks or task.shadow):
-            self.train(spec, canary_watch)
+        twice = settings.separate_canary_run and (is_judged or settings.all_attacks or task.shadow)
+        trial = self.train(spec, watch, trainings=2 if twice else 1)
+        if twice:
+            self.train(spec, canary_watch, trainings=2)
 
         def with_leaks() -> Trial:
             return replace(
@@ -106,28 +110,30 @@ class Experiment:
         may_count = settings.canary_share and (settings.all_attacks or not is_over)
         if not may_count or not _is_judged_by_attacks(spec):
             return trial
-        with trial_guard(spec, self.seed) as guard:
+        with trial_guard(spec, self.seed, self.guard_options) as guard:
             leaks = crafted_leaks(self.blueprint, split, guard, settings.batch_size, self.seed)
         return replace(trial, canary_leaks=trial.canary_leaks | leaks)
 
-    def train(self, spec: GuardSpec, watch: Watch) -> Trial:
-        """Trains on the split that `watch` follows, which keeps the leaks. The result has the rest."""
+    def train(self, spec: GuardSpec, watch: Watch, trainings: int = 1) -> Trial:
+        """One of the guard's `trainings` for this seed. `watch` keeps the leaks, and the result the rest."""
         split, blueprint, settings = watch.split, self.blueprint, self.settings
 
         def batch(rows: np.ndarray) -> _Batch:
             tokens = {_GROUPS: self.groups[rows]} if spec.needs_groups and self.groups is not None else {}
             return {**blueprint.features(rows), EXAMPLE_ID: rows, **tokens}, split.labels[rows, None]
 
-        def announce(epoch: int, logs: object) -> None:
-            self.on_progress(f"Training with {spec.text}: epoch {epoch + 1} of {settings.epochs}")
+        def on_step(step: int, logs: object) -> None:
+            if self.on_progress:
+                passes = len(settings.seeds) * trainings * settings.epochs
+                self.on_progress(spec, 1 / (passes * len(watch.batches)))
 
-        with trial_guard(spec, self.seed) as guard:
+        with trial_guard(spec, self.seed, self.guard_options) as guard:
             keras.utils.set_random_seed(self.seed)
             groups = _GROUPS if spec.needs_groups else None
             model = blueprint.assemble(guard=guard, ids=EXAMPLE_ID, groups=groups)
             guard.add_observer(watch.tap)
             optimizer = blueprint.optimizer(len(watch.batches))
-            callbacks = [watch, keras.callbacks.LambdaCallback(on_epoch_begin=announce)]
+            callbacks = [watch, keras.callbacks.LambdaCallback(on_train_batch_end=on_step)]
             best, metrics, validation = None, None, None
             # An average of the weights stands in for the choice of an epoch.
             if settings.epochs > 1 and len(split.validation) and not optimizer.use_ema:

@@ -42,22 +42,18 @@ class AttackThread(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__(max_workers=1)
-        self._waiting: deque[tuple[Future[Any], int]] = deque()
-        self._bytes = 0
+        self._waiting: deque[Future[Any]] = deque()
 
-    def add(self, job: Callable[[], Any], held_bytes: int = 0) -> Future[Any]:
+    def add(self, job: Callable[[], Any], held_bytes: int = 1) -> Future[Any]:
         future = self.submit(job)
-        self._waiting.append((future, held_bytes))
-        self._bytes += held_bytes
-        self.wait(_MOST_WAITING_BYTES)
+        self._waiting.append(future)
+        self.wait(jobs_left=_MOST_WAITING_BYTES // held_bytes)
         return future
 
-    def wait(self, bytes_left: float = -1) -> None:
-        """Until the unfinished jobs hold no more than this, or by default for all. Raises their errors."""
-        while self._waiting and self._bytes > bytes_left:
-            future, held_bytes = self._waiting.popleft()
-            future.result()
-            self._bytes -= held_bytes
+    def wait(self, jobs_left: int = 0) -> None:
+        """Raises the error of any job that it has waited for."""
+        while len(self._waiting) > jobs_left:
+            self._waiting.popleft().result()
 
 
 class Watch(keras.callbacks.Callback):

@@ -5,10 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular import _spellings as spellings
-from tf_labelguard.tabular._database import Database
+from tf_labelguard.tabular._database import Database, type_family
 from tf_labelguard.tabular._inputs import InputSpec
 from tf_labelguard.tabular._layout import Layout
-from tf_labelguard.tabular._load import type_family
 from tf_labelguard.tabular._table import Kind, listing
 
 _ID_NAME = re.compile(

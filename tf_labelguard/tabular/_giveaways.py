@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf_labelguard.tabular._table import Column, Table, listing
+from tf_labelguard.tabular._table import Table, listing
 
 _MOST_ROWS_OF_A_CLASS = 20_000
 _LEAST_ROWS_OF_A_CLASS = 10
 _LEAST_AUC = 0.95
 _LEAST_SHARE_FILLED = 0.05
 _LEAST_PRECISION = 0.98
+_MISSING = np.finfo(float).min  # A value like any other, below all the rest.
 _MOST_CODES = 256  # Numbers with no more values than this are tried one by one.
 
 
@@ -49,7 +50,7 @@ def find_giveaways(table: Table, labels: np.ndarray, names: Iterable[str]) -> li
     found = []
     for name in names:
         column = table.columns[name]
-        positives, negatives = (_comparable(column, rows) for rows in samples)
+        positives, negatives = (np.nan_to_num(column.values[x].astype(float), nan=_MISSING) for x in samples)
         by_value = Giveaway(name, *_held_out_rates(positives, negatives, column.kind != "categorical"))
         by_filling = Giveaway(name, *_filled_shares(positives, negatives))
         if by_value.auc >= _LEAST_AUC:
@@ -57,11 +58,6 @@ def find_giveaways(table: Table, labels: np.ndarray, names: Iterable[str]) -> li
         elif _only_positives(by_filling, len(positives), odds):
             found.append(by_filling)
     return found
-
-
-def _comparable(column: Column, rows: np.ndarray) -> np.ndarray:
-    """Missing becomes a value like any other, below all the rest."""
-    return np.nan_to_num(column.values[rows].astype(np.float64), nan=np.finfo(np.float64).min)
 
 
 def _filled_shares(positives: np.ndarray, negatives: np.ndarray) -> tuple[float, float]:

@@ -19,13 +19,16 @@ class InputSpec(NamedTuple):
     shape: tuple[int | None, ...] = ()
 
 
-def model_inputs(table: Table, inputs: Mapping[str, InputSpec]) -> dict[str, np.ndarray]:
-    """An array for each input, or `InputError` if a value does not fit its input.
+def model_inputs(
+    table: Table, inputs: Mapping[str, InputSpec], rows: np.ndarray | None = None
+) -> dict[str, np.ndarray]:
+    """These rows (or all) for a model, or `InputError` if a value does not fit its input.
 
     Lists are padded on the right with 0 or "", to the input's length, or to the longest if that is None.
     A missing value is "" for a string and NaN for a float, and is refused for an integer.
     """
     table.require([name for name in inputs if name not in table.lists], "`model`")
+    table = table if rows is None else table.take(rows)
     arrays = {name: column.array for name, column in table.columns.items()} | table.lists
     return {name: _feed(name, arrays[name], spec) for name, spec in inputs.items()}
 

@@ -126,11 +126,12 @@ def class_labels(
     return numbers.astype(np.int32)
 
 
-def shared_classes(tables: list[Table], label: str, positive: str | None) -> list[np.ndarray]:
+def shared_classes(tables: list[Table], label: str | None, positive: str | None) -> list[np.ndarray]:
     """Class numbers that mean the same in each table. Over two classes are numbered in sorted order."""
-    for table in tables:
-        table.require([label], "`label`")
-    if positive is not None or all(table.columns[label].distinct <= 2 for table in tables):
-        return [binary_labels(table, label, positive).values for table in tables]
-    values = [raw_columns(table, [label], np.arange(table.rows))[label] for table in tables]
-    return np.split(np.unique(np.concatenate(values), return_inverse=True)[1], [tables[0].rows])
+    if label is not None and positive is None:
+        for table in tables:
+            table.require([label], "`label`")
+        if any(table.columns[label].distinct > 2 for table in tables):
+            values = [raw_columns(table, [label], np.arange(table.rows))[label] for table in tables]
+            return np.split(np.unique(np.concatenate(values), return_inverse=True)[1], [tables[0].rows])
+    return [binary_labels(table, label, positive).values for table in tables]

@@ -13,11 +13,10 @@ import pyarrow.compute as pc
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.tabular._columns import ColumnJudge, Reading
-from tf_labelguard.tabular._database import Database, connect, plain_errors
+from tf_labelguard.tabular._database import Database, column_names, connect, load, plain_errors
 from tf_labelguard.tabular._inputs import InputSpec
 from tf_labelguard.tabular._labels import split_column
 from tf_labelguard.tabular._layout import Layout
-from tf_labelguard.tabular._load import column_names, load
 from tf_labelguard.tabular._parts import stage_parts
 from tf_labelguard.tabular._table import Column, Table, listing, require_complete, require_names
 
