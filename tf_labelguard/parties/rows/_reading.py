@@ -1,7 +1,6 @@
 """Reads a party's rows, from files or from the user's own reader, into a spool."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._ids import id_numbers
@@ -68,13 +68,11 @@ class Columns:
             raise InputError(f"Name the label with `label`. The columns are {listing(available)}.")
         single = {"ids": self.ids, "label": self.label, "weight": self.weight, "users": self.users}
         named = {setting: [name] for setting, name in single.items() if name is not None}
-        for setting, names in {
-            **named,
-            "model": [*(self.inputs or ()), *self.other_labels],
-            **self.more,
-        }.items():
+        named["model"] = [*(self.inputs or ()), *self.other_labels]
+        for setting, names in {**named, **self.more}.items():
             require_names(names, available, f"`{setting}`", dropped)
-        private, more = [self.label, *self.other_labels, self.weight], [*itertools.chain(*self.more.values())]
+        private = [self.label, *self.other_labels, self.weight]
+        more = [name for names in self.more.values() for name in names]
         others = [name for name in available if name not in (self.ids, self.users, *private)]
         features = list(dict.fromkeys([*(others if self.inputs is None else self.inputs), *more]))
         if both := [name for name in (self.ids, self.users, *features) if name and name in private]:
@@ -154,11 +152,9 @@ def _chunk(
 
 def _one_a_row(column: pa.Array) -> pa.Array:
     """A column of the shape (rows, 1) as plain values."""
-    is_wrapped = (
-        pa.types.is_list(column.type)
-        and pc.all(pc.equal(pc.list_value_length(column), 1), min_count=0).as_py()
-    )
-    return column.flatten() if is_wrapped else column
+    if not pa.types.is_list(column.type):
+        return column
+    return column.flatten() if np.all(np.asarray(pc.list_value_length(column)) == 1) else column
 
 
 def _numbers_of(column: pa.Array, what: str) -> np.ndarray:
@@ -166,9 +162,8 @@ def _numbers_of(column: pa.Array, what: str) -> np.ndarray:
     column = _one_a_row(column)
     if pa.types.is_floating(column.type):
         values = column.drop_null().to_numpy()
-        if (
-            (values == np.trunc(values)) & (np.abs(values) <= 2.0 ** (np.finfo(values.dtype).nmant + 1))
-        ).all():
+        largest_exact = 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        if ((values == np.trunc(values)) & (np.abs(values) <= largest_exact)).all():
             column = column.cast(pa.int64())
     if pa.types.is_floating(column.type) or pa.types.is_nested(column.type):
         raise InputError(f"{what} must hold one integer or text a row, with no rounding.")
@@ -185,13 +180,10 @@ def _numbers_of(column: pa.Array, what: str) -> np.ndarray:
     return id_numbers(texts.to_numpy(zero_copy_only=False))
 
 
-def _binary(labels: Any) -> np.ndarray:
+def _binary(labels: ArrayLike) -> np.ndarray:
     values = np.asarray(labels)
-    if (
-        values.shape[1:] not in ((), (1,))
-        or values.dtype.kind not in "biuf"
-        or not np.isin(values, (0, 1)).all()
-    ):
+    is_one_a_row = values.shape[1:] in ((), (1,))
+    if not is_one_a_row or values.dtype.kind not in "biuf" or not np.isin(values, (0, 1)).all():
         raise InputError("The labels in `data` must be 0 or 1, one for each row.")
     return np.asarray(values, np.float32).ravel()
 
@@ -204,6 +196,7 @@ def _weights(column: pa.Array, name: str) -> np.ndarray:
 
 
 def _split_element(element: Any) -> tuple[Any, Any] | None:
+    """A batch's columns, and its labels if they come apart. None if `element` is no batch."""
     if hasattr(element, "keys"):
         return element, None
     is_pair = isinstance(element, tuple) and len(element) == 2
@@ -226,7 +219,6 @@ def _arrow(values: Any) -> pa.Array:
         return pa.ListArray.from_arrays(offsets, _arrow(array.reshape(-1, *array.shape[2:])))
     if array.dtype == np.float16:  # DuckDB has no such type.
         array = array.astype(np.float32)
-    column = pa.array(
-        array, pa.string() if array.dtype == object and not len(array) else None, from_pandas=True
-    )
+    is_empty_text = array.dtype == object and not len(array)
+    column = pa.array(array, pa.string() if is_empty_text else None, from_pandas=True)
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
