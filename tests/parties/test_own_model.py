@@ -252,6 +252,7 @@ def test_split_models_on_both_sides_may_have_a_subclassed_partner(tmp_path):
 
 def test_the_keywords_show_in_the_signatures():
     serve, connect = (inspect.signature(side).parameters for side in (lg.parties.serve, lg.parties.connect))
+    assert inspect.signature(inspect.unwrap(lg.parties.serve)).parameters == serve  # As the reference has it.
     assert list(serve)[:2] == list(connect)[:2] == ["model", "data"]
     assert (serve["out"].default, connect["out"].default) == ("labelguard-active", "labelguard-passive")
     assert (serve["epochs"].default, serve["epochs"].kind) == (6, inspect.Parameter.KEYWORD_ONLY)

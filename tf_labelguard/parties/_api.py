@@ -26,11 +26,13 @@ def _takes_fields_of(terms: Callable[_Fields, Terms]) -> Callable[..., Callable[
     """Lets a function of one dataclass be called with its fields, so that each option is listed once."""
 
     def decorate(function: Callable[[Terms], _Result]) -> Callable[_Fields, _Result]:
+        # For help() and the reference, which look through the wrapper.
+        vars(function)["__signature__"] = inspect.signature(terms).replace(return_annotation=_Result)
+
         @functools.wraps(function)
         def call(*arguments: _Fields.args, **keywords: _Fields.kwargs) -> _Result:
             return function(terms(*arguments, **keywords))
 
-        vars(call)["__signature__"] = inspect.signature(terms).replace(return_annotation=_Result)
         return call
 
     return decorate
