@@ -67,7 +67,7 @@ class SplitModel(keras.Model):
             gradient too, and a row of weight 0 needs no label. Only the head uses "private" ones.
         partner_inputs, own_inputs: The entries of the features dict that each half takes. A Functional half
             names its own. By default a subclassed partner gets all entries that are not yours.
-        partner_pretrained: The partner's half was trained before, and not on these labels.
+        partner_pretrained: The partner's weights were trained, loaded or set, but not from these labels.
         shadow_inputs: Those of your own inputs that may shape the partner's gradient under a proof.
         shadow: A second, untrained head, if `head` cannot be copied.
         input_names: The features' order, if they come as a list. By default the partner's are first.
