@@ -36,42 +36,42 @@ def count(name: str, value: Any, *, least: int = 1) -> int:
     return int(value)
 
 
-def choice(name: str, value: Any, choices: Sequence[str]) -> str:
+def choice(name: str, value: object, choices: Sequence[str]) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
     return str(value)
 
 
-def at_most_one(**settings: Any) -> None:
+def at_most_one(**settings: object) -> None:
     given = [name for name, value in settings.items() if value is not None]
     if len(given) > 1:
         raise ValueError(f"{' and '.join(given)} set the same thing. Give only one of them.")
 
 
-def _comes_from(value: Any, packages: tuple[str, ...]) -> bool:
+def _comes_from(value: object, packages: tuple[str, ...]) -> bool:
     """Whether these packages define the function, or one of the classes of the object."""
     owners = [value] if inspect.isfunction(value) else type(value).__mro__
     return any(str(owner.__module__).startswith(packages) for owner in owners)
 
 
-def _name_of(value: Any) -> str:
+def _name_of(value: object) -> str:
     return f"function {value.__name__}" if inspect.isfunction(value) else type(value).__name__
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: object) -> list[object]:
     if isinstance(value, dict):
         return _parts(list(value.values()))
     return [part for each in value for part in _parts(each)] if isinstance(value, list | tuple) else [value]
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: object) -> str:
     """Names a type for an error. Keras 2's classes have the same names as Keras 3's."""
     if _comes_from(value, _KERAS_2):
         return f"Keras 2 {_name_of(value)}. {_USE_KERAS_3}"
     return type(value).__name__
 
 
-def not_keras_2(**arguments: Any) -> None:
+def not_keras_2(**arguments: object) -> None:
     """Refuses an argument that is a Keras 2 object, or a list or dict with one in it."""
     for name, value in arguments.items():
         for part in _parts(value):
@@ -79,7 +79,7 @@ def not_keras_2(**arguments: Any) -> None:
                 raise InputError(f"{name} must come from Keras 3, but is a {kind_of(part)}.")
 
 
-def not_keras_3(**arguments: Any) -> None:
+def not_keras_3(**arguments: object) -> None:
     """The same for the arguments of `lg.keras2`."""
     for name, value in arguments.items():
         for part in _parts(value):

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.optimizers import Optimizer
 from keras.src.backend.common import masking
 from tensorflow.python.eager import record
 from tensorflow.python.framework import kernels
@@ -106,7 +107,7 @@ def compiled_loss(model: keras.Model) -> Any:
     return model._compile_loss
 
 
-def variables_of(optimizer: Any) -> list[keras.Variable]:
+def variables_of(optimizer: Optimizer) -> list[keras.Variable]:
     """Those that it was built to train."""
     return list(vars(optimizer).get("_trainable_variables", ()))
 
@@ -120,17 +121,17 @@ def nodes_in_order(model: keras.Model) -> list[Any]:
     return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth] if not node.is_input]
 
 
-def optimizer_chooser(optimizer: Any) -> Callable[[keras.Variable], Any] | None:
+def optimizer_chooser(optimizer: Optimizer) -> Callable[[keras.Variable], Optimizer] | None:
     """The function that gives each variable its optimizer, if this is a `MultiOptimizer`."""
     return getattr(optimizer, "_optimizer_map", None)
 
 
-def rate_schedule(optimizer: Any) -> Any:
+def rate_schedule(optimizer: Optimizer) -> Any:
     """The schedule or function that gives the learning rate, or None if it is a variable."""
     return None if isinstance(optimizer._learning_rate, keras.Variable) else optimizer._learning_rate
 
 
-def config_without_schedule(optimizer: Any) -> dict[str, Any]:
+def config_without_schedule(optimizer: Optimizer) -> dict[str, Any]:
     """A user's schedule need not have a config of its own."""
     rate = optimizer._learning_rate
     try:
@@ -141,7 +142,7 @@ def config_without_schedule(optimizer: Any) -> dict[str, Any]:
         object.__setattr__(optimizer, "_learning_rate", rate)
 
 
-def copy_decay_exclusions(source: Any, target: Any) -> None:
+def copy_decay_exclusions(source: Optimizer, target: Optimizer) -> None:
     """`exclude_from_weight_decay` is not part of an optimizer's config."""
     for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
         if hasattr(source, name):
@@ -149,7 +150,9 @@ def copy_decay_exclusions(source: Any, target: Any) -> None:
             target._exclude_from_weight_decay_cache = {}
 
 
-def show_averages(wrapper: Any, optimizers: Sequence[Any], variables: Sequence[keras.Variable]) -> None:
+def show_averages(
+    wrapper: Optimizer, optimizers: Sequence[Optimizer], variables: Sequence[keras.Variable]
+) -> None:
     """Puts the moving averages of several built optimizers where `SwapEMAWeights` looks for one's.
 
     They keep the order of `variables`, with which older Keras pairs them.

@@ -31,7 +31,7 @@ def follow(guard: Guard) -> None:
 class _Followed:
     """Stands in for a model's `train_function`. It counts passes, and raises the errors that XLA cannot."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self._model, self._function = weakref.ref(model), model.train_function
         self.guards: set[Guard] = set()
 
@@ -63,7 +63,7 @@ class _Followed:
             guard.check()
 
 
-def _locals_of_fit(model: Any) -> dict[str, Any] | None:
+def _locals_of_fit(model: keras.Model) -> dict[str, Any] | None:
     """Those of Keras's own `fit` of this model, on any thread, once its first epoch has begun."""
     frame: FrameType | None
     for frame in sys._current_frames().values():

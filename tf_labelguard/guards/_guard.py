@@ -123,7 +123,7 @@ class Guard(keras.layers.Layer):
         """Raises the error of a step that ran under XLA, which cannot raise. `fit` calls this itself."""
         self._runtime.errors.raise_first()
 
-    def collecting_errors(self) -> contextlib.AbstractContextManager[list[Any]]:
+    def collecting_errors(self) -> contextlib.AbstractContextManager[list[tf.Operation]]:
         """Checks that are traced inside are this guard's to raise. It yields their ops."""
         return self._runtime.errors.collecting()
 
@@ -205,7 +205,7 @@ class Guard(keras.layers.Layer):
         self._runtime.last_path = path = active_path(self._wanted_path)
         return path
 
-    def _seeded_stream(self, seed: int) -> Any:
+    def _seeded_stream(self, seed: int) -> KeyStream:
         return self._runtime.cells.get("key", lambda: KeyStream(seeded_words(seed)))
 
     def _key(self, path: str) -> tf.Tensor:

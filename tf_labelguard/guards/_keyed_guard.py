@@ -103,7 +103,7 @@ class KeyedGuard(ShadowGuard):
         self.accountant = MarkWeight()
 
     @property
-    def key_file(self) -> Any:
+    def key_file(self) -> PathLike | None:
         """Set it if the key has moved since the model was saved."""
         return self._books.key_file
 
@@ -112,7 +112,7 @@ class KeyedGuard(ShadowGuard):
         self._books.key_file, self._books.account = _absolute(path), None
 
     @property
-    def account_dir(self) -> Any:
+    def account_dir(self) -> PathLike | None:
         return self._books.account_dir
 
     @account_dir.setter

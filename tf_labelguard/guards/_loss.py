@@ -1,5 +1,6 @@
 """The loss wrapper that hands labels to the guards."""
 
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -16,7 +17,7 @@ _ON_PROBABILITIES = ("binary_crossentropy", "categorical_crossentropy", "sparse_
 class LossWrapper:
     """All that the wrapper does in either Keras. A subclass also derives from that Keras's `Loss`."""
 
-    _losses: Any  # That Keras's `losses` module.
+    _losses: ModuleType  # That Keras's `losses` module.
 
     def __init__(self, loss: Any) -> None:
         if loss is None or isinstance(loss, list | tuple):
@@ -36,21 +37,21 @@ class LossWrapper:
         raise NotImplementedError
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+    def __call__(self, y_true: Any, y_pred: tf.Tensor, sample_weight: tf.Tensor | None = None) -> tf.Tensor:
         self._check_caller()
         _routes.refuse_unused_guards(y_pred)
         value = self.value(y_true, y_pred, sample_weight)
         return _handoff.offer(self.inputs(y_true, y_pred, weighted=sample_weight is not None), value)
 
-    def value(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+    def value(self, y_true: Any, y_pred: tf.Tensor, sample_weight: tf.Tensor | None = None) -> tf.Tensor:
         # A plain function gets Keras's weighting and reduction from the base class.
         whole = isinstance(self.loss, self._losses.Loss)
         return (self.loss if whole else self._reduced)(y_true, y_pred, sample_weight)
 
-    def _reduced(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
+    def _reduced(self, y_true: Any, y_pred: tf.Tensor, sample_weight: tf.Tensor | None) -> tf.Tensor:
         return self._losses.Loss.__call__(self, y_true, y_pred, sample_weight)
 
-    def inputs(self, y_true: Any, y_pred: Any, *, weighted: bool) -> _handoff.LossInputs:
+    def inputs(self, y_true: Any, y_pred: tf.Tensor, *, weighted: bool) -> _handoff.LossInputs:
         def probabilities() -> tf.Tensor | None:
             # Under weights, a prediction no longer tells how long its row's gradient is.
             return None if weighted else self._probabilities(y_pred)
@@ -86,7 +87,7 @@ class LossWrapper:
             y_pred = y_pred[:, None]
         return self.loss(y_true, y_pred)
 
-    def _probabilities(self, y_pred: Any) -> tf.Tensor | None:
+    def _probabilities(self, y_pred: tf.Tensor) -> tf.Tensor | None:
         """Each row's predicted chance of being positive, if the loss says what `y_pred` means."""
         if (from_logits := self.from_logits) is None:
             return None

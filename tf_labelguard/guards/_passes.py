@@ -92,7 +92,7 @@ class _PassCounter(keras.callbacks.Callback):
         self._batches, self._repeats = _size_of(x, batch_size or _KERAS_BATCH_SIZE, validation_split)
         self._charged: int | None = None
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         counted = self._count(self.params["epochs"])
         if counted is None and self._passes.declared is None:
             data = (
@@ -103,7 +103,7 @@ class _PassCounter(keras.callbacks.Callback):
             raise ValueError(_CANNOT_COUNT.format(data=data))
         self._passes.plan(max(counted or self._passes.declared or 1, 1))
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         begun = self._count(epoch + 1) or self._passes.declared or 1
         if self._charged is None:
             # A new fit starts its data anew, so even a resumed one begins a pass.
@@ -111,7 +111,7 @@ class _PassCounter(keras.callbacks.Callback):
         self._passes.charge(begun - self._charged)
         self._charged = begun
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         self._passes.plan(0)
 
     def _count(self, epochs: int) -> int | None:

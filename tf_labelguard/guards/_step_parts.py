@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_labelguard.guards._loss import WithLabels
+
 
 class Crossing(NamedTuple):
     """What crossed the cut in one step, with a row for each example. Only observers see it.
@@ -55,7 +57,7 @@ class Target:
     index: int  # Among the head's outputs.
     shape: tf.TensorShape
     labels: Any
-    loss: Any  # A `WithLabels`, which knows what the predictions mean.
+    loss: WithLabels  # It knows what the predictions mean.
     public: bool = False
     weighted: bool = False
     weights: tf.Tensor | None = None  # One for each row, and only if the partner knows them.

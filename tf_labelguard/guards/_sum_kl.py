@@ -165,7 +165,13 @@ class SumKLNoise(NoiseGuard):
         return 0 if width is None else _class_memory.memory_size(width)
 
     def _perturb(
-        self, rows: tf.Tensor, labels: Any, loss: LossInputs, key: tf.Tensor, memory: tf.Tensor, path: str
+        self,
+        rows: tf.Tensor,
+        labels: tf.Tensor,
+        loss: LossInputs,
+        key: tf.Tensor,
+        memory: tf.Tensor,
+        path: str,
     ) -> Guarded:
         if self.noise_floor is None:
             if self._passes is None:

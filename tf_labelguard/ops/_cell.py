@@ -1,10 +1,11 @@
 """Mutable tensors that no model, checkpoint or export can see."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_labelguard._base._compat import replica_id
 
@@ -15,7 +16,7 @@ _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 class Cell:
     """A bare resource. Unlike a `tf.Variable` it is not tracked or mirrored, and any trace may make one."""
 
-    def __init__(self, value: np.ndarray, shape: Any = None) -> None:
+    def __init__(self, value: np.ndarray, shape: Sequence[int | None] | None = None) -> None:
         self.dtype = tf.as_dtype(value.dtype)
         self.shape = tf.TensorShape(value.shape if shape is None else shape)
         with tf.init_scope():
@@ -29,13 +30,13 @@ class Cell:
         value.set_shape(self.shape)
         return value
 
-    def write(self, value: Any) -> Any:
+    def write(self, value: ArrayLike | tf.Tensor) -> tf.Operation:
         """Returns the op, for a gradient function, in which TensorFlow may drop what nothing depends on."""
         return tf.raw_ops.AssignVariableOp(
             resource=self.handle, value=tf.convert_to_tensor(value, self.dtype)
         )
 
-    def add(self, value: Any) -> Any:
+    def add(self, value: ArrayLike | tf.Tensor) -> tf.Operation:
         return tf.raw_ops.AssignAddVariableOp(
             resource=self.handle, value=tf.convert_to_tensor(value, self.dtype)
         )

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +13,7 @@ from tf_labelguard.ops._cell import Cell, PerReplica
 
 class _Collecting(threading.local):
     def __init__(self) -> None:
-        self.stack: list[tuple[StepErrors, list[Any]]] = []
+        self.stack: list[tuple[StepErrors, list[tf.Operation]]] = []
 
 
 _collecting = _Collecting()
@@ -27,16 +26,16 @@ class StepErrors:
         self._failures = PerReplica()
 
     @contextlib.contextmanager
-    def collecting(self) -> Iterator[list[Any]]:
+    def collecting(self) -> Iterator[list[tf.Operation]]:
         """Takes the checks made inside. Yields their ops, which what follows should depend on."""
-        ops: list[Any] = []
+        ops: list[tf.Operation] = []
         _collecting.stack.append((self, ops))
         try:
             yield ops
         finally:
             _collecting.stack.pop()
 
-    def count(self, condition: tf.Tensor, message: str) -> Any:
+    def count(self, condition: tf.Tensor, message: str) -> tf.Operation:
         _, cell = self._failures.get(message, lambda: (message, Cell(np.zeros([], np.int64))))
         return cell.add(tf.cast(~condition, tf.int64))
 
