@@ -85,6 +85,6 @@ def test_rows_and_names(tmp_path):
         assert {name: x.tolist() for name, x in fed.items()} == {"tags": [[4, 0], [2, 3]], "site": ["c", "b"]}
     assert "reads the lists in 'tags'" in table.notes[-1]
     with pytest.raises(InputError, match="holds lists"):
-        table.require(["tags"], "`partner`")
+        table.require("tags", "`partner`")
     with pytest.raises(InputError, match="Did you mean 'site'"):
         model_inputs(table, {"Site": InputSpec("string")})

@@ -128,8 +128,9 @@ class Table:
         columns = {name: Column.from_arrow(array) for name, array in arrays.items() if name not in lists}
         return cls(rows.num_rows, columns, lists=lists)
 
-    def require(self, names: Collection[str], setting: str) -> None:
+    def require(self, names: str | Iterable[str], setting: str) -> None:
         """Refuses a name that is not in `columns`. The message says that it came from `setting`."""
+        names = [names] if isinstance(names, str) else list(names)
         if lists := [name for name in names if name in self.lists]:
             raise InputError(
                 f"{setting} names the column {lists[0]!r}, which holds lists. Only a model of your own "
