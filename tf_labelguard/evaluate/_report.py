@@ -20,7 +20,7 @@ _GUARDS_ACROSS = 6
 _WIDTH = 80
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#000000", "#E69F00", "#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#B8A800")
-_MARKERS = "*soD^vXP<>ph"
+_MARKERS = "o^sDv"
 
 _Row = dict[str, str | None]
 
@@ -157,12 +157,12 @@ def frontier(comparison: "Comparison", *, narrow: bool = False) -> str:
         return worst.mean if worst else math.nan
 
     figure = matplotlib.figure.Figure(figsize=(4.2, 5.6) if narrow else (8.5, 4.6), layout="constrained")
-    axes, markers = figure.subplots(), itertools.cycle(_MARKERS)
+    axes = figure.subplots()
     guards = by_name({run.spec.name: run} for run in comparison.runs if run.spec.name != "frozen")
     for runs, colour in zip(guards.values(), itertools.cycle(_COLOURS)):
         runs.sort(key=lambda run: run.spec.strength)
         axes.plot([leak(run) for run in runs], [run.utility("test_auc").mean for run in runs], color=colour)
-        for run, marker in zip(runs, markers, strict=False):
+        for run, marker in zip(runs, itertools.cycle(_MARKERS)):
             auc, margin = run.utility("test_auc")
             axes.errorbar(leak(run), auc, margin, fmt=marker, color=colour, lw=0.8, label=run.spec.text)
     if frozen := comparison.named("frozen"):
