@@ -15,12 +15,12 @@ from tf_labelguard.audits._records import Records
 from tf_labelguard.audits._targets import known_recipe
 from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._blueprint import table_blueprint
-from tf_labelguard.reference import WideAndDeep
+from tf_labelguard.reference import Recipe, WideAndDeep
 from tf_labelguard.tabular import Table, binary_labels, class_labels, raw_columns
 
 ADULT = public_data.adult()
 # As in `labelguard audit property`: a prior on the ID tables would move every row of them at each step.
-MODEL = WideAndDeep(id_prior=False)
+MODEL = WideAndDeep(Recipe(wide_shrinkage=0, deep_shrinkage=0))
 
 
 def with_interval(found: audits.Audit | audits.Finding) -> str:

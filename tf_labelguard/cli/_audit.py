@@ -11,7 +11,7 @@ from tf_labelguard._base._errors import InputError, LimitExceeded
 from tf_labelguard._base._files import check_writable, write_json, write_text
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
 from tf_labelguard.cli._model_options import add_guard_file_option, load_guard_files
-from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list, load_table, read_file
+from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, comma_list, read_file
 
 if TYPE_CHECKING:
     from tf_labelguard.audits import Audit
@@ -108,7 +108,7 @@ def _property(arguments: argparse.Namespace) -> "Audit":
     from tf_labelguard.tabular import Table, class_labels
 
     load_guard_files(arguments)
-    guards, table = [parse(name) for name in dict.fromkeys(arguments.guard or _GUARDS)], load_table(arguments)
+    guards, table = [parse(name) for name in dict.fromkeys(arguments.guard or _GUARDS)], read_file(arguments)
     if any(spec.name == "pooled" for spec in guards):
         raise InputError("This audit cannot train under pooled labels. Name another --guard.")
     flags = ("--property", "--property-positive")
@@ -119,9 +119,9 @@ def _property(arguments: argparse.Namespace) -> "Audit":
     rest = Table(table.rows, {name: x for name, x in table.columns.items() if name != arguments.property})
     task = Task.of(rest, arguments.label, positive=arguments.positive, partner=arguments.partner)
     from tf_labelguard.audits._property_table import audit_table
-    from tf_labelguard.reference import WideAndDeep
+    from tf_labelguard.reference import Recipe, WideAndDeep
 
-    model = WideAndDeep(id_prior=False)  # The prior would move every embedding row.
+    model = WideAndDeep(Recipe(wide_shrinkage=0, deep_shrinkage=0))  # Those would move every embedding row.
     return audit_table(model, task, has_property, guards, arguments.batch_size, arguments.seed)
 
 
@@ -147,7 +147,7 @@ def _membership(arguments: argparse.Namespace) -> "Audit":
     options = {name: getattr(arguments, name) for name in ("query_budget", "synthesis", "seed")}
     options["train"] = _recipe(arguments.train)
     held_out = argparse.Namespace(**{**vars(arguments), "file": arguments.other})
-    tables, label = [load_table(arguments), load_table(held_out)], arguments.label
+    tables, label = [read_file(arguments), read_file(held_out)], arguments.label
     records = (raw_columns(t, [n for n in t.columns if n != label], np.arange(t.rows)) for t in tables)
     members, non_members = zip(records, shared_classes(tables, label, arguments.positive), strict=True)
     if not arguments.server:
