@@ -1,6 +1,9 @@
 """Under a proof, a partner's half that is known to have learnt without one is refused."""
 
 import functools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -111,3 +114,19 @@ def test_weights_that_were_trained_under_a_proof_pass(protect):
     passive = lg.PassiveParty(first)
     passive.apply(np.ones_like(passive.embed(FEATURES)))
     assert trained(protect(plain)).privacy_statement().epsilon == 1
+
+
+def test_the_search_for_earlier_training_does_not_break_another_thread(protect):
+    is_done = threading.Event()
+
+    def fill_tuples():
+        while not is_done.is_set():
+            tuple(time.sleep(1e-4) for _ in range(3))
+
+    with ThreadPoolExecutor() as pool:
+        filling = pool.submit(fill_tuples)
+        try:
+            assert all(protect(plain_model()).guard.has_proof for _ in range(3))
+        finally:
+            is_done.set()
+    assert filling.exception() is None

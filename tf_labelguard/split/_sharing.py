@@ -62,11 +62,13 @@ def was_trained_without_proof(weights: Sequence[keras.Variable]) -> bool:
     """Whether that is known, from our marks or from any optimizer or model of this process.
 
     Keras leaves no trace on a weight that it trains, and a layer does not know the models that hold it. So
-    they are looked for among the live objects.
+    they are looked for among the live objects that refer to their classes. `gc.get_objects` would also hold
+    the tuples that other threads are filling, which makes those threads fail.
     """
-    wanted, objects = ids_of(weights), gc.get_objects()
-    kinds = {kind for kind in {*map(type, objects)} if issubclass(kind, keras.Optimizer | keras.Model)}
-    for each in (each for each in objects if type(each) in kinds and _IS_GUARDED not in vars(each)):
+    wanted, kinds = ids_of(weights), [keras.Optimizer, keras.Model]
+    for kind in kinds:  # The list grows as it is read.
+        kinds += kind.__subclasses__()
+    for each in (x for x in gc.get_referrers(*kinds) if type(x) in kinds and _IS_GUARDED not in vars(x)):
         if isinstance(each, keras.Model):
             if getattr(vars(each).get("history"), "epoch", None):
                 mark((weight for weight in each.trainable_weights if id(weight) in wanted), SAW_LABELS)
