@@ -57,7 +57,7 @@ def write_day(day: int, today: int) -> None:
 def start_advertiser(window: str, warm_start: bool) -> subprocess.Popen:
     command = f"""party active advertiser/{window} --id id --label bought --match intersect --cut deep,wide
         --listen {ADDRESS} --cert certificates/active.pem --key certificates/active.key
-        --ca certificates/ca.pem --peer passive.example --guard label-dp:1 --epochs 4 --batch-size 128
+        --ca certificates/ca.pem --peer passive.example --guard label-dp:1 --epochs 10 --batch-size 128
         --checkpoint-every 10 --out advertiser-out --json advertiser.json""".split()
     command += [f"--model={HERE / 'daily_model.py'}:build", *["--warm-start"] * warm_start]
     return subprocess.Popen([sys.executable, "-m", "tf_labelguard", *command])
