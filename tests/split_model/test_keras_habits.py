@@ -147,6 +147,7 @@ def test_compiling_again_with_the_same_optimizer_keeps_its_state_and_a_frozen_ha
     model.compile(model.optimizer, LOSS, metrics=["accuracy"])
     assert model.optimizer.partner.iterations == 2
     model.get_layer("tower").trainable = False
+    assert not lg.SplitModel.from_config(model.get_config()).get_layer("tower").trainable
     model.compile("sgd", LOSS)
     table, last = (model.get_layer(name).get_weights()[0] for name in ("tower", "last"))
     model.fit(FEATURES, LABELS, **QUIET)

@@ -309,8 +309,6 @@ class SplitModel(keras.Model):
         config = read_format(config)
         for name in ("partner", "head", "guard", "shadow"):
             config[name] = keras.saving.deserialize_keras_object(config[name], custom_objects)
-        if config.pop("trainable") is False:
-            config["trainable"] = False
         return cls(**config)
 
     def get_build_config(self) -> dict[str, Any]:
