@@ -71,7 +71,12 @@ def crafted_leak(
             continue
         if vectors is None:
             gradients = _received(send(embeddings, labels, *rest), embeddings)
-            vectors = _choose_vectors(attack, np.ravel(embeddings[0]), gradients, rng)
+            vectors = rng.normal(size=(2, gradients.shape[1]))
+            if attack == "noise_level":
+                vectors[0] = embeddings[0].ravel()
+            elif attack == "large_vector" and np.isfinite(gradients).all() and gradients.any():
+                # The head reacts most along the gradients' top direction.
+                vectors[1] = rng.choice([-1, 1]) * Matrix(tame(gradients)).top * np.sqrt(gradients.shape[1])
             continue
         targets = rng.permutation(len(truth)) < max(share * len(truth), 1)
         truth[targets] = rng.random(targets.sum()) < (rate or max(truth.mean(), _LEAST_RATE))
@@ -87,18 +92,6 @@ def _received(gradient: ArrayLike, embeddings: np.ndarray) -> np.ndarray:
     if rows.shape != embeddings.shape:
         raise ValueError(f"send must return the gradient, of shape {embeddings.shape}, not {rows.shape}.")
     return rows.reshape(len(rows), -1)
-
-
-def _choose_vectors(
-    attack: str, honest: np.ndarray, gradients: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """A large vector follows the gradients' top direction, where the head reacts most."""
-    vectors = rng.normal(size=(2, gradients.shape[1]))
-    if attack == "large_vector" and np.isfinite(gradients).all() and gradients.any():
-        vectors[1] = rng.choice([-1, 1]) * Matrix(tame(gradients)).top * np.sqrt(gradients.shape[1])
-    if attack == "noise_level":
-        vectors[0] = honest
-    return vectors
 
 
 def _craft(attack: str, embeddings: np.ndarray, targets: np.ndarray, vectors: np.ndarray) -> None:

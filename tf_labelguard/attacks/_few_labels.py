@@ -56,7 +56,7 @@ class _FewLabels(Attacker):
         return [seen.scored(self._score(vectors, negatives, positives), known=known)]
 
     def _vectors(self, seen: Observation) -> np.ndarray:
-        raise NotImplementedError
+        return seen.gradients.units
 
     def _score(self, vectors: np.ndarray, negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -66,9 +66,6 @@ class Neighbour(_FewLabels):
     """How much nearer, by cosine, a gradient is to the nearest known positives than to the negatives."""
 
     per_class = 10
-
-    def _vectors(self, seen: Observation) -> np.ndarray:
-        return seen.gradients.units
 
     def _score(self, vectors: np.ndarray, negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
         def nearness(known: np.ndarray) -> np.ndarray:

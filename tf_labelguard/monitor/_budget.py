@@ -1,7 +1,7 @@
 """Decides when a leak has stayed above its budget, and says what to do about it."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from tf_labelguard._base import _checks
@@ -9,7 +9,8 @@ from tf_labelguard.attacks import Leak
 from tf_labelguard.attacks._catalogue import EMBEDDING_ATTACKS
 from tf_labelguard.attacks._history import Window
 from tf_labelguard.attacks._leak import FIGURES
-from tf_labelguard.monitor._cut import Reading
+from tf_labelguard.monitor._cut import Cut
+from tf_labelguard.monitor._report import Report
 from tf_labelguard.privacy._statement import PrivacyStatement
 
 _MOST_PER_CLASS, _MOST_ROWS = 8192, 262_144
@@ -56,6 +57,7 @@ class Budget:
 
     Attributes:
         is_doubtful: In the latest report a figure was above its limit, perhaps within sampling error.
+        streaks: For how many reports each cut, attack and figure has been clearly above.
     """
 
     def __init__(self, budget: float | Mapping[str, float], attacks: Collection[str], patience: int) -> None:
@@ -69,12 +71,8 @@ class Budget:
                 raise ValueError(f"{name} is an AUC, so it must be above 0.5, but is {limit!r}.")
         self.limits = {figure: float(limit) for figure, limit in limits.items()}
         self._attacks, self._patience = attacks, patience
-        self._streaks: dict[tuple[int, str, str], int] = {}
+        self.streaks: dict[tuple[Cut, str, str], int] = {}
         self.is_doubtful = False
-
-    @property
-    def has_streak(self) -> bool:
-        return bool(self._streaks)
 
     def widened(self, window: Window) -> Window:
         """A window in which a leak half way from each limit to certainty is beyond sampling error."""
@@ -90,10 +88,11 @@ class Budget:
                 rows *= 2
         return Window(rows, per_class)
 
-    def check(self, cuts: Sequence[Reading]) -> Breach | None:
+    def check(self, reports: Mapping[Cut, Report]) -> Breach | None:
         """A cut whose guard has a proof is judged by that proof, and any other by the attacks."""
-        by_attacks = self._check_attacks([reading for reading in cuts if reading.proof is None])
-        by_proofs = (self._check_proof(each.proof, each.report.step) for each in cuts if each.proof)
+        proven = [cut for cut, report in reports.items() if report.includes_features]
+        by_attacks = self._check_attacks({cut: reports[cut] for cut in reports if cut not in proven})
+        by_proofs = (self._check_proof(cut.guard.privacy_statement(), reports[cut].step) for cut in proven)
         return by_attacks or next(filter(None, by_proofs), None)
 
     def _check_proof(self, proof: PrivacyStatement, step: int) -> Breach | None:
@@ -105,23 +104,23 @@ class Budget:
                 return self._breach(step, _PROOF, allowed, figure, _PROOF_REMEDY)
         return None
 
-    def _check_attacks(self, cuts: Sequence[Reading]) -> Breach | None:
+    def _check_attacks(self, reports: Mapping[Cut, Report]) -> Breach | None:
         leaks = {
-            (index, name, figure): leak
-            for index, reading in enumerate(cuts)
+            (cut, name, figure): leak
+            for cut, report in reports.items()
             for figure in self.limits
-            for name, leak in (reading.report.leaks if figure == "auc" else reading.sampled).items()
+            for name, leak in (report.leaks if figure == "auc" else cut.sampled).items()
             if name in self._attacks and getattr(leak, figure) > self.limits[figure]
         }
         self.is_doubtful = bool(leaks)
         above = [key for key, leak in leaks.items() if leak.exceeds(self.limits[key[2]], key[2])]
-        self._streaks = {key: self._streaks.get(key, 0) + 1 for key in above}
-        lasting = [key for key, streak in self._streaks.items() if streak >= self._patience]
+        self.streaks = {key: self.streaks.get(key, 0) + 1 for key in above}
+        lasting = [key for key, streak in self.streaks.items() if streak >= self._patience]
         if not lasting:
             return None
-        index, name, figure = worst = max(lasting, key=lambda key: leaks[key].auc)
-        remedy = _EMBEDDING_REMEDY if name in EMBEDDING_ATTACKS else cuts[index].guard.remedy(name)
-        return self._breach(cuts[index].report.step, name, leaks[worst], figure, remedy)
+        cut, name, figure = worst = max(lasting, key=lambda key: leaks[key].auc)
+        remedy = _EMBEDDING_REMEDY if name in EMBEDDING_ATTACKS else cut.guard.remedy(name)
+        return self._breach(reports[cut].step, name, leaks[worst], figure, remedy)
 
     def _breach(self, step: int, attack: str, leak: Leak, figure: str, remedy: str) -> Breach:
         value = None if figure == "auc" else getattr(leak, figure)

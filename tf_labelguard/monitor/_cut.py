@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +15,9 @@ from tf_labelguard.attacks._history import Window
 from tf_labelguard.attacks._leak import FIGURES
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._step_parts import Crossing
-from tf_labelguard.monitor._recorder import SAMPLE_ROWS, Counts, Recorder, Sample
+from tf_labelguard.monitor._recorder import SAMPLE_ROWS, Counts, Recorder
 from tf_labelguard.monitor._report import Report
 from tf_labelguard.ops._cell import PerReplica
-from tf_labelguard.privacy._statement import PrivacyStatement
 
 CRAFTED = "crafted"  # The attack on rows that the partner's embeddings single out.
 _WIDEST = 256  # Wider rows are projected to this, which bounds the attacks' cost.
@@ -28,36 +26,24 @@ _LEAST_SAMPLE_ROWS = 1024
 _MOST_INTERVALS = 4096
 
 
-class Reading(NamedTuple):
-    """A cut's report, with what a budget needs to judge it."""
-
-    report: Report
-    # Each attack on the sampled rows. The report's norm attack has the AUC and the counts of all rows.
-    sampled: dict[str, Leak]
-    guard: Guard
-    proof: PrivacyStatement | None
-
-
 class Cut:
     """Gathers the counts and samples of one cut's recorders, and attacks the samples."""
 
     def __init__(
         self, guard: Guard, names: list[str], custom: dict[str, ScoreFunction], window: Window
     ) -> None:
-        self._guard, self._window = guard, window
+        self.guard, self._window = guard, window
         rows, per_class = window
         self._suite = AttackSuite(names, custom=custom, window=rows, per_class=per_class, widest=_WIDEST)
         self._outliers = OutlierAttack(window)
         self._recorders = PerReplica()
         self._intervals: deque[np.ndarray] = deque(maxlen=_MOST_INTERVALS)
         self._total = np.zeros(len(Counts._fields))
-        self._rows_wanted = self._rows_since_report = 0
+        self.rows_wanted = self.rows_since_report = 0
         self._path = ""
         self.sampled_by_class = np.zeros(2, np.int64)
-
-    @property
-    def has_enough_for_a_report(self) -> bool:
-        return self._rows_since_report >= self._rows_wanted
+        # The latest figures of the sampled rows. A report's norm attack has the AUC and counts of all rows.
+        self.sampled: dict[str, Leak] = {}
 
     def record(self, crossing: Crossing) -> None:
         kind = (under_xla(), crossing.path, crossing.sent.dtype, crossing.sent.shape[1])
@@ -65,8 +51,8 @@ class Cut:
 
     def sample(self) -> None:
         """Takes the counts, and attacks the latest batch. The replicas' shards are joined into one."""
-        interval, self._rows_wanted = np.zeros_like(self._total), 0
-        shards: dict[int, list[Sample]] = {}
+        interval, self.rows_wanted = np.zeros_like(self._total), 0
+        shards: dict[int, list[list[np.ndarray]]] = {}
         for recorder in self._recorders.values():
             counts = recorder.take_counts()
             if not Counts(*counts).batches:
@@ -74,27 +60,26 @@ class Cut:
             self._path = recorder.path
             interval += counts
             if shard := recorder.latest_sample():
-                shards.setdefault(shard.sent.shape[1], []).append(shard)
+                shards.setdefault(shard[0].shape[1], []).append(shard)
         if interval.any():
             self._total += interval
             self._intervals.append(interval)
         for same_width in shards.values():
-            parts = zip(*same_width, strict=True)
-            self._attack(Sample(*(np.concatenate(part)[:SAMPLE_ROWS] for part in parts)))
+            self._attack(*(np.concatenate(part)[:SAMPLE_ROWS] for part in zip(*same_width, strict=True)))
 
-    def read(self, step: int) -> Reading:
-        self._rows_since_report = 0
-        counts, total, sampled = self._pooled(), Counts(*self._total), self._suite.results()
+    def read(self, step: int) -> Report:
+        self.rows_since_report = 0
+        counts, total, self.sampled = self._pooled(), Counts(*self._total), self._suite.results()
         if crafted := self._outliers.result():
-            sampled.setdefault(CRAFTED, crafted)
-        leaks = dict(sampled)
+            self.sampled.setdefault(CRAFTED, crafted)
+        leaks = dict(self.sampled)
         if norm_auc := _folded(counts.sent_clear_margin, counts.sent_faint_margin, counts.sent_pairs):
-            leaks["norm"] = _over_all_rows(sampled.get("norm"), norm_auc, counts)
-        statement = self._guard.privacy_statement()
-        proof = statement if self._guard.has_proof and self._guard.enabled else None
-        if proof:
+            leaks["norm"] = _over_all_rows(self.sampled.get("norm"), norm_auc, counts)
+        statement = self.guard.privacy_statement()
+        is_proven = self.guard.has_proof and self.guard.enabled
+        if is_proven:
             leaks = {name: replace(leak, epsilon_lower=math.nan) for name, leak in leaks.items()}
-        report = Report(
+        return Report(
             step=step,
             leaks=leaks,
             clean_norm_auc=_folded(counts.clean_clear_margin, counts.clean_faint_margin, counts.clean_pairs),
@@ -104,21 +89,21 @@ class Cut:
             crafted_batches=round(total.crafted_batches),
             batches=round(total.batches),
             path=self._path,
-            includes_features=proof is not None,
-            proven_auc=None if proof is None else proof.max_auc,
+            includes_features=is_proven,
+            proven_auc=statement.max_auc if is_proven else None,
             epsilon=statement.epsilon,
             total_sum_kl=statement.sum_kl,
         )
-        return Reading(report, sampled, self._guard, proof)
 
-    def _attack(self, sample: Sample) -> None:
-        batch = Batch(sample.sent, sample.labels, clean=sample.clean, embeddings=sample.embeddings)
+    def _attack(self, *sample: np.ndarray) -> None:
+        embeddings, clean, sent, labels, marks = sample
+        batch = Batch(sent, labels, clean=clean, embeddings=embeddings)
         self._suite.observe(batch)
-        self._outliers.observe(batch.gradients, batch.labels, sample.singled_out)
+        self._outliers.observe(batch.gradients, batch.labels, marks == 1)
         self.sampled_by_class += np.bincount(batch.labels, minlength=2)
-        self._rows_since_report += len(batch.labels)
+        self.rows_since_report += len(batch.labels)
         # The residual attack needs several rows for each column.
-        self._rows_wanted = max(_LEAST_SAMPLE_ROWS, 7 * min(batch.gradients.shape[1], _WIDEST))
+        self.rows_wanted = max(_LEAST_SAMPLE_ROWS, 7 * min(batch.gradients.shape[1], _WIDEST))
 
     def _pooled(self) -> Counts:
         """The newest counts that fill the window, and more while a class is rare."""

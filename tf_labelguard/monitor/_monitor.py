@@ -24,6 +24,11 @@ from tf_labelguard.monitor._schedule import Schedule
 _LEAST_PER_CLASS = 100
 _ALWAYS = ("norm", "embedding")
 _OFFLINE = (*ACCUMULATED_ATTACKS, *INFORMED_ATTACKS)
+_LOOKS_CRAFTED = (
+    "The partner's embeddings look crafted: in {report.crafted_batches:,} of {report.batches:,} batches "
+    "a few rows lie far from all the others, so their gradients may stand out. leak_auc/crafted scores "
+    "those rows. Ask the partner why. A guard with a proof holds against this."
+)
 _Logs = dict[str, float] | None
 _Self = TypeVar("_Self", bound="Monitor")
 
@@ -171,7 +176,7 @@ class Monitor:
         if not self._schedule.wants_sample(steps):
             return None
         self._sample()
-        has_enough_rows = all(cut.has_enough_for_a_report for cut in self._cuts.values())
+        has_enough_rows = all(cut.rows_since_report >= cut.rows_wanted for cut in self._cuts.values())
         return self._publish() if self._schedule.wants_report(steps, has_enough_rows) else None
 
     def _sample(self) -> None:
@@ -185,10 +190,10 @@ class Monitor:
 
     def _publish(self) -> Report:
         """Reads every cut, judges the budget, and tells the sinks and the user."""
-        cuts = [cut.read(self._steps) for cut in self._cuts.values()]
-        report, before = worst_of([reading.report for reading in cuts]), self.breach
+        reports = {cut: cut.read(self._steps) for cut in self._cuts.values()}
+        report, before = worst_of([*reports.values()]), self.breach
         if self._budget:
-            self.breach = self._budget.check(cuts)
+            self.breach = self._budget.check(reports)
             report = replace(report, budget=self._budget.limits.get("auc"), over_budget=bool(self.breach))
         crafted_before = self.report.crafted_batches if self.report else 0
         newly_crafted = report.crafted_batches > crafted_before and not report.includes_features
@@ -197,7 +202,7 @@ class Monitor:
         for index, sink in enumerate(self._sinks):
             self._deliver(index, sink, report)
         if newly_crafted and not crafted_before:
-            warnings.warn(_crafting_warning(report), RuntimeWarning, stacklevel=2)
+            warnings.warn(_LOOKS_CRAFTED.format(report=report), RuntimeWarning, stacklevel=2)
         if self.breach and not before:
             if callable(self._on_breach):
                 self._on_breach(self.breach)
@@ -209,7 +214,7 @@ class Monitor:
     def _plan_next_report(self, *, newly_crafted: bool) -> None:
         rows_by_class = np.min([cut.sampled_by_class for cut in self._cuts.values()], axis=0)
         undecided = None if self.breach else self._budget
-        confirming = undecided is not None and undecided.has_streak
+        confirming = undecided is not None and bool(undecided.streaks)
         self._schedule.reported(self._steps, rows_by_class, breached=bool(self.breach), confirming=confirming)
         if undecided and (undecided.is_doubtful or newly_crafted):
             self._schedule.watch_closely(self._steps, rows_by_class)
@@ -270,11 +275,3 @@ class LeakageMonitor(Monitor, keras.callbacks.Callback):
     def _guards_in(self, layer: keras.layers.Layer) -> list[Guard]:
         _checks.not_keras_2(**{"The model of lg.LeakageMonitor": layer})
         return [part for part in _compat.all_layers(layer) if isinstance(part, Guard)]
-
-
-def _crafting_warning(report: Report) -> str:
-    return (
-        f"The partner's embeddings look crafted: in {report.crafted_batches:,} of {report.batches:,} batches "
-        "a few rows lie far from all the others, so their gradients may stand out. leak_auc/crafted scores "
-        "those rows. Ask the partner why. A guard with a proof holds against this."
-    )

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard._base._compat import under_xla
-from tf_labelguard.attacks._across_batches import CLEAR_SIGMAS
+from tf_labelguard.attacks._history import CLEAR_SIGMAS
 from tf_labelguard.guards._step_parts import Crossing
 from tf_labelguard.ops import _path
 from tf_labelguard.ops._auc import norm_pairs
@@ -94,16 +94,6 @@ def _singled_out(embeddings: tf.Tensor) -> tf.Tensor:
     return far & (rows >= _LEAST_ROWS) & (many | tf.reduce_any(distances > _VERY_FAR * radius))
 
 
-class Sample(NamedTuple):
-    """The first rows of a batch."""
-
-    embeddings: np.ndarray
-    clean: np.ndarray
-    sent: np.ndarray
-    labels: np.ndarray
-    singled_out: np.ndarray
-
-
 def _over_all_workers(counts: tf.Tensor) -> tf.Tensor:
     """Each of this process's replicas takes an even share of the total, and the monitor adds those up."""
     strategy = tf.distribute.get_strategy()
@@ -146,7 +136,8 @@ class Recorder:
         self._counts.add(-counts)
         return counts
 
-    def latest_sample(self) -> Sample | None:
+    def latest_sample(self) -> list[np.ndarray] | None:
+        """The latest batch's first rows: embeddings, clean and sent gradients, labels, and marks."""
         rows, width = self._shape.read().numpy()
         if not rows * width:
             return None
@@ -154,5 +145,4 @@ class Recorder:
         rows = min(rows, len(matrices[0]) // width, SAMPLE_ROWS)
         if not rows or np.isnan(labels).any():
             return None
-        embeddings, clean, sent = (matrix[: rows * width].reshape(rows, width) for matrix in matrices)
-        return Sample(embeddings, clean, sent, labels[:rows], marks[:rows] == 1)
+        return [*(each[: rows * width].reshape(rows, -1) for each in matrices), labels[:rows], marks[:rows]]

@@ -60,29 +60,22 @@ class Terms:
         return Charge(setting, self.cost, self.task, int(self.revision), release)
 
 
-@dataclass(frozen=True, eq=False)
 class Labeller:
-    """Gives soft labels. An example that comes with other tokens gets the soft label of its first ones."""
+    """Gives each row a soft label. An example that has `moved` to other tokens keeps its first one."""
 
-    by_tokens: SoftLabeller
-    moved_ids: np.ndarray
-    moved_labels: np.ndarray
-
-    @classmethod
-    def of(cls, releases: list[CountRelease], moved_ids: np.ndarray) -> "Labeller":
-        by_tokens = fit(releases)
-        if not len(moved_ids):
-            return cls(by_tokens, moved_ids, np.empty(0, np.float32))
-        ids, tokens = map(np.concatenate, zip(*(each.tokens_of(moved_ids) for each in releases), strict=True))
-        order = np.argsort(ids)
-        first_groups = dict(zip(by_tokens.columns, tokens[order].T, strict=True))
-        return cls(by_tokens, ids[order], by_tokens(first_groups))
+    def __init__(self, releases: list[CountRelease], moved: np.ndarray) -> None:
+        self.by_tokens, self._moved = fit(releases), moved
+        if len(moved):
+            ids, tokens = map(np.concatenate, zip(*(each.tokens_of(moved) for each in releases), strict=True))
+            order = np.argsort(ids)
+            first_groups = dict(zip(self.by_tokens.columns, tokens[order].T, strict=True))
+            self._moved, self._first_labels = ids[order], self.by_tokens(first_groups)
 
     def __call__(self, groups: Any, names: Mapping[str, Any]) -> np.ndarray:
         soft = self.by_tokens(groups)
-        if len(self.moved_ids):
-            places, has_moved = find(self.moved_ids, Rows.named(names, len(soft)).ids)
-            soft[has_moved] = self.moved_labels[places[has_moved]]
+        if len(self._moved):
+            places, has_moved = find(self._moved, Rows.named(names, len(soft)).ids)
+            soft[has_moved] = self._first_labels[places[has_moved]]
         return soft
 
 
@@ -186,7 +179,7 @@ def release_and_fit(account: Account, batches: Iterable[Batch], terms: Terms, ca
     recent = alike[: alike.index(max(plan.holders, default=alike[-1])) + 1][-RECENT_RELEASES:]
     numbers = sorted({*plan.holders, *recent})
     releases = [CountRelease(account.store.folder, charges[number].release) for number in numbers]
-    return Labeller.of(releases, np.concatenate(plan.moved))
+    return Labeller(releases, np.concatenate(plan.moved))
 
 
 class Pool:
