@@ -34,11 +34,7 @@ def register(commands: Commands) -> None:
     source = parser.add_mutually_exclusive_group().add_argument
     source("--text", metavar="COL", help="read only this column, as text")
     source("--image", metavar="COL", help="read only this column, as paths of images, relative to FILE")
-    add(
-        "--backbone",
-        metavar="NAME",
-        help="a BERT or DINOv2 model on the Hugging Face hub, its folder, or FILE.keras",
-    )
+    add("--backbone", metavar="NAME", help="BERT or DINOv2 on the Hugging Face hub or in a folder, or .keras")
     add("--out", metavar="DIR", required=True, help="gets a new numbered version")
     add(
         "--recipe",
@@ -62,12 +58,7 @@ def register(commands: Commands) -> None:
         "without it, no export may leak over 0.75",
     )
     add("--features", metavar="N", type=within(int, 1, 4096), help="default: 16")
-    add(
-        "--steps",
-        metavar="N",
-        type=COUNT,
-        help="for each lambda (default: 3000 for a table, 1500 for text or images)",
-    )
+    add("--steps", metavar="N", type=COUNT, help="for each lambda (default: 3000, or 1500 on a backbone)")
     add("--seed", metavar="N", type=SEED, default=0, help="default: 0")
     add("--plot", metavar="PATH", help="the trade-off, as SVG (default: trade-off.svg in DIR)")
     add("--json", metavar="PATH", help="also write the result as JSON")
@@ -94,11 +85,9 @@ def _run(arguments: argparse.Namespace) -> None:
 
 
 def _report(result: dict[str, Any], arguments: argparse.Namespace) -> None:
-    from tf_labelguard.tiprdc._plot import trade_off
-
     _show(result)
     Path(arguments.out).mkdir(parents=True, exist_ok=True)
-    write_text(arguments.plot or Path(arguments.out, "trade-off.svg"), trade_off(result))
+    write_text(arguments.plot or Path(arguments.out, "trade-off.svg"), _trade_off(result))
     if arguments.json is not None:
         write_json(arguments.json, result)
 
@@ -125,3 +114,27 @@ def _show(result: dict[str, Any]) -> None:
         print(f"It keeps {(result['task_auc'] - 0.5) / gain:.0%} of the task's AUC above 0.5.")
     if rival:
         print(f"The rival leaves out {listing(rival['left_out']) or 'no column'}.")
+
+
+def _trade_off(result: dict[str, Any]) -> str:
+    from matplotlib.figure import Figure
+
+    from tf_labelguard._base._svg import svg
+
+    figure = Figure(figsize=(6.5, 4.2), layout="constrained")
+    axes, sweep = figure.subplots(), result["sweep"]
+    leaks, aucs = ([point[name] for point in sweep] for name in ("attacker_auc", "task_auc"))
+    if result["recipe"]["name"] != "transport":
+        axes.plot(leaks, aucs, "o-", color="#0072B2", label="by lambda, on validation rows")
+        for point, at in zip(sweep, zip(leaks, aucs, strict=True), strict=True):
+            axes.annotate(f"{point['budget']:g}", at, (5, -12), textcoords="offset points", color="#0072B2")
+    for point, marker, colour, label in (
+        (result, "D", "#D55E00", "chosen, on test rows"),
+        (result["rival"], "s", "#009E73", "raw columns without the most telling"),
+        (result["raw"], "*", "black", "raw features"),
+    ):
+        if point is not None:
+            axes.plot(point["attacker_auc"], point["task_auc"], marker, color=colour, ms=9, label=label)
+    axes.set(xlim=(0.49, 1.01), xlabel="Best fresh attacker's AUC (0.5 is chance)", ylabel="Task AUC")
+    axes.legend(frameon=False, loc="lower right")
+    return svg(figure)

@@ -8,14 +8,8 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
-from tf_labelguard.serving._protocol import (
-    SEED_INPUT,
-    UNSET_SEED,
-    invalid,
-    is_unset,
-    of_wrong_type,
-    too_large,
-)
+from tf_labelguard.serving import _protocol
+from tf_labelguard.serving._protocol import SEED_INPUT, invalid, of_wrong_type, too_large
 
 MOST_ROWS = 2**17  # The max_batch_size of serving/batching.config.
 _TOO_MANY_ROWS = f"The request is too large: it has over {MOST_ROWS:,} rows. Send fewer."
@@ -118,5 +112,5 @@ def _check_seeds(proto: TensorProto) -> None:
         seeds = tf.make_ndarray(proto)
     except ValueError:
         raise invalid(f"Input {SEED_INPUT} does not hold the values that its shape declares.") from None
-    if is_unset(seeds).any():
-        raise invalid(UNSET_SEED)
+    if _protocol.is_unset(seeds).any():
+        raise invalid(_protocol.UNSET_SEED)

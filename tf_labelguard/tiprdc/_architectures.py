@@ -61,10 +61,9 @@ def for_tables(
 
 def _blocks(x: KerasTensor, plan: Sequence[tuple[int, int]], scale: float) -> KerasTensor:
     for repeats, channels in plan:
+        filters = max(1, round(channels * scale))
         for _ in range(repeats):
-            x = layers.Conv2D(
-                max(1, round(channels * scale)), 3, padding="same", kernel_initializer="he_normal"
-            )(x)
+            x = layers.Conv2D(filters, 3, padding="same", kernel_initializer="he_normal")(x)
             x = layers.ReLU()(x)
         x = layers.MaxPooling2D(padding="same")(x)
     return x
@@ -95,22 +94,21 @@ def for_images(
     `scale` multiplies every layer's width. `features=None` releases the paper's feature map, in place of
     a vector of that size.
     """
-    x, top = keras.Input(shape), [(3, 256), (3, 512), (3, 512)]
+
+    def summary(maps: KerasTensor) -> KerasTensor:
+        return layers.Flatten()(_blocks(maps, [(3, 256), (3, 512), (3, 512)], scale))
+
+    x = keras.Input(shape)
     wide, narrow = (max(1, round(width * scale)) for width in (4096, 512))
     maps = _blocks(x, [(2, 64), (2, 128)], scale)
     extractor, z, u = _ends(x, layers.Dense(features)(layers.Flatten()(maps)) if features else maps, classes)
-    seen = z if features else layers.Flatten()(_blocks(z, top, scale))
-    adversary = keras.Model(z, _dense(seen, [wide, wide], u.shape[1]))
+    adversary = keras.Model(z, _dense(z if features else summary(z), [wide, wide], u.shape[1]))
     if _reconstructs(recipe):
         spread = layers.Reshape([1, 1, -1])(u) + 0 * z[..., :1] if len(z.shape) == 4 else u
         critic = keras.Model([z, u], image_decoder(layers.Concatenate()([z, spread]), shape, scale))
     else:
         low = _blocks(x, [(3, 64), (2, 128)], scale)
-        high = (
-            _joined(low, z)
-            if features
-            else layers.Flatten()(_blocks(layers.Concatenate()([low, z]), top, scale))
-        )
+        high = _joined(low, z) if features else summary(layers.Concatenate()([low, z]))
         critic = keras.Model([x, z, u], _dense(_joined(layers.Dense(wide, "relu")(high), u), [narrow], 1))
     return Networks(extractor, adversary, critic)
 

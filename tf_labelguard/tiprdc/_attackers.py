@@ -12,7 +12,7 @@ from scipy.special import softmax
 from sklearn.preprocessing import StandardScaler
 
 from tf_labelguard.attacks._leak import measure
-from tf_labelguard.attacks._learners import Classifier, fit_linear, fit_trees, quietly
+from tf_labelguard.attacks._learners import fit_linear, fit_trees, quietly
 
 # From row numbers to their features, with fresh noise at each call. That noise serves a measurement, which
 # should repeat, so it comes from the generator.
@@ -29,6 +29,7 @@ _LEAST_GAIN, _MOST_ROUNDS = 1e-3, 300
 _AVERAGING = 0.75  # What the network's averaged weights keep of themselves in each round.
 _MOST_DRAWS, _SCORED_RELEASES, _STATIC_RELEASES = 4, 20_000, 60_000
 _FOLDS = 4
+_Weights = list[np.ndarray]  # A network's matrices. The last row of each is its bias.
 _LEAST_CLASS_ROWS = 30  # For a true-positive rate.
 
 
@@ -122,15 +123,16 @@ def attack(draw: Draw, labels: np.ndarray, split: Rows, seed: int, effort: Effor
     def scaled(rows: np.ndarray, rng: Generator) -> np.ndarray:
         return np.asarray((_flat(draw(rows, rng)) - mean) / deviation)
 
-    models: dict[str, _Network | Classifier] = {"neural": _network(scaled, numbers, known, rng, effort)}
+    network, models = _network(scaled, numbers, known, rng, effort), {}
     if effort != "network":
         rows = repeated(known, _STATIC_RELEASES) if has_noise else known
         x, y, rounds = scaled(rows, rng), numbers[rows], int(np.clip(len(known) // 100, 30, 150))
-        models |= {"linear": fit_linear(x, y), "trees": fit_trees(x, y, seed=seed, rounds=rounds)}
+        models = {"linear": fit_linear(x, y), "trees": fit_trees(x, y, seed=seed, rounds=rounds)}
     rows = repeated(scored) if has_noise else scored
     x = scaled(rows, rng)
-    probabilities = {name: model.predict_proba(x) for name, model in models.items()}
-    if "trees" in models:
+    probabilities = {"neural": softmax(_activations(network, x)[-1], 1)}
+    if models:
+        probabilities |= {name: model.predict_proba(x) for name, model in models.items()}
         probabilities["blend"] = (probabilities["neural"] + probabilities["trees"]) / 2
     return Attack(probabilities, numbers[rows], rows)
 
@@ -159,49 +161,7 @@ def _flat(features: np.ndarray) -> np.ndarray:
     return np.asarray(features, np.float32).reshape(len(features), -1)
 
 
-class _Network:
-    """Two hidden layers under Adam. Most of a judge's time is spent here, and scikit-learn's takes twice it.
-
-    It predicts with a running mean of its weights. That stands in for a falling learning rate, which would
-    need a fixed end.
-    """
-
-    def __init__(self, inputs: int, classes: int, rng: Generator) -> None:
-        # The last row of each matrix is its bias.
-        self._weights = [
-            (rng.uniform(-1, 1, (before + 1, after)) * np.sqrt(6 / (before + after))).astype(np.float32)
-            for before, after in itertools.pairwise([inputs, _WIDTH, _WIDTH, classes])
-        ]
-        self._moments = [np.zeros((2, *each.shape), np.float32) for each in self._weights]
-        self.averaged, self._steps = self._weights, 0
-
-    def predict_proba(self, x: np.ndarray) -> np.ndarray:
-        return np.asarray(softmax(_activations(self.averaged, x)[-1], 1))
-
-    def learn(self, x: np.ndarray, labels: np.ndarray) -> None:
-        for start in range(0, len(x), _BATCH_ROWS):
-            self._step(x[start : start + _BATCH_ROWS], labels[start : start + _BATCH_ROWS])
-        pairs = zip(self.averaged, self._weights, strict=True)
-        self.averaged = [_AVERAGING * old + (1 - _AVERAGING) * new for old, new in pairs]
-
-    def _step(self, x: np.ndarray, labels: np.ndarray) -> None:
-        *inputs, logits = _activations(self._weights, x)
-        errors = softmax(logits, 1)
-        errors[np.arange(len(x)), labels] -= 1
-        self._steps += 1
-        rate = _LEARNING_RATE * (1 - 0.999**self._steps) ** 0.5 / (1 - 0.9**self._steps)
-        layers = zip(inputs, self._weights, self._moments, strict=True)
-        for below, weights, (mean, square) in reversed(list(layers)):
-            gradient = np.vstack([below.T @ errors, errors.sum(0)])
-            if below is not x:
-                errors = errors @ weights[:-1].T
-                errors *= below > 0
-            mean += 0.1 * (gradient - mean)
-            square += 0.001 * (gradient * gradient - square)
-            weights -= rate * mean / (np.sqrt(square) + 1e-6)
-
-
-def _activations(weights: list[np.ndarray], x: np.ndarray) -> list[np.ndarray]:
+def _activations(weights: _Weights, x: np.ndarray) -> list[np.ndarray]:
     layers = [x]
     for matrix in weights:
         output = layers[-1] @ matrix[:-1]
@@ -210,24 +170,50 @@ def _activations(weights: list[np.ndarray], x: np.ndarray) -> list[np.ndarray]:
     return layers
 
 
-def _network(draw: Draw, labels: np.ndarray, known: np.ndarray, rng: Generator, effort: Effort) -> _Network:
-    """Trains on fresh releases until a tenth of the rows, which it does not train on, shows no more gain."""
+def _adam_step(weights: _Weights, moments: _Weights, step: int, x: np.ndarray, labels: np.ndarray) -> None:
+    *inputs, logits = _activations(weights, x)
+    errors = softmax(logits, 1)
+    errors[np.arange(len(x)), labels] -= 1
+    rate = _LEARNING_RATE * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step)
+    for below, matrix, (mean, square) in zip(inputs[::-1], weights[::-1], moments[::-1], strict=True):
+        gradient = np.vstack([below.T @ errors, errors.sum(0)])
+        if below is not x:
+            errors = errors @ matrix[:-1].T
+            errors *= below > 0
+        mean += 0.1 * (gradient - mean)
+        square += 0.001 * (gradient * gradient - square)
+        matrix -= rate * mean / (np.sqrt(square) + 1e-6)
+
+
+def _network(draw: Draw, labels: np.ndarray, known: np.ndarray, rng: Generator, effort: Effort) -> _Weights:
+    """Trains on fresh releases until a tenth of the rows, which it does not train on, shows no more gain.
+
+    Most of a judge's time is spent on these two hidden layers, and scikit-learn's take twice it. The result
+    is a running mean of the weights. That stands in for a falling rate, which would need a fixed end.
+    """
     held_out, train = np.split(rng.permutation(known), [max(1, len(known) // 10)])
     held_out = repeated(held_out[: _ROUND_ROWS[1]], _ROUND_ROWS[1] // 2)
     features, round_rows = draw(held_out, rng), int(np.clip(len(train), *_ROUND_ROWS))
     patience = _SHORT_PATIENCE if effort == "quick" else np.interp(round_rows, _ROUND_ROWS, _PATIENCE)
-    network = _Network(features.shape[1], labels.max() + 1, rng)
-    best, best_auc, auc_to_beat, rounds_without_gain = network.averaged, 0.0, 0.0, 0
+    best = averaged = weights = [
+        (rng.uniform(-1, 1, (before + 1, after)) * np.sqrt(6 / (before + after))).astype(np.float32)
+        for before, after in itertools.pairwise([features.shape[1], _WIDTH, _WIDTH, labels.max() + 1])
+    ]
+    moments, steps = [np.zeros((2, *each.shape), np.float32) for each in weights], itertools.count(1)
+    best_auc, auc_to_beat, rounds_without_gain = 0.0, 0.0, 0
     for _ in range(_MOST_ROUNDS):
         rows = np.resize(rng.permutation(train), round_rows)
-        network.learn(draw(rows, rng), labels[rows])
-        auc = reading(network.predict_proba(features), labels[held_out]).attacker_auc
+        x, y = draw(rows, rng), labels[rows]
+        for at in range(0, round_rows, _BATCH_ROWS):
+            _adam_step(weights, moments, next(steps), x[at : at + _BATCH_ROWS], y[at : at + _BATCH_ROWS])
+        pairs = zip(averaged, weights, strict=True)
+        averaged = [_AVERAGING * old + (1 - _AVERAGING) * new for old, new in pairs]
+        auc = reading(softmax(_activations(averaged, features)[-1], 1), labels[held_out]).attacker_auc
         if auc >= best_auc:
-            best, best_auc = network.averaged, auc
+            best, best_auc = averaged, auc
         rounds_without_gain += 1
         if auc > auc_to_beat:
             auc_to_beat, rounds_without_gain = auc + _LEAST_GAIN, 0
         if rounds_without_gain >= patience or best_auc > 1 - _LEAST_GAIN:
             break
-    network.averaged = best
-    return network
+    return best

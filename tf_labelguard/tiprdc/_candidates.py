@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_labelguard.serving._protocol import Arrays
-from tf_labelguard.tabular import Table, raw_columns, split_rows
+from tf_labelguard.tabular import Table, raw_columns
 from tf_labelguard.tiprdc._attackers import Draw
 from tf_labelguard.tiprdc._encodings import Encoding, Plan
 from tf_labelguard.tiprdc._judge import draw_among, draw_from
@@ -29,11 +29,7 @@ class Sample:
     table: Table | None  # If the records are rows of one.
     private: Mapping[str, np.ndarray]
     task: np.ndarray
-
-    @property
-    def parts(self) -> list[np.ndarray]:
-        """The rows for training, for validation and for the test."""
-        return split_rows(np.arange(len(self.task)))
+    train: np.ndarray  # The rows that an extractor may learn from.
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,7 @@ def learn(sample: Sample, plan: Plan, budget: float, *, sketch: bool) -> Candida
 def _adversarial(sample: Sample, plan: Plan, budget: float, steps: int) -> Candidate:
     """A release is clean features plus Gaussian noise, so the judge keeps those and draws this itself."""
     keras.utils.set_random_seed(plan.seed)
-    encoding, train, attributes = sample.encoding, sample.parts[0], np.stack([*sample.private.values()], 1)
+    encoding, train, attributes = sample.encoding, sample.train, np.stack([*sample.private.values()], 1)
     is_paper, classes = plan.recipe == "paper", (attributes.max(0) + 1).tolist()
     recipe = Recipe.paper(pretrain_steps=steps // 10) if is_paper else Recipe.for_tables(decay_steps=steps)
     networks = encoding.networks(classes, recipe=recipe, features=plan.features)
@@ -83,7 +79,7 @@ def _adversarial(sample: Sample, plan: Plan, budget: float, steps: int) -> Candi
 
 def _transported(sample: Sample, table: Table, plan: Plan) -> Candidate:
     """The judge picks among releases that are made beforehand."""
-    every_row, train = np.arange(table.rows), sample.parts[0]
+    every_row, train = np.arange(table.rows), sample.train
     columns = {**sample.encoding.records, **raw_columns(table, list(sample.private), every_row)}
     known = {name: values[train] for name, values in columns.items()}
     private = {name: classes[train] for name, classes in sample.private.items()}

@@ -151,10 +151,12 @@ def train(
 
     given: dict[str, Any] = {"budgets": budgets, "features": features, "steps": steps, "max_leak": max_leak}
     plan = replace(encoding.plan, recipe=recipe, seed=seed, **{name: x for name, x in given.items() if x})
-    chosen, result = Trial(Sample(encoding, sampled, classes, task_classes), plan, verbose).run()
+    chosen, result, refusal = Trial(
+        Sample(encoding, sampled, classes, task_classes, known), plan, verbose
+    ).run()
     result |= {"task": task, "recipe": {"name": recipe, **chosen.settings}}
-    if result["refused"]:
-        raise NotPublished(_refusal(result), {**result, "export": None})
+    if refusal:
+        raise NotPublished(refusal, {**result, "export": None})
     examples = dict(chosen.records)
     if recipe != "paper":
         examples[SEED_INPUT] = new_seeds(len(examples[inputs[0]]))
@@ -195,25 +197,3 @@ def _texts(cells: ArrayLike) -> list[str]:
     if not all(isinstance(text, str) or text is None or text != text for text in texts):
         raise InputError("The column of `text` or `image` holds values that are not text. Name another.")
     return [text if isinstance(text, str) else "" for text in texts]
-
-
-def _refusal(result: Mapping[str, Any]) -> str:
-    if result["refused"] == "collapsed":
-        return (
-            "The features have collapsed and say nothing of a record, so nothing was exported. Try a lower "
-            "lambda or more `steps`."
-        )
-    if result["refused"] == "task":
-        return (
-            f"The features have lost the task, at AUC {result['task_auc']:.3f} against "
-            f"{result['raw']['task_auc']:.3f} with no extractor, so nothing was exported. Try a lower "
-            "lambda, or more `features` or `steps`. A task that follows the private attribute cannot be kept."
-        )
-    cures = ["a higher lambda", "fewer `features`"]
-    if result["rival"] is not None:
-        cures = ["`recipe=transport`", *cures] if result["recipe"]["name"] != "transport" else ["more rows"]
-        cures.append("without the closest proxies")
-    return (
-        f"An attacker reads {result['attacker_auc']:.3f}, over the limit of {result['max_leak']:g}, so "
-        f"nothing was exported. Try {', or '.join(cures)}. To accept that leak, raise `max_leak`."
-    )

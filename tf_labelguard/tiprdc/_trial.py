@@ -14,7 +14,7 @@ from sklearn.metrics import adjusted_mutual_info_score
 
 from tf_labelguard.attacks._auc import chance_deviation
 from tf_labelguard.attacks._learners import fit_trees, quietly
-from tf_labelguard.tabular import Table
+from tf_labelguard.tabular import Table, split_rows
 from tf_labelguard.tiprdc import _attackers
 from tf_labelguard.tiprdc._attackers import Attack, Draw, Effort, Reading, Rows, attack, stronger, strongest
 from tf_labelguard.tiprdc._candidates import Candidate, Sample, learn
@@ -36,21 +36,21 @@ class Trial:
 
     def __init__(self, sample: Sample, plan: Plan, verbose: bool) -> None:
         self._sample, self._plan, self._seed, self._verbose = sample, plan, plan.seed, verbose
-        train, validation, self._test = sample.parts
+        train, validation, self._test = split_rows(np.arange(len(sample.task)))
         self._choosing: Rows = train, validation
         self._final: Rows = np.concatenate([validation, train]), self._test
         self._unseen: Rows = np.concatenate([validation, self._test]), self._test
         self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
     @quietly()
-    def run(self) -> tuple[Candidate, Figures]:
-        """The chosen candidate and its result, whose "refused" says why it must not be published, if so."""
+    def run(self) -> tuple[Candidate, Figures, str]:
+        """The chosen candidate, its result, and why it must not be published, if so."""
         try:
             return self._run()
         finally:
             self._threads.shutdown(cancel_futures=True)
 
-    def _run(self) -> tuple[Candidate, Figures]:
+    def _run(self) -> tuple[Candidate, Figures, str]:
         submit, sample, seed = self._threads.submit, self._sample, self._seed
         raw = submit(self._figures, _unchanged(sample.encoding.unprotected), self._final, "quick")
         chosen, point, sweep = self._choose()
@@ -72,11 +72,11 @@ class Trial:
             "raw": raw.result(),
             "sweep": sweep,
         }
-        result["refused"] = self._refusal(chosen.draw, result)
-        if not result["refused"]:
+        result["refused"], refusal = self._refusal(chosen.draw, result)
+        if not refusal:
             self._say("Judging an edited record, a second version and several records")
             result["repeats"] = self._repeats(attacks, chosen, other_version.draw)
-        return chosen, {**result, "rival": rival.result()}
+        return chosen, {**result, "rival": rival.result()}, refusal
 
     def _say(self, step: str) -> None:
         if self._verbose:
@@ -99,16 +99,32 @@ class Trial:
             point = min(sweep, key=lambda point: max(point["attacker_auc"], limit))
         return candidates[point["budget"]], point, sweep
 
-    def _refusal(self, draw: Draw, result: Figures) -> str | None:
-        """Features that say nothing look perfectly private, so that is asked first."""
+    def _refusal(self, draw: Draw, result: Figures) -> tuple[str | None, str]:
+        """A word and a message. Features that say nothing look perfectly private, so that is asked first."""
         if has_collapsed(draw, self._test, self._seed):
-            return "collapsed"
+            return "collapsed", (
+                "The features have collapsed and say nothing of a record, so nothing was exported. Try a "
+                "lower lambda or more `steps`."
+            )
         rarest = max(np.unique(self._sample.task[self._test], return_counts=True)[1].min(), 1)
         by_chance = _SIGMAS * chance_deviation(rarest, len(self._test) - rarest)
-        gain, kept = result["raw"]["task_auc"] - 0.5, result["task_auc"] - 0.5
-        if gain > by_chance and kept < _LEAST_TASK_SHARE * gain:
-            return "task"
-        return "leak" if result["attacker_auc"] > result["max_leak"] else None
+        raw, kept = result["raw"]["task_auc"], result["task_auc"]
+        if raw - 0.5 > by_chance and kept - 0.5 < _LEAST_TASK_SHARE * (raw - 0.5):
+            return "task", (
+                f"The features have lost the task, at AUC {kept:.3f} against {raw:.3f} with no extractor, so "
+                "nothing was exported. Try a lower lambda, or more `features` or `steps`. A task that "
+                "follows the private attribute cannot be kept."
+            )
+        if result["attacker_auc"] <= result["max_leak"]:
+            return None, ""
+        cures = ["a higher lambda", "fewer `features`"]
+        if self._sample.table:
+            cures = ["more rows"] if self._plan.recipe == "transport" else ["`recipe=transport`", *cures]
+            cures.append("without the closest proxies")
+        return "leak", (
+            f"An attacker reads {result['attacker_auc']:.3f}, over the limit of {result['max_leak']:g}, so "
+            f"nothing was exported. Try {', or '.join(cures)}. To accept that leak, raise `max_leak`."
+        )
 
     def _attacks(self, draw: Draw, split: Rows, effort: Effort) -> dict[str, Attack]:
         return {name: attack(draw, u, split, self._seed, effort) for name, u in self._sample.private.items()}

@@ -50,12 +50,8 @@ def hybrid(
     codes: np.ndarray, train: np.ndarray, *, components: int = 8, epsilon: float = 0.9, seed: int = 0
 ) -> np.ndarray:
     """`encoder`'s codes, cut to their principal components, with Laplace noise."""
-    return dp(
-        PCA(components, random_state=seed).fit(codes[train]).transform(codes),
-        train,
-        epsilon=epsilon,
-        seed=seed,
-    )
+    leading = PCA(components, random_state=seed).fit(codes[train]).transform(codes)
+    return dp(leading, train, epsilon=epsilon, seed=seed)
 
 
 def reconstruction_error(
