@@ -41,7 +41,6 @@ class WideAndDeep(TableModel):
     """Wide & Deep on whatever columns a table has. Give it to `evaluate.compare` in place of `build`."""
 
     recipe: Recipe = field(default_factory=Recipe)
-    id_prior: bool = True  # Until the audits pass a recipe again.
 
     @property
     def cut_width(self) -> int:
@@ -89,11 +88,7 @@ class WideAndDeep(TableModel):
         from keras import layers, ops, regularizers
 
         def table(size: int, initializer: str, precision: float) -> "KerasTensor":
-            prior = (
-                regularizers.L2(precision / 2 / columns.training_rows)
-                if precision and self.id_prior
-                else None
-            )
+            prior = regularizers.L2(precision / 2 / columns.training_rows) if precision else None
             return layers.Embedding(columns.vocabulary_size, size, initializer, prior)(columns.ids)
 
         recipe, wide, dense = self.recipe, [], []

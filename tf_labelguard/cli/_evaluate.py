@@ -155,7 +155,7 @@ def _show(comparison: "Comparison", arguments: argparse.Namespace) -> None:
     console.print(f"{comparison.source}: {comparison.description()}", style="bold")
     if comparison.synthetic:
         console.print("The data is generated. Name a FILE and its --label to measure your own.")
-    for table in [*(details(comparison) if arguments.details else ()), summary(comparison)]:
+    for table in details(comparison) if arguments.details else [summary(comparison)]:
         # At its natural width: a narrow terminal may wrap a line, but no figure is cut short.
         console.print(f"\n{table}", soft_wrap=True)
     if not arguments.details:

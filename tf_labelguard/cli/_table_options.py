@@ -4,8 +4,6 @@ import argparse
 import csv
 from typing import TYPE_CHECKING, Any
 
-from tf_labelguard._base._errors import InputError
-
 if TYPE_CHECKING:
     from tf_labelguard.tabular import Table
 
@@ -47,13 +45,3 @@ def read_file(arguments: argparse.Namespace) -> "Table":
     from tf_labelguard.tabular import read_table  # Not at the top, to keep --help quick.
 
     return read_table(arguments.file, **reading_options(arguments))
-
-
-def load_table(arguments: argparse.Namespace) -> "Table":
-    """Also requires --label."""
-    from tf_labelguard.tabular._table import listing
-
-    table = read_file(arguments)
-    if arguments.label is None:
-        raise InputError(f"Name the label with --label COL. The columns are {listing(table.columns)}.")
-    return table

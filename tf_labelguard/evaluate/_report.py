@@ -53,7 +53,7 @@ def _cell(figure: Figure | None, form: str) -> str | None:
     return f"{figure.mean:{form}}" + ("" if figure.margin is None else f" ± {figure.margin:{form}}")
 
 
-def summary(comparison: "Comparison") -> TextTable:
+def summary(comparison: "Comparison", *, with_basis: bool = False) -> TextTable:
     def row(run: Run) -> _Row:
         judgement = comparison.judgement(run)
         proven = "proven " if judgement and judgement.proven else ""
@@ -62,6 +62,7 @@ def summary(comparison: "Comparison") -> TextTable:
             "test\nAUC": _cell(run.utility("test_auc"), ".3f"),
             "worst\nattack": None if comparison.settings.canary_share else _cell(run.worst(), ".2f"),
             "leak\nat most": f"{proven}{judgement.bound:.3f}" if judgement else None,
+            "bound\nset by": printable(judgement.basis) if judgement and with_basis else None,
             "limit": judgement.status if judgement else None,
             "shareable\nAUC": _cell(run.shareable_auc(), ".3f"),
             "gain\nkept": _cell(comparison.gain_kept(run), ".0%"),
@@ -74,32 +75,6 @@ def summary(comparison: "Comparison") -> TextTable:
         "partner's contribution to AUC that survives. Calibration is the mean prediction over the true rate."
     )
     return TextTable("", [row(run) for run in comparison.runs], note)
-
-
-def strongest_attacks(comparison: "Comparison") -> TextTable:
-    def largest(run: Run, field: str) -> Figure | None:
-        means = [figure.mean for figure in run.leaks(canaries=True, field=field).values()]
-        return Figure(max(means), None) if means else None
-
-    def row(run: Run) -> _Row:
-        judgement = comparison.judgement(run)
-        return {
-            "guard": run.spec.text,
-            "bound\nset by": printable(judgement.basis) if judgement else None,
-            "worst on\ncanaries": _cell(run.worst(canaries=True), ".2f"),
-            "worst on\ntrue labels": _cell(run.worst(), ".2f"),
-            "found at\n1%": _cell(largest(run, "tpr_at_1pct_fpr"), ".0%"),
-            "found at\n0.1%": _cell(largest(run, "tpr_at_0_1pct_fpr"), ".0%"),
-            "epsilon\nat least": _cell(largest(run, "epsilon_lower"), ".2f"),
-        }
-
-    note = (
-        "Canaries are labels replaced by random draws: no feature predicts them, so whatever an attack finds "
-        "there came through training. Found is the share of positive canaries at that rate of false "
-        "positives. A low figure shows that these attacks fail, not that all do."
-    )
-    rows = [row(run) for run in comparison.runs]
-    return TextTable("The strongest attacks", rows, note if comparison.settings.canary_share else "")
 
 
 def own_features(runs: Sequence[Run]) -> TextTable:
@@ -117,8 +92,14 @@ def own_features(runs: Sequence[Run]) -> TextTable:
 
 def every_attack(runs: Sequence[Run], *, canaries: bool) -> TextTable:
     aucs = [{name: f"{x.mean:.2f}" for name, x in run.leaks(canaries=canaries).items()} for run in runs]
-    title = f"Leak AUC on {'canaries' if canaries else 'true labels'}"
-    return TextTable(title, _guards_across("attack", runs, aucs))
+    rows = _guards_across("attack", runs, aucs)
+    if not canaries:
+        return TextTable("Leak AUC on true labels", rows)
+    note = (
+        "Canaries are labels replaced by random draws: no feature predicts them, so whatever an attack finds "
+        "there came through training. A low figure shows that these attacks fail, not that all do."
+    )
+    return TextTable("Leak AUC on canaries", rows, note)
 
 
 def _guards_across(first: str, runs: Sequence[Run], cells: list[dict[str, str]]) -> list[_Row]:
@@ -131,11 +112,11 @@ def _guards_across(first: str, runs: Sequence[Run], cells: list[dict[str, str]])
 
 
 def details(comparison: "Comparison") -> list[TextTable]:
-    """Wide tables come in parts, to fit a terminal."""
+    """Every attack, and then the summary. Wide tables come in parts, to fit a terminal."""
     runs = comparison.runs
     parts = [runs[start : start + _GUARDS_ACROSS] for start in range(0, len(runs), _GUARDS_ACROSS)]
     tables = [every_attack(part, canaries=canaries) for canaries in (True, False) for part in parts]
-    tables += [*map(own_features, parts), strongest_attacks(comparison)]
+    tables += [*map(own_features, parts), summary(comparison, with_basis=True)]
     return [table for table in tables if table.rows]
 
 
