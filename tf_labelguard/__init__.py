@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from tf_labelguard.guards._pipeline import DebiasedCrossentropy, randomize_labels
     from tf_labelguard.guards._pooled import PooledLabels
     from tf_labelguard.guards._sum_kl import SumKLNoise
-    from tf_labelguard.guards._tap import LeakageTap
+    from tf_labelguard.guards._yardsticks import LeakageTap
     from tf_labelguard.monitor import LeakageMonitor
     from tf_labelguard.pooling import pool_labels
     from tf_labelguard.privacy import PrivacyStatement
@@ -80,7 +80,7 @@ _MODULE_OF = {
     "Guard": "guards._guard",
     "LabelDP": "guards._label_dp",
     "LeakageMonitor": "monitor",
-    "LeakageTap": "guards._tap",
+    "LeakageTap": "guards._yardsticks",
     "MaxNormAlignment": "guards._max_norm",
     "NoiseGuard": "guards._noise_guard",
     "PassiveParty": "split",
@@ -111,9 +111,9 @@ def __dir__() -> list[str]:
 
 def _register_with_keras(_: Any) -> None:
     """`keras.saving.load_model` finds only registered classes, whichever package is imported first."""
-    guard_modules = [module for module in _MODULE_OF.values() if module.startswith("guards.")]
-    for module in ("split", *guard_modules, "guards._yardsticks"):
-        importlib.import_module(f"{__name__}.{module}")
+    for module in _MODULE_OF.values():
+        if module.startswith(("guards", "split")):
+            importlib.import_module(f"{__name__}.{module}")
 
 
 wrapt.register_post_import_hook(_register_with_keras, "keras")

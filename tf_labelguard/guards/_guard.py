@@ -1,7 +1,6 @@
 """The interface of every guard."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +12,9 @@ import tensorflow as tf
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard._base._saving import read_format, require_tensorflow, with_format
 from tf_labelguard.guards._step_parts import Batches, Boundary, Crossing, HeadPass, Reply, RowNames, Target
-from tf_labelguard.ops._cell import Cell, PerReplica
+from tf_labelguard.ops._cell import PerReplica
 from tf_labelguard.ops._errors import StepErrors
-from tf_labelguard.ops._keys import KeyStream, check_seed, secret_key, seeded_words
+from tf_labelguard.ops._keys import check_seed
 from tf_labelguard.ops._path import PATHS, active_path
 from tf_labelguard.privacy._statement import PrivacyStatement
 
@@ -50,7 +49,8 @@ class Guard(keras.layers.Layer):
         enabled: False passes the gradient on untouched.
         path: "auto", "native" or "portable".
         seed: Makes the noise predictable, so only for tests and experiments. It is never saved.
-        distance_correlation: The weight of a penalty on what the cut itself tells of the label.
+        distance_correlation: The weight of a penalty on what the cut itself tells of the label. A bare
+            layer that is given `labels=` adds it to its `losses`.
     """
 
     _remedy = "Choose a stronger setting, or use label DP."
@@ -162,21 +162,10 @@ class Guard(keras.layers.Layer):
 
     def running_state(self) -> dict[str, np.ndarray]:
         """One replica's running statistics and a seeded stream's place, which no Keras file holds."""
-        state = {}
-        for name, made in self._runtime.cells.items():
-            if name == "key":
-                state["guard/draws"] = made.counter.read().numpy()
-            elif isinstance(name, tuple):
-                state["guard/memory/{}/{}".format(*name)] = made.read().numpy()
-        return state
+        return {}
 
     def restore_running_state(self, state: Mapping[str, np.ndarray]) -> None:
-        for name, value in state.items():
-            if name == "guard/draws" and self._runtime.seed is not None:
-                self._seeded_stream(self._runtime.seed).counter.write(value)
-            elif name.startswith("guard/memory/"):
-                place = tuple(map(int, name.split("/")[2:]))
-                self._runtime.cells.get(place, functools.partial(Cell, value)).write(value)
+        """Continues from what `running_state` returned."""
 
     def get_config(self) -> dict[str, Any]:
         # No seed: a reloaded model draws secret noise.
@@ -197,20 +186,9 @@ class Guard(keras.layers.Layer):
         """What a guard without a proof is known to let through, a sentence or two for each."""
         return ()
 
-    def _notify(self, crossing: Crossing) -> None:
-        for observer in self._runtime.observers:
-            observer(crossing)
-
     def _choose_path(self) -> str:
         self._runtime.last_path = path = active_path(self._wanted_path)
         return path
-
-    def _seeded_stream(self, seed: int) -> KeyStream:
-        return self._runtime.cells.get("key", lambda: KeyStream(seeded_words(seed)))
-
-    def _key(self, path: str) -> tf.Tensor:
-        seed = self._runtime.seed
-        return secret_key(path) if seed is None else self._seeded_stream(seed).draw()
 
 
 @tf.autograph.experimental.do_not_convert

@@ -251,10 +251,9 @@ class KeyedGuard(ShadowGuard):
 
     def running_state(self) -> dict[str, np.ndarray]:
         self._sync()
-        return super().running_state()
+        return {}
 
     def restore_running_state(self, state: Mapping[str, np.ndarray]) -> None:
-        super().restore_running_state(state)
         if self.enabled and self.key_file is not None and self.accountant.read() != Mark():
             self._begin_training()
 

@@ -15,7 +15,7 @@ from tf_labelguard._base._saving import register
 from tf_labelguard.guards import _shadow
 from tf_labelguard.guards._host import row_name_columns
 from tf_labelguard.guards._keyed_guard import KeyedGuard
-from tf_labelguard.guards._reports import Entry, check_negative_rate, report_loss, reports_in_pipeline
+from tf_labelguard.guards._pipeline import Entry, check_negative_rate, report_loss, reports_in_pipeline
 from tf_labelguard.guards._step_parts import Batches, Boundary, RowNames, Target
 from tf_labelguard.guards._tensors import without_gradient
 from tf_labelguard.ops._inputs import as_tensor, per_row

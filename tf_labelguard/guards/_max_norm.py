@@ -23,11 +23,7 @@ class MaxNormAlignment(NoiseGuard):
         align: "all" aligns to the longest row and needs no labels (Algorithm 6). "positives" aligns to
             the worst-predicted positive (Algorithm 5), given an unweighted cross-entropy
             wrapped in `with_labels`. Otherwise it aligns to the longest positive row.
-        distance_correlation: The weight of a penalty on what the cut itself tells of the label. With
-            `labels=` it is added to the layer's `losses`.
-        enabled: False passes the gradient on untouched.
-        path: "auto", "native" or "portable".
-        seed: Makes the noise predictable, so only for tests and experiments. It is never saved.
+        **kwargs: `enabled`, `path`, `seed` and `distance_correlation`, as for `Guard`.
 
     Example:
         partner, head = keras.layers.Dense(8, "relu"), keras.layers.Dense(1)
@@ -37,19 +33,8 @@ class MaxNormAlignment(NoiseGuard):
 
     _remedy = "Max-norm stops only the norm attack. Use SumKLNoise() or LabelDP."
 
-    def __init__(
-        self,
-        *,
-        align: str = "all",
-        distance_correlation: float = 0.0,
-        enabled: bool = True,
-        path: str = "auto",
-        seed: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            enabled=enabled, path=path, seed=seed, distance_correlation=distance_correlation, **kwargs
-        )
+    def __init__(self, *, align: str = "all", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.align = _checks.choice("align", align, _max_norm.ALIGNMENTS)
         self._needs_labels = align == "positives"
 

@@ -22,9 +22,11 @@ from tf_labelguard.ops._cell import Cell
 from tf_labelguard.ops._chacha import normals
 from tf_labelguard.ops._distance_correlation import penalty as distance_correlation_penalty
 from tf_labelguard.ops._inputs import as_rows, as_tensor, binary_labels, nan_unless, require, shaped_like
+from tf_labelguard.ops._keys import KeyStream, secret_key, seeded_words
 from tf_labelguard.ops._replicas import replica_count
 
 _WIDEST = 2**20
+_DRAWS, _MEMORY = "guard/draws", "guard/memory/"  # Names in a party's state.
 # While `perturb` runs: its key, and the streams of that key which it has not used.
 _draws: contextvars.ContextVar[tuple[tf.Tensor, Iterator[int]] | None] = contextvars.ContextVar(
     "draws", default=None
@@ -107,14 +109,18 @@ class NoiseGuard(Guard):
     def _wants_labels(self) -> bool:
         return (self.enabled and self._needs_labels) or self._penalised or bool(self._runtime.observers)
 
+    def running_state(self) -> dict[str, np.ndarray]:
+        cells = self._runtime.cells.items()
+        return {name: (made.counter if name == _DRAWS else made).read().numpy() for name, made in cells}
+
     def restore_running_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Statistics that another mechanism kept are left out, and this one starts cold."""
-
-        def fits(name: str) -> bool:
-            is_memory = name.startswith("guard/memory/")
-            return not is_memory or len(state[name]) == self._memory_size(int(name.split("/")[-1]) or None)
-
-        super().restore_running_state({name: state[name] for name in state if fits(name)})
+        if _DRAWS in state and self._runtime.seed is not None:
+            self._seeded_stream(self._runtime.seed).counter.write(state[_DRAWS])
+        for name in (name for name in state if name.startswith(_MEMORY)):
+            use, width = map(int, name.removeprefix(_MEMORY).split("/"))
+            if len(state[name]) == self._memory_size(width or None):
+                self._memory(width or None, use).write(state[name])
 
     def connect(self, boundary: Boundary) -> None:
         shapes = [spec.shape for spec in boundary.tensors.values() if spec.dtype.is_floating]
@@ -248,8 +254,14 @@ class NoiseGuard(Guard):
 
     def _memory(self, width: int | None, use: int) -> Cell:
         size = self._memory_size(width)
-        cell: Cell = self._runtime.cells.get((use, width or 0), lambda: Cell(np.zeros(size)))
-        return cell
+        return self._runtime.cells.get(f"{_MEMORY}{use}/{width or 0}", lambda: Cell(np.zeros(size)))
+
+    def _seeded_stream(self, seed: int) -> KeyStream:
+        return self._runtime.cells.get(_DRAWS, lambda: KeyStream(seeded_words(seed)))
+
+    def _key(self, path: str) -> tf.Tensor:
+        seed = self._runtime.seed
+        return secret_key(path) if seed is None else self._seeded_stream(seed).draw()
 
     def _send(
         self,
@@ -274,7 +286,8 @@ class NoiseGuard(Guard):
         if labels is not None and self._runtime.observers:
             both = candidates() if candidates else None
             known = None if both is None else lambda: both
-            self._notify(Crossing(embeddings, clean, sent, labels, report, path, use, known))
+            for observer in self._runtime.observers:
+                observer(Crossing(embeddings, clean, sent, labels, report, path, use, known))
         return sent
 
 

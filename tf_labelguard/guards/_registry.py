@@ -172,7 +172,7 @@ _SHARED = ("seed", "path", "distance_correlation")
 _POOLED = ("path", "distance_correlation", "key_file", "account_dir", "max_epsilon", "task", "revision")
 _KEYED = (*_POOLED, "rows_per_user")
 
-register("none", yardstick=True)(_built_in("_tap.LeakageTap"))
+register("none", yardstick=True)(_built_in("_yardsticks.LeakageTap"))
 register("frozen", yardstick=True)(_built_in("_yardsticks.SendZeros"))
 register("max-norm", takes=_SHARED)(_built_in("_max_norm.MaxNormAlignment"))
 register("max-norm-positives", takes=_SHARED)(_built_in("_max_norm.MaxNormAlignment", align="positives"))

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_labelguard._base import _compat
 from tf_labelguard.guards import _shadow
 from tf_labelguard.guards._guard import Guard
-from tf_labelguard.guards._shadow_start import trial_outputs
+from tf_labelguard.guards._shadow import trial_outputs
 from tf_labelguard.guards._step_parts import Boundary, Crossing, HeadPass, Reply, RowNames, Target
 from tf_labelguard.guards._tensors import dense, detached, is_float, joined
 from tf_labelguard.ops._batch import double
@@ -345,4 +345,5 @@ class _ShadowPass:
         positive = tf.cast(_is_positive(task, labels[0]), tf.float32)
         report = double([math.nan, guard.sum_kl, 0])
         rows = joined(self.cut), joined(supposing(labels)), joined(sent)
-        guard._notify(Crossing(*rows, positive, report, guard._choose_path(), 0, candidates))
+        for observer in guard._runtime.observers:
+            observer(Crossing(*rows, positive, report, guard._choose_path(), 0, candidates))

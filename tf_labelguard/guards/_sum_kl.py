@@ -45,11 +45,7 @@ class SumKLNoise(NoiseGuard):
         noise_floor: Selects the published method, in which each batch meets the target by itself and no row
             is clipped. It is the variance added in every direction, as a multiple of the larger class
             variance. The paper's is 0, which gives every label away to the residual attack.
-        distance_correlation: The weight of a penalty on what the cut itself tells of the label. With
-            `labels=` it is added to the layer's `losses`.
-        enabled: False passes the gradient on untouched.
-        path: "auto", "native" or "portable".
-        seed: Makes the noise predictable, so only for tests and experiments. It is never saved.
+        **kwargs: `enabled`, `path`, `seed` and `distance_correlation`, as for `Guard`.
 
     Example:
         partner, head = keras.layers.Dense(8, "relu"), keras.layers.Dense(1)
@@ -69,15 +65,9 @@ class SumKLNoise(NoiseGuard):
         error_bound: float | None = None,
         power_scale: float | None = None,
         noise_floor: float | None = None,
-        distance_correlation: float = 0.0,
-        enabled: bool = True,
-        path: str = "auto",
-        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            enabled=enabled, path=path, seed=seed, distance_correlation=distance_correlation, **kwargs
-        )
+        super().__init__(**kwargs)
         self._settings = _sum_kl.SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
         self.passes = None if passes is None else _checks.count("passes", passes)
         has_total = noise_floor is None and power_scale is None
@@ -85,7 +75,7 @@ class SumKLNoise(NoiseGuard):
             raise ValueError(
                 "noise_floor and power_scale set each pass's noise, so leave out them or passes."
             )
-        self._passes = Passes(self._settings.sum_kl, self.passes) if has_total and enabled else None
+        self._passes = Passes(self._settings.sum_kl, self.passes) if has_total and self.enabled else None
         self._pools_replicas = noise_floor is not None
 
     @property

@@ -1,4 +1,4 @@
-"""Two yardsticks to compare the real guards with."""
+"""The yardsticks to compare real guards with: no guard, no gradient, and plain noise."""
 
 from typing import Any
 
@@ -8,6 +8,23 @@ from tf_labelguard._base import _checks
 from tf_labelguard._base._saving import register
 from tf_labelguard.guards._noise_guard import NoiseGuard
 from tf_labelguard.ops._batch import Guarded, double
+
+
+@register
+class LeakageTap(NoiseGuard):
+    """Marks the cut for `LeakageMonitor`, and protects nothing: gradients pass through unchanged.
+
+    Example:
+        partner, head = keras.layers.Dense(8), keras.layers.Dense(1)
+        model = keras.Sequential([keras.Input([4]), partner, lg.LeakageTap(), head])
+        model.compile("adam", lg.with_labels(keras.losses.BinaryCrossentropy(from_logits=True)))
+    """
+
+    def __init__(self, *, path: str = "auto", **kwargs: Any) -> None:
+        super().__init__(enabled=False, path=path, seed=None, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {name: value for name, value in super().get_config().items() if name != "enabled"}
 
 
 @register

@@ -9,7 +9,7 @@ import tf_keras
 
 from tf_labelguard._base import _checks, _compat
 from tf_labelguard._base._saving import read_format
-from tf_labelguard.guards import _max_norm, _sum_kl, _tap
+from tf_labelguard.guards import _max_norm, _sum_kl, _yardsticks
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._noise_guard import NoiseGuard
 from tf_labelguard.guards._tensors import is_float, joined, split_like
@@ -142,7 +142,7 @@ class LeakageTap(GuardLayer):
         guarded_deep, guarded_wide = lg.keras2.LeakageTap()([deep, wide])
     """
 
-    _guard_class = _tap.LeakageTap
+    _guard_class = _yardsticks.LeakageTap
 
 
 class LeakageMonitor(Monitor, tf_keras.callbacks.Callback):

@@ -7,8 +7,7 @@ from typing import Any
 import keras
 
 from tf_labelguard._base import _compat
-from tf_labelguard.guards._shadow import GIVE_A_SHADOW, fresh_copy, require_apart
-from tf_labelguard.guards._shadow_start import start_without_labels
+from tf_labelguard.guards._shadow import GIVE_A_SHADOW, fresh_copy, require_apart, start_without_labels
 from tf_labelguard.split._graph import Graph, input_like, replay
 from tf_labelguard.split._layers import StandIn
 from tf_labelguard.split._sharing import was_trained_without_proof
