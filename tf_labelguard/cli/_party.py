@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tf_labelguard import guards
@@ -32,9 +32,10 @@ def _address(text: str) -> str:
 def register(commands: Commands) -> None:
     """A flag is the keyword of its name. One that is left out is None, and leaves the keyword's default."""
     parent = commands.add_parser("party", help="train one side of a split model over the network")
-    sides = parent.add_subparsers(metavar="SIDE", required=True)
-    (active := _side(sides, "active", "holds the labels")).set_defaults(run=_run_active)
-    _side(sides, "passive", "holds only features").set_defaults(run=_run_passive)
+    parent.set_defaults(run=_run)
+    sides = parent.add_subparsers(dest="side", metavar="SIDE", required=True)
+    active = _side(sides, "active", "holds the labels")
+    _side(sides, "passive", "holds only features")
 
     add = active.add_argument_group("the guard").add_argument
     add("--guard", metavar="NAME[:STRENGTH]", default="label-dp:1", help="default: label-dp:1")
@@ -111,34 +112,25 @@ def _side(sides: Commands, name: str, purpose: str) -> argparse.ArgumentParser:
     return parser
 
 
-@contextlib.contextmanager
-def _as_input_errors() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:  # The guards and `protect` raise this for a setting that the user can mend.
-        raise InputError(str(error)) from error
-
-
-@_as_input_errors()
-def _run_active(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace) -> None:
     quiet_tensorflow()
-    from tf_labelguard import parties
+    from tf_labelguard import monitor, parties
 
     def on_listen(port: int) -> None:
         print(f"Listening on {arguments.address.rpartition(':')[0]}:{port}", flush=True)
 
-    load_guard_files(arguments)
-    with _monitor(arguments) as monitor:
-        peer = _peers(arguments.peer)
-        _call(parties.serve, "head", arguments, peer=peer, monitor=monitor, on_listen=on_listen)
-
-
-@_as_input_errors()
-def _run_passive(arguments: argparse.Namespace) -> None:
-    quiet_tensorflow()
-    from tf_labelguard import parties
-
-    _call(parties.connect, "partner", arguments)
+    try:
+        if arguments.side == "passive":
+            _call(parties.connect, "partner", arguments)
+            return
+        load_guard_files(arguments)
+        with contextlib.ExitStack() as stack:
+            peer, watcher = _peers(arguments.peer), _monitor(arguments, stack)
+            _call(parties.serve, "head", arguments, peer=peer, monitor=watcher, on_listen=on_listen)
+    except monitor.LeakBudgetExceeded as breach:
+        raise LimitExceeded(f"{breach} No side published the run.") from None
+    except ValueError as error:  # The guards and `protect` raise this for a setting that the user can mend.
+        raise InputError(str(error)) from error
 
 
 def _call(side: Callable[..., dict[str, Any]], half: str, arguments: argparse.Namespace, **made: Any) -> None:
@@ -182,9 +174,7 @@ def _peers(given: list[str] | None) -> list[str] | dict[str, list[str]] | None:
     return {name: comma_list(tensors) for name, _, tensors in (each.partition("=") for each in given)}
 
 
-@contextlib.contextmanager
-def _monitor(arguments: argparse.Namespace) -> Iterator["LeakageMonitor"]:
-    """The monitor of a run, with its sinks open. A breach of its budget is the command's exit code 1."""
+def _monitor(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> "LeakageMonitor":
     from tf_labelguard import monitor
 
     sinks: list[Callable[[monitor.Report], None]] = []
@@ -192,17 +182,12 @@ def _monitor(arguments: argparse.Namespace) -> Iterator["LeakageMonitor"]:
     if arguments.json_lines is not None:
         check_writable(arguments.json_lines, source=arguments.file)
         sinks.append(monitor.JsonLinesSink(arguments.json_lines))
-    with contextlib.ExitStack() as stack:
-        if arguments.prometheus is not None:
-            host, _, port = arguments.prometheus.rpartition(":")
-            sinks.append(server := monitor.PrometheusSink(int(port), address=host))
-            stack.callback(server.close)
-        try:
-            yield monitor.LeakageMonitor(
-                every=20, window=200_000, sinks=sinks, budget=arguments.max_leak, on_breach=on_breach
-            )
-        except monitor.LeakBudgetExceeded as breach:
-            raise LimitExceeded(f"{breach} No side published the run.") from None
+    if arguments.prometheus is not None:
+        host, _, port = arguments.prometheus.rpartition(":")
+        sinks.append(stack.enter_context(contextlib.closing(monitor.PrometheusSink(int(port), address=host))))
+    return monitor.LeakageMonitor(
+        every=20, window=200_000, sinks=sinks, budget=arguments.max_leak, on_breach=on_breach
+    )
 
 
 def _progress() -> Callable[[int, int], None]:

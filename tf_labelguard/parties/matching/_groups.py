@@ -24,7 +24,6 @@ def token_chunks(spool: Spool, examples: IdSet, names: Sequence[str], key: bytes
     size = CHUNK_IDS // len(names)
     for numbers in examples.chunks(_READ_CHUNKS * size):
         rows = spool.features(numbers)
-        rows.require(names, "`groups`")
         columns = [keyed_tokens(key, name, np.asarray(rows.columns[name].array)) for name in names]
         tokens = (np.stack(columns, axis=1) * ~is_test(numbers)[:, None]).astype(_TOKEN)
         yield from (tokens[at : at + size].tobytes() for at in range(0, len(tokens), size))

@@ -67,7 +67,7 @@ def begin_run(
         "seats": dict(sorted(seats.items(), key=lambda item: item[1].place)),
         "has_proof": terms.has_proof,
         "revision": history.revision,
-        "sum_kl": terms.sum_kl.of_run if terms.sum_kl else None,  # Under a noise guard that counts passes.
+        "sum_kl": terms.sum_kl or None,
         "labels_digest": history.spool.labels_digest,
         **fixed,
     }
@@ -98,7 +98,7 @@ class ActiveRun(Run):
     """Its files are checked at once. Its model is built and restored only when a step needs it.
 
     Attributes:
-        has_files: False for a run that failed, or that a later one has pruned.
+        has_files: False for a run that failed, or that a later one has pruned. It has no `schedule`.
     """
 
     def __init__(self, history: History, store: RunStore, learner: Learner | None = None) -> None:
@@ -118,7 +118,7 @@ class ActiveRun(Run):
         store, match, rows = self.store, self._terms.match, self._settings["rows"]
         self._record, self._fitted = Record(store, len(self.seats)), store.document(ENCODER)
         self._examples = self._spool.ids if match == "exact" else store.ids(EXAMPLES)
-        self._schedule = Schedule(_plan_of(self._settings, self._terms), self._examples)
+        self.schedule = Schedule(_plan_of(self._settings, self._terms), self._examples)
         for partner, seat in self.seats.items():
             if seat.groups:
                 self.tokens[partner] = ReceivedTokens(store, seat, rows, must_exist=self.next_step > 0)
@@ -145,10 +145,6 @@ class ActiveRun(Run):
     @property
     def next_step(self) -> int:
         return self._record.next_step if self.has_files else 0
-
-    @property
-    def steps(self) -> int:
-        return self._schedule.steps
 
     @functools.cached_property
     def counts(self) -> dict[str, Any]:
@@ -177,8 +173,8 @@ class ActiveRun(Run):
         step, seat = self.next_step, list(self.seats).index(partner)
         if request.step < step:
             return self._record.repeat(request, seat)
-        if request.step > step or step == self.steps:
-            raise Refusal(f"Step {request.step} is out of turn: {step} of {self.steps} are done.")
+        if request.step > step or step == self.schedule.steps:
+            raise Refusal(f"Step {request.step} is out of turn: {step} of {self.schedule.steps} are done.")
         self._receive(partner, step, request.embedding)
         return self._answer(step)[seat] if len(self._arrived) == len(self.seats) else None
 
@@ -186,7 +182,7 @@ class ActiveRun(Run):
         """Does what it can of the next step while the partners work."""
         if self._has_caught_up:
             self._learner.watch()
-            if self.next_step < self.steps:
+            if self.next_step < self.schedule.steps:
                 self._batches.of_step(self.next_step)
 
     def conclude(self) -> None:
@@ -225,7 +221,7 @@ class ActiveRun(Run):
         def tokens(start: int, stop: int) -> dict[str, np.ndarray]:
             return {name: x for each in self.tokens.values() for name, x in each.read(start, stop).items()}
 
-        return Batches(self._spool, self._schedule, self._learner.encode, tokens)
+        return Batches(self._spool, self.schedule, self._learner.encode, tokens)
 
     def _catch_up(self) -> None:
         """Takes the recorded steps since the checkpoint again, once. The new replies are dropped."""
@@ -246,7 +242,7 @@ class ActiveRun(Run):
 
     def _take(self, step: int) -> dict[int, np.ndarray]:
         cut = [self._tensors[place] for place in range(len(self._spec.cut))]
-        return self._learner.take(cut, self._batches.of_step(step), step // self._schedule.steps_per_epoch)
+        return self._learner.take(cut, self._batches.of_step(step), step // self.schedule.steps_per_epoch)
 
     def _answer(self, step: int) -> list[bytes]:
         """Takes a new step and records it. Returns each partner's reply."""
@@ -256,10 +252,10 @@ class ActiveRun(Run):
         gradients = self._take(step)
         if is_checkpoint:
             self._history.mark_account()
-        self._stop_if_no_gain(epochs_done=(step + 1) // self._schedule.steps_per_epoch)
-        replies, ends_training = [], step + 1 == self._schedule.first_test_step
+        self._stop_if_no_gain(epochs_done=(step + 1) // self.schedule.steps_per_epoch)
+        replies, ends_training = [], step + 1 == self.schedule.first_test_step
         for seat in self.seats.values():
-            reply = _protocol.Gradient(epochs=self._schedule.epochs if ends_training else 0)
+            reply = _protocol.Gradient(epochs=self.schedule.epochs if ends_training else 0)
             if own := [gradients[place] for place in seat.tensors if place in gradients]:
                 pack_rows(own, reply)
             replies.append(reply.SerializeToString())
@@ -268,26 +264,22 @@ class ActiveRun(Run):
 
     def _stop_if_no_gain(self, epochs_done: int) -> None:
         losses, patience = self._learner.losses[:epochs_done], self._terms.patience
-        if (
-            patience
-            and 0 < len(losses) < self._schedule.epochs
-            and np.argmin(losses) < len(losses) - patience
-        ):
-            self._settings["epochs"] = self._schedule.epochs = len(losses)
+        if patience and 0 < len(losses) < self.schedule.epochs and np.argmin(losses) < len(losses) - patience:
+            self._settings["epochs"] = self.schedule.epochs = len(losses)
             self.store.save_document(RUN, self._settings)
 
     def _figures(self) -> dict[str, Any]:
         terms, counts = self._terms, self.counts
         statement = self._learner.privacy_statement(counts["positives"] / counts["rows_matched"])
         privacy = self._history.amended(statement, self.store, self._examples).to_dict()
-        tested = map(self._batches.of_step, range(self._schedule.first_test_step, self.steps))
+        tested = map(self._batches.of_step, range(self.schedule.first_test_step, self.schedule.steps))
         figures = self._learner.figures(np.concatenate([batch.labels for batch in tested]))
         given = {name: getattr(terms, name) for name in ("batch_size", "match", "partners", "warm_start")}
         return {
             **counts,
-            "steps": self._schedule.training_steps,
+            "steps": self.schedule.training_steps,
             "own_columns": self._history.feature_names,
-            "settings": {"epochs": self._schedule.epochs, **given, "revision": self._settings["revision"]},
+            "settings": {"epochs": self.schedule.epochs, **given, "revision": self._settings["revision"]},
             "runs": [{"guard": terms.guard_name, **figures, "privacy": privacy}],
             "privacy": privacy,
         }

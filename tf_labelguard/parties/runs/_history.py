@@ -101,7 +101,7 @@ class History:
             self._store.save_document(_MARK, self._account.mark()._asdict())
 
     def require_passes_left(self, examples: IdSet) -> None:
-        if self.terms.sum_kl and not self.terms.sum_kl.allows(earlier=self._sum_kl_of(examples)):
+        if self.terms.sum_kl and self._sum_kl_of(examples) > self.terms.sum_kl_left:
             raise InputError(
                 "Earlier runs in this `out` have sent some of these rows as often as `passes` allowed, and "
                 "more noise would average away. Train on new rows, or use label DP, where a repeat costs "

@@ -78,8 +78,8 @@ class Host:
         heard_at, shown = time.monotonic(), None
         while len(self._dismissed) < self._terms.partners and time.monotonic() - heard_at < self._seconds:
             try:
-                if (run := self._run) and not run.is_over and (run.next_step, run.steps) != shown:
-                    shown = run.next_step, run.steps
+                if (run := self._run) and not run.is_over and (run.next_step, run.schedule.steps) != shown:
+                    shown = run.next_step, run.schedule.steps
                     if self._terms.on_step:
                         self._terms.on_step(*shown)
                     run.get_ready()
@@ -178,8 +178,8 @@ class Host:
         if self._run is None and self._earlier and self._earlier.id == request.run:
             self._run = self._earlier  # The partner missed the last receipt.
         run = self._run_for(partner, request)
-        if not run.is_over and run.next_step < run.steps:
-            raise Refusal(f"Only {run.next_step} of {run.steps} steps are done.")
+        if not run.is_over and run.next_step < run.schedule.steps:
+            raise Refusal(f"Only {run.next_step} of {run.schedule.steps} steps are done.")
         self._ready.add(partner)
         if not run.is_over and len(self._ready) < self._terms.partners:
             return None

@@ -1,10 +1,11 @@
 """The arguments of `serve` and `connect`, and the combinations that they refuse."""
 
+import logging
 import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
@@ -60,10 +61,15 @@ class Terms:
         _checks.choice("match", self.match, MATCHES)
         self._check_connection()
         self.warm_start, self.groups = bool(self.warm_start), as_names(self.groups)
-        self.notify: Callable[[str], None] = self.on_notice or warnings.warn
         if self.optimizer is None:
             self.optimizer = _default_optimizer(self.model)
         self.spec, self.columns = self._half_and_columns()
+
+    def notify(self, message: str) -> None:
+        try:
+            (self.on_notice or warnings.warn)(message)
+        except Warning:  # Warnings are errors in this process, and the other side would see it stop.
+            logging.getLogger("tf_labelguard").warning(message)
 
     def _check_connection(self) -> None:
         _checks.number("timeout", self.timeout, below=_MOST_TIMEOUT)
@@ -84,23 +90,14 @@ class Terms:
         return spec, Columns(ids=self.ids, inputs=spec.inputs, more={"groups": self.groups})
 
 
-class SumKL(NamedTuple):
-    """The most that all sightings of a row may add up to, and what those of one run do."""
-
-    limit: float
-    of_run: float
-
-    def allows(self, earlier: float) -> bool:
-        """Whether the run fits beside what earlier ones have used, but for rounding."""
-        return self.of_run + earlier <= self.limit * (1 + 1e-9)
-
-
 @dataclass(kw_only=True, repr=False)
 class ActiveTerms(Terms):
     """The arguments of `serve`.
 
     Attributes:
         chosen_guard: The one that `guard` names, or a `SplitModel`'s own.
+        sum_kl, sum_kl_left: Under a noise guard that divides its strength among passes, what this run uses
+            of it on each row, and what that leaves for all other runs. Otherwise 0.
         label_output: Which of the head's outputs `label` is for.
     """
 
@@ -137,6 +134,7 @@ class ActiveTerms(Terms):
         super().__post_init__()
         self.chosen_guard = self._choose_guard()
         self.has_proof, self.needs_groups = self.chosen_guard.has_proof, self.chosen_guard.needs_groups
+        self.sum_kl, self.sum_kl_left = self._sum_kl()
         self._check_combinations()
         if self.match == "partner":
             self._check_conversion_log()
@@ -152,16 +150,15 @@ class ActiveTerms(Terms):
         """Those that were given."""
         return {name: value for name in _GUARD_SETTINGS if (value := getattr(self, name))}
 
-    @property
-    def sum_kl(self) -> SumKL | None:
-        """Under a noise guard that divides its strength among passes."""
+    def _sum_kl(self) -> tuple[float, float]:
         if isinstance(guard := self.chosen_guard, guards.GuardSpec):
-            limit, passes = guard.strength if guard.takes("passes") else None, self.passes
+            limit, passes = guard.strength if guard.takes("passes") else 0.0, self.passes
         elif isinstance(guard, SumKLNoise) and guard.noise_floor is None:
-            limit, passes = guard.sum_kl, guard.passes
+            limit, passes = guard.sum_kl or 0.0, guard.passes
         else:
-            return None
-        return SumKL(limit, limit * self.epochs / (passes or self.epochs)) if limit else None
+            return 0.0, 0.0
+        used = limit * self.epochs / (passes or self.epochs)
+        return used, limit * (1 + 1e-9) - used  # With room for rounding.
 
     def identity(self, revision: int) -> tuple[Any, ...]:
         """Runs that differ in this are different runs. Settings at their defaults add nothing to it."""
@@ -252,7 +249,7 @@ class ActiveTerms(Terms):
                 "Say whether the partner knows the `weight` of each row: `sample_weights=public` if it does, "
                 "as it does a click mask, and `sample_weights=private` if not."
             )
-        if self.sum_kl and not self.sum_kl.allows(earlier=0):
+        if self.sum_kl_left < 0:
             raise InputError("`passes` counts every epoch of every run. Give at least as many as `epochs`.")
         if self.spec.cut.most_bytes(self.batch_size) > MOST_BYTES:
             raise InputError(f"A batch of the cut would be over {MOST_BYTES:,} bytes. Lower `batch_size`.")
