@@ -114,7 +114,8 @@ def _side(sides: Commands, name: str, purpose: str) -> argparse.ArgumentParser:
 
 def _run(arguments: argparse.Namespace) -> None:
     quiet_tensorflow()
-    from tf_labelguard import monitor, parties
+    from tf_labelguard import parties
+    from tf_labelguard.monitor import LeakBudgetExceeded
 
     def on_listen(port: int) -> None:
         print(f"Listening on {arguments.address.rpartition(':')[0]}:{port}", flush=True)
@@ -127,7 +128,7 @@ def _run(arguments: argparse.Namespace) -> None:
         with contextlib.ExitStack() as stack:
             peer, watcher = _peers(arguments.peer), _monitor(arguments, stack)
             _call(parties.serve, "head", arguments, peer=peer, monitor=watcher, on_listen=on_listen)
-    except monitor.LeakBudgetExceeded as breach:
+    except LeakBudgetExceeded as breach:
         raise LimitExceeded(f"{breach} No side published the run.") from None
     except ValueError as error:  # The guards and `protect` raise this for a setting that the user can mend.
         raise InputError(str(error)) from error
