@@ -12,7 +12,7 @@ from tf_labelguard._base import _checks, _compat
 from tf_labelguard._base._ids import HashedIds
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._label_dp import LabelDP
-from tf_labelguard.monitor import LeakageMonitor
+from tf_labelguard.monitor._monitor import LeakageMonitor
 from tf_labelguard.privacy._statement import PrivacyStatement
 from tf_labelguard.split._bad_batches import NanCheck, plain_errors
 from tf_labelguard.split._cut_checks import checked_cut, checked_matrix
