@@ -12,10 +12,9 @@ from markdown_table import print_header, print_row
 from scipy.special import expit
 
 import tf_labelguard as lg
-from tf_labelguard.privacy._opening import open_account
+from tf_labelguard.privacy._opening import open_account, throwaway_key
 from tf_labelguard.privacy._randomized_response import Mechanism, Reporter
 from tf_labelguard.privacy._rows import Rows
-from tf_labelguard.privacy._throwaway import throwaway_key
 
 TOKENS = {"ad": 2000, "site": 500, "region": 200, "segment": 50, "hour": 24, "device": 6}
 USERS_OWN = ("region", "segment", "device")

@@ -31,7 +31,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neural_network import MLPClassifier
 
 from tf_labelguard import tiprdc
-from tf_labelguard._base._svg import svg
+from tf_labelguard._base._html import svg
 from tf_labelguard.tabular import split_rows
 from tf_labelguard.tiprdc import _encodings, baselines
 

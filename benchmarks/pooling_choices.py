@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from tf_labelguard.evaluate import Task
 from tf_labelguard.pooling import Pool, _fit
 from tf_labelguard.pooling._choice import choose_groups
-from tf_labelguard.privacy._throwaway import throwaway_key
+from tf_labelguard.privacy._opening import throwaway_key
 
 SUM_KL = 0.056
 SEEDS = range(4)

@@ -28,7 +28,7 @@ import tf_labelguard as lg
 from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._blueprint import Blueprint, table_blueprint
 from tf_labelguard.ops import _preset_noise
-from tf_labelguard.privacy._throwaway import throwaway_key
+from tf_labelguard.privacy._opening import throwaway_key
 from tf_labelguard.reference import WideAndDeep, click_log
 
 Op = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]

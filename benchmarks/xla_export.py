@@ -33,7 +33,7 @@ def export(name: str, function: Callable[..., object], *inputs: object) -> None:
 
 
 def sum_kl(gradients: tf.Tensor, labels: tf.Tensor, key: tf.Tensor, memory: tf.Tensor) -> object:
-    settings = _sum_kl.SumKLSettings.checked(None, None, None, None)
+    settings = _sum_kl.SumKLSettings()
     return _sum_kl.guard(gradients, labels, settings, key, memory, "portable")
 
 

@@ -31,7 +31,7 @@ def data_dir():
 @pytest.fixture
 def key(tmp_path):
     """A key file with an empty account, whose noise is the same in every run."""
-    from tf_labelguard.privacy._throwaway import create_throwaway_key
+    from tf_labelguard.privacy._opening import create_throwaway_key
 
     return create_throwaway_key(tmp_path / "labels.key", 0)
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from tf_labelguard.privacy._throwaway import create_throwaway_key
+from tf_labelguard.privacy._opening import create_throwaway_key
 
 BATCH, ITEMS, HISTORY = 500, 40, 5
 _KEYS, _KEY_NUMBERS = tempfile.TemporaryDirectory(), itertools.count()

@@ -6,7 +6,7 @@ import tensorflow as tf
 from split import ROWS, WIDTH, Wire, bce, click_data
 
 import tf_labelguard as lg
-from tf_labelguard.privacy._throwaway import throwaway_key
+from tf_labelguard.privacy._opening import throwaway_key
 
 X, Y = click_data()
 OWN, IDS = click_data(seed=5)[0][:, :2], np.arange(ROWS) + 2**40

@@ -53,13 +53,16 @@ def test_optimizers():
         def __call__(self, step):
             return 0.5
 
-    scheduled, copy = keras.optimizers.AdamW(schedule := Halving()), keras.optimizers.AdamW(weight_decay=0.5)
-    assert _compat.rate_schedule(scheduled) is schedule and _compat.rate_schedule(copy) is None
-    assert _compat.config_without_schedule(scheduled)["beta_1"] == 0.9 and scheduled.learning_rate == 0.5
+    scheduled = keras.optimizers.AdamW(schedule := Halving(), weight_decay=0.5, beta_1=0.8)
     scheduled.exclude_from_weight_decay(var_names=["bias"])
-    _compat.copy_decay_exclusions(scheduled, copy)
+    copy = _compat.fresh_copy(scheduled, follows_rate=False)
+    assert copy._learning_rate is schedule and copy.beta_1 == 0.8 and scheduled.learning_rate == 0.5
+    plain = keras.optimizers.AdamW(0.25)
+    follower, apart = _compat.fresh_copy(plain), _compat.fresh_copy(plain, follows_rate=False)
+    plain.learning_rate = 0.125
+    assert (float(follower.learning_rate), float(apart.learning_rate)) == (0.125, 0.25)
     copy.apply([tf.zeros(1)], [bias := keras.Variable([1.0], name="bias")])
-    assert bias.numpy() == 1 and _compat.optimizer_chooser(copy) is None
+    assert bias.numpy() == 1 and _compat.inner_optimizers(copy) == [copy]
 
 
 def test_running_finds_fit_and_its_arguments():

@@ -16,7 +16,7 @@ from support import long
 
 import tf_labelguard as lg
 from tf_labelguard import _account_core
-from tf_labelguard.privacy._throwaway import throwaway_key
+from tf_labelguard.privacy._opening import throwaway_key
 
 FEATURES = {"x": X, "own": OWN, "id": IDS}
 

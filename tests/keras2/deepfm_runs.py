@@ -22,7 +22,7 @@ import tensorflow as tf
 from scipy.stats import rankdata
 
 from tf_labelguard import keras2
-from tf_labelguard.privacy._throwaway import create_throwaway_key
+from tf_labelguard.privacy._opening import create_throwaway_key
 
 # Importing DeepCTR starts a thread that asks PyPI for its newest version.
 with mock.patch.object(threading.Thread, "start") as start:

@@ -101,7 +101,7 @@ def test_a_given_floor_clips_nothing(path):
 @pytest.mark.long
 @pytest.mark.parametrize("jit", [False, True])
 def test_both_paths_clip_alike(jit):
-    key, settings = tf.constant(range(10), tf.uint32), _sum_kl.SumKLSettings.checked(None, None, None, None)
+    key, settings = tf.constant(range(10), tf.uint32), _sum_kl.SumKLSettings()
     specs = [tf.TensorSpec([None, 16]), tf.TensorSpec([None])]
     portable = tf.function(
         lambda g, y: _sum_kl.guard(g, y, settings, key, None, "portable"), specs, jit_compile=jit

@@ -55,7 +55,7 @@ def test_portable_chacha_equals_the_core(rounds):
 @pytest.mark.long
 @pytest.mark.parametrize("guard", ["sum-kl", "max-norm", "max-norm-positives"])
 def test_both_paths_remember_alike(guard):
-    key, settings = tf.constant(range(10), tf.uint32), _sum_kl.SumKLSettings(0.16, 0, 64)
+    key, settings = tf.constant(range(10), tf.uint32), _sum_kl.SumKLSettings(sum_kl=0.16, noise_floor=64)
 
     @tf.function(reduce_retracing=True)
     def step(g, y, memory, path):

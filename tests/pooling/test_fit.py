@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 import tf_labelguard as lg
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.pooling import Pool
-from tf_labelguard.privacy._throwaway import throwaway_key
+from tf_labelguard.privacy._opening import throwaway_key
 
 
 def log(rows, base, seed=0):

@@ -9,7 +9,7 @@ from scipy import stats
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.pooling import Pool, _noise, bounds, keyed_tokens, pool_labels
 from tf_labelguard.pooling._release import CountRelease
-from tf_labelguard.privacy._throwaway import create_throwaway_key
+from tf_labelguard.privacy._opening import create_throwaway_key
 
 SUM_KL = 0.758
 

@@ -14,7 +14,7 @@ import tf_labelguard as lg
 from tf_labelguard.pooling import _noise, _pool, bounds
 from tf_labelguard.pooling._release import CountRelease
 from tf_labelguard.privacy._account import Account
-from tf_labelguard.privacy._throwaway import create_throwaway_key
+from tf_labelguard.privacy._opening import create_throwaway_key
 
 IDS = np.arange(600)
 LABELS = IDS % 20 < 5

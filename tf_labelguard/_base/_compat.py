@@ -14,6 +14,7 @@ from tensorflow.python.saved_model import save_context
 from tensorflow.python.util import object_identity
 
 TensorSet = object_identity.ObjectIdentitySet  # A plain set cannot hold tensors.
+mask_of = masking.get_keras_mask
 
 
 def under_xla() -> bool:
@@ -74,10 +75,6 @@ def accept_any_inputs(layer: keras.layers.Layer) -> None:
     layer._allow_non_tensor_positional_args = True
 
 
-def mask_of(tensor: Any) -> Any:
-    return masking.get_keras_mask(tensor)
-
-
 def with_mask(tensor: Any, mask: Any) -> Any:
     if mask is not None:
         masking.set_keras_mask(tensor, mask)
@@ -121,33 +118,54 @@ def nodes_in_order(model: keras.Model) -> list[Any]:
     return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth] if not node.is_input]
 
 
-def optimizer_chooser(optimizer: Optimizer) -> Callable[[keras.Variable], Optimizer] | None:
-    """The function that gives each variable its optimizer, if this is a `MultiOptimizer`."""
-    return getattr(optimizer, "_optimizer_map", None)
+def inner_optimizers(optimizer: Optimizer | None) -> list[Optimizer]:
+    """The optimizers that do the updates, each once."""
+    if (inner := getattr(optimizer, "inner_optimizer", None)) is not None:
+        return inner_optimizers(inner)
+    if optimizer is None or not hasattr(optimizer, "optimizers"):
+        return [] if optimizer is None else [optimizer]
+    return list({id(each): each for part in optimizer.optimizers for each in inner_optimizers(part)}.values())
 
 
-def rate_schedule(optimizer: Optimizer) -> Any:
-    """The schedule or function that gives the learning rate, or None if it is a variable."""
-    return None if isinstance(optimizer._learning_rate, keras.Variable) else optimizer._learning_rate
+def fresh_copy(optimizer: Optimizer, *, follows_rate: bool = True) -> Optimizer:
+    """The same settings with state, clipping and a loss scale of its own.
 
+    With `follows_rate`, a rate that a callback sets on `optimizer` holds for the copy too.
+    """
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        inner = fresh_copy(optimizer.inner_optimizer, follows_rate=follows_rate)
+        return type(optimizer)(
+            inner, optimizer.initial_scale, optimizer.dynamic_growth_steps, name=optimizer.name
+        )
+    if (choose := getattr(optimizer, "_optimizer_map", None)) is not None:  # A `MultiOptimizer`.
+        copies: dict[int, Optimizer] = {}
 
-def config_without_schedule(optimizer: Optimizer) -> dict[str, Any]:
-    """A user's schedule need not have a config of its own."""
+        def choose_copy(variable: keras.Variable) -> Optimizer:
+            chosen = choose(variable)
+            if id(chosen) not in copies:
+                copies[id(chosen)] = fresh_copy(chosen, follows_rate=follows_rate)
+            return copies[id(chosen)]
+
+        return type(optimizer)(choose_copy, optimizer.loss_scale_factor, name=optimizer.name)
+
     rate = optimizer._learning_rate
+    is_scheduled = not isinstance(rate, keras.Variable)
     try:
-        if rate_schedule(optimizer) is not None:
+        if is_scheduled:  # A user's schedule need not have a config of its own.
             object.__setattr__(optimizer, "_learning_rate", tf.constant(0.0))
-        return dict(optimizer.get_config())
+        config = dict(optimizer.get_config())
     finally:
         object.__setattr__(optimizer, "_learning_rate", rate)
-
-
-def copy_decay_exclusions(source: Optimizer, target: Optimizer) -> None:
-    """`exclude_from_weight_decay` is not part of an optimizer's config."""
-    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
-        if hasattr(source, name):
-            setattr(target, name, getattr(source, name))
-            target._exclude_from_weight_decay_cache = {}
+    if is_scheduled:
+        config["learning_rate"] = rate
+    elif follows_rate:
+        config["learning_rate"] = lambda: optimizer.learning_rate
+    copy = type(optimizer).from_config(config)
+    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):  # No config has these.
+        if hasattr(optimizer, name):
+            setattr(copy, name, getattr(optimizer, name))
+            copy._exclude_from_weight_decay_cache = {}
+    return copy
 
 
 def show_averages(

@@ -35,15 +35,16 @@ def _is_part_of(target: Path, source: str) -> bool:
     return any(place.samefile(match) for match in filter(os.path.exists, matches) for place in places)
 
 
-def write_error(path: str | os.PathLike[str], error: OSError) -> InputError:
-    """On a full disk another path is no cure: a run that moves leaves its key and account behind."""
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    cure = "Free some space, then run the same command to resume." if full else "Choose another path."
-    return InputError(f"Cannot write {path}: {error.strerror}. {cure}")
-
-
-def write_bytes(path: str | os.PathLike[str], *parts: bytes, durable: bool = False) -> None:
-    write_stream(path, parts, durable=durable)
+@contextlib.contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns a failed write inside into an error that names `path`, the cause and the cure."""
+    try:
+        yield
+    except OSError as error:
+        # On a full disk another path is no cure: a run that moves leaves its key and account behind.
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "Free some space, then run the same command to resume." if full else "Choose another path."
+        raise InputError(f"Cannot write {path}: {error.strerror}. {cure}") from error
 
 
 def write_stream(
@@ -56,32 +57,35 @@ def write_stream(
     """
     target = Path(os.path.realpath(path))
     draft = spare or target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
-    try:
+    with writing(path):
         if target.exists() and not target.is_file():  # A pipe or device cannot be replaced.
             target.write_bytes(b"".join(parts))
             return
-        with draft.open("r+b" if spare else "xb") as file:
-            file.writelines(parts)
-            file.truncate()
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+        try:
+            with draft.open("r+b" if spare else "xb") as file:
+                file.writelines(parts)
+                file.truncate()
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
         if durable:
             sync_folder(target.parent)
-    except OSError as error:
-        raise write_error(path, error) from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
-    write_bytes(path, text.encode())
+    write_stream(path, [text.encode()])
+
+
+def write_json(path: str | os.PathLike[str], document: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
 
 
 def create_secret(path: Path, text: str) -> None:
     """Creates a file that only its owner can read, whole or not at all. Of two racing writers one wins."""
-    try:
+    with writing(path):
         with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=f".{path.name}.") as file:
             file.write(text)
             file.flush()
@@ -89,8 +93,6 @@ def create_secret(path: Path, text: str) -> None:
             with contextlib.suppress(FileExistsError):
                 os.link(file.name, path)
         sync_folder(path.parent)
-    except OSError as error:
-        raise write_error(path, error) from error
 
 
 def sync_folder(path: Path) -> None:
@@ -102,20 +104,14 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_json(path: str | os.PathLike[str], document: Mapping[str, Any], *, durable: bool = False) -> None:
-    write_bytes(path, json.dumps(document, indent=2, allow_nan=False).encode(), b"\n", durable=durable)
-
-
 @contextlib.contextmanager
 def locked(folder: Path, *, wait: bool) -> Iterator[None]:
     """Keeps other processes and threads out of `folder`. Without `wait`, it refuses one that is in use.
 
     The lock is on a regular file, because NFS does not share a directory's lock between hosts.
     """
-    try:
+    with writing(folder):
         descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise write_error(folder, error) from None
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from tf_labelguard._base._files import locked, sync_folder, write_error
+from tf_labelguard._base._files import locked, sync_folder, writing
 
 _DRAFT = ".draft"
 
@@ -17,7 +17,7 @@ def draft(folder: Path) -> Iterator[Path]:
     Writers take turns, so each can clear what a killed one left.
     """
     path = folder / _DRAFT
-    try:
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder, wait=True):
             shutil.rmtree(path, ignore_errors=True)
@@ -26,8 +26,6 @@ def draft(folder: Path) -> Iterator[Path]:
                 yield path
             finally:
                 shutil.rmtree(path, ignore_errors=True)
-    except OSError as error:
-        raise write_error(folder, error) from error
 
 
 def publish(path: Path, name: str | None = None) -> Path:

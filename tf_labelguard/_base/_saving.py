@@ -1,15 +1,10 @@
 """What every class that goes into a `.keras` file shares."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 
-_Class = TypeVar("_Class", bound=type)
-
-
-def register(cls: _Class) -> _Class:
-    keras.saving.register_keras_serializable(package="tf_labelguard")(cls)
-    return cls
+register = keras.saving.register_keras_serializable(package="tf_labelguard")  # A class decorator.
 
 
 def with_format(config: dict[str, Any], version: int = 1) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A folder of checksummed files. Each checksum covers the file's name, so none can stand in for another."""
 
+import contextlib
 import io
 import json
 import os
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tf_labelguard._base._errors import InputError
-from tf_labelguard._base._files import write_bytes, write_error, write_stream
+from tf_labelguard._base._files import write_stream, writing
 
 _TRAILER_BYTES = 5  # A CRC-32 and the format.
 _READ_BYTES = 2**23
@@ -38,11 +39,8 @@ class Store:
 
     def overwrite(self, name: str, data: bytes) -> None:
         """In place and unsynced, so only for a fixed few bytes that may lag after a power cut."""
-        try:
-            with (self.folder / name).open("r+b") as file:
-                file.write(b"".join(self._sealed(name, [data])))
-        except OSError as error:
-            raise write_error(self.folder / name, error) from error
+        with writing(self.folder / name), (self.folder / name).open("r+b") as file:
+            file.write(b"".join(self._sealed(name, [data])))
 
     def read(self, name: str) -> bytes:
         return b"".join(self.stream(name))
@@ -60,22 +58,19 @@ class Store:
     def document(self, name: str) -> dict[str, Any]:
         with self._open(name) as file:
             data = file.read()
-        try:
+        is_newer = False
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
             document = json.loads(data)
-            version = document.pop("format")
+            is_newer = document.pop("format") > self._version
             document.pop("checksum", None)
-            if version > self._version:
-                raise self.damage(name, "damaged, or from a newer tf_labelguard, to which you can upgrade")
             if data == self._sealed_json(name, document):
                 return dict(document)
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError):
-            pass
+        if is_newer:
+            raise self.damage(name, "damaged, or from a newer tf_labelguard, to which you can upgrade")
         raise self.damage(name, "damaged: its checksum does not match")
 
     def save_document(self, name: str, document: Mapping[str, Any]) -> None:
-        write_bytes(self.folder / name, self._sealed_json(name, document), durable=True)
+        write_stream(self.folder / name, [self._sealed_json(name, document)], durable=True)
 
     def _open(self, name: str) -> io.BufferedReader:
         try:
@@ -97,9 +92,8 @@ class Store:
 
     def _sealed_json(self, name: str, document: Mapping[str, Any]) -> bytes:
         checksum = zlib.crc32(json.dumps(document).encode(), self._first_checksum(name))
-        return (
-            json.dumps({"format": self._version, "checksum": f"{checksum:08x}", **document}).encode() + b"\n"
-        )
+        sealed = {"format": self._version, "checksum": f"{checksum:08x}", **document}
+        return json.dumps(sealed).encode() + b"\n"
 
     def _trailer(self, checksum: int) -> bytes:
         return checksum.to_bytes(4, "little") + bytes([self._version])

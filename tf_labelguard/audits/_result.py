@@ -138,8 +138,7 @@ class Audit:
         """One page that needs no other file."""
         from matplotlib.figure import Figure
 
-        from tf_labelguard._base._html import page
-        from tf_labelguard._base._svg import svg
+        from tf_labelguard._base._html import page, svg
 
         figure = Figure(figsize=(8.5, 4.2), layout="constrained")
         axes = figure.subplots()

@@ -119,7 +119,7 @@ def _show(result: dict[str, Any]) -> None:
 def _trade_off(result: dict[str, Any]) -> str:
     from matplotlib.figure import Figure
 
-    from tf_labelguard._base._svg import svg
+    from tf_labelguard._base._html import svg
 
     figure = Figure(figsize=(6.5, 4.2), layout="constrained")
     axes, sweep = figure.subplots(), result["sweep"]

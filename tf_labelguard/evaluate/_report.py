@@ -127,7 +127,7 @@ def frontier(comparison: "Comparison", *, narrow: bool = False) -> str:
     """
     import matplotlib.figure  # It is slow to load.
 
-    from tf_labelguard._base._svg import svg
+    from tf_labelguard._base._html import svg
 
     bounded = bool(comparison.settings.canary_share)
 

@@ -23,7 +23,7 @@ from tf_labelguard.evaluate._task import Split, Task
 from tf_labelguard.evaluate._watch import AttackThread, Watch, crafted_leaks
 from tf_labelguard.guards import GuardSpec
 from tf_labelguard.guards._guard import Guard
-from tf_labelguard.privacy._throwaway import throwaway_key
+from tf_labelguard.privacy._opening import throwaway_key
 from tf_labelguard.split import SplitModel
 
 EXAMPLE_ID, _GROUPS = "labelguard_example_id", "labelguard_groups"

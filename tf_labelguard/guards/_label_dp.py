@@ -18,6 +18,7 @@ from tf_labelguard.guards._keyed_guard import KeyedGuard
 from tf_labelguard.guards._pipeline import Entry, check_negative_rate, report_loss, reports_in_pipeline
 from tf_labelguard.guards._step_parts import Batches, Boundary, RowNames, Target
 from tf_labelguard.guards._tensors import without_gradient
+from tf_labelguard.ops._batch import widened
 from tf_labelguard.ops._inputs import as_tensor, per_row
 from tf_labelguard.privacy._account import Account
 from tf_labelguard.privacy._cost import Cost, epsilon_from
@@ -25,7 +26,7 @@ from tf_labelguard.privacy._opening import PathLike
 from tf_labelguard.privacy._randomized_response import Mechanism, Reporter, examples_by_look
 from tf_labelguard.privacy._rows import Rows
 from tf_labelguard.privacy._statement import PrivacyStatement
-from tf_labelguard.privacy._tasks import LabelTask, widened
+from tf_labelguard.privacy._tasks import LabelTask
 
 _SETTINGS = ("epsilon", "rows_per_user", "negative_rate", "multi_label")
 _ONE_BINARY_LABEL = [LabelTask(1, 2, False)]
@@ -191,9 +192,7 @@ class LabelDP(KeyedGuard):
         return [tf.reshape(part, [-1]) for part in by_output], sendable
 
     def _new_reporter(self, tasks: Sequence[LabelTask], by_user: bool) -> Reporter:
-        mechanism = Mechanism.checked(
-            self._epsilon, tasks, self.task, self.revision, self._rows_per_user, by_user
-        )
+        mechanism = Mechanism(self._epsilon, tasks, self.task, self.revision, self._rows_per_user, by_user)
         self._reporter = Reporter(mechanism)
         return self._reporter
 

@@ -125,7 +125,7 @@ def randomize_labels(
     if ids is None or key_file is None:
         raise InputError(NEEDS_IDS)
     kind = LabelTask(1, _checks.count("classes", classes, least=2), classes > 2)
-    mechanism = Mechanism.checked(
+    mechanism = Mechanism(
         epsilon_from(epsilon, sum_kl), [kind], task, revision, rows_per_user, users is not None
     )
     cap, account = cap_for(Cost(mechanism.epsilon), max_epsilon), open_account(key_file, account_dir)

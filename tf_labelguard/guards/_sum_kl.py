@@ -68,7 +68,7 @@ class SumKLNoise(NoiseGuard):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._settings = _sum_kl.SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
+        self._settings = _sum_kl.SumKLSettings(sum_kl, error_bound, power_scale, noise_floor)
         self.passes = None if passes is None else _checks.count("passes", passes)
         has_total = noise_floor is None and power_scale is None
         if passes is not None and not has_total:

@@ -19,10 +19,9 @@ from typing import Any
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._files import create_secret, locked, sync_folder
-from tf_labelguard.privacy._account import SUMMARY, Account, Mark, MarkFile, Summary, store_in
+from tf_labelguard.privacy._account import SUMMARY, Account, Mark, MarkFile, store_in, write_empty_account
 from tf_labelguard.privacy._cost import Cost
 from tf_labelguard.privacy._key import Key
-from tf_labelguard.privacy._ledger import Layout, new_journal
 from tf_labelguard.privacy._opening import PathLike, make_folder, open_account
 
 FIRST_RELEASE = -1  # As a mark's stretch. That mark's `entries` is the setting that the weights had paid for.
@@ -78,13 +77,9 @@ def _convert(key: Key, key_file: Path, folder: Path) -> None:
     shutil.rmtree(draft, ignore_errors=True)
     make_folder(draft)
     paid = [name for name, cost in charges.items() if cost.epsilon]
-    Summary(
-        key.fingerprint,
-        Layout(new_journal(store_in(draft)), []),
-        by_user=False if charges else None,
-        carried={REPORTS: Cost(sum(charges[name].epsilon for name in paid))},
-        earlier={"paid": paid, "reports": stored["ledgers"], "first_labels": [], "served": False},
-    ).write(store_in(draft))
+    carried = {REPORTS: Cost(sum(charges[name].epsilon for name in paid))}
+    earlier = {"paid": paid, "reports": stored["ledgers"], "first_labels": [], "served": False}
+    write_empty_account(key, draft, by_user=False if charges else None, carried=carried, earlier=earlier)
     if counted := {name: cost.sum_kl for name, cost in charges.items() if cost.sum_kl}:
         from tf_labelguard.migrations._releases import import_releases
 

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from tf_labelguard._base import _compat
+from tf_labelguard._base._compat import fresh_copy
 from tf_labelguard._base._errors import InputError
-from tf_labelguard._base._optimizers import fresh_copy
 from tf_labelguard.guards._keyed_guard import KeyedGuard, MarkWeight
 from tf_labelguard.guards._label_dp import LabelDP
 from tf_labelguard.migrations._account import FIRST_RELEASE

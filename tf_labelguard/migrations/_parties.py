@@ -21,10 +21,10 @@ import keras
 import numpy as np
 
 from tf_labelguard._base import _publish
+from tf_labelguard._base._compat import fresh_copy
 from tf_labelguard._base._errors import InputError
 from tf_labelguard._base._files import create_secret
 from tf_labelguard._base._ids import id_numbers
-from tf_labelguard._base._optimizers import fresh_copy
 from tf_labelguard.evaluate._halves import Encoding
 from tf_labelguard.guards import parse
 from tf_labelguard.migrations._account import was_served
@@ -127,7 +127,7 @@ def _upgrade_key(earlier: Sequence[RunStore], history: History) -> int:
     was_served(key_file, account_dir)
     account, guard = open_account(key_file, account_dir), history.terms.chosen_guard
     if guard.needs_groups:
-        return account.latest_revision()
+        return max((each.revision for each in account.summary.charges if each.task == "label"), default=0)
     # Label DP named a charge by a hash of its settings, so its revision is found by trying.
     tried = (Mechanism(getattr(guard, "strength", 0.0), ((1, 2),), "label", n) for n in range(10_000))
     revisions = {_charge_name(account, mechanism, 0): number for number, mechanism in enumerate(tried)}

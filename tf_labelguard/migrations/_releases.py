@@ -72,7 +72,7 @@ def _import_release(account: Account, folder: Path, stored: dict[str, Any], is_r
     old, number = np.ascontiguousarray(examples["id"]), len(account.summary.charges)
     forms = np.concatenate([old.view(np.uint64), id_numbers(old), id_numbers(old.view(np.uint64))])
     ids, places = np.unique(forms, return_index=True)
-    past, everyone = History.read(account, EXAMPLES, ids, "no setting"), np.arange(len(ids))
+    past, everyone = History(account, EXAMPLES, ids, "no setting"), np.arange(len(ids))
     spent = past.spent_after(everyone, charge.cost, np.inf)
     account.update(charges=[*account.summary.charges, charge], spent=spent, by_user=False)
     payloads = examples["tokens"][places % len(old)] & TOKEN_HASH
@@ -86,7 +86,7 @@ def name_columns(account: Account, spool: TokenSpool, terms: Terms) -> None:
     if spool.columns == numbered or all(charge.setting != setting for charge in account.summary.charges):
         return
     is_sampled = np.arange(len(spool.weights)) < _SAMPLED_ROWS
-    values = History.read(account, EXAMPLES, spool.names.ids[is_sampled], setting).value
+    values = History(account, EXAMPLES, spool.names.ids[is_sampled], setting).value
     tokens = np.concatenate([records["tokens"] for records, _ in spool.batches(is_sampled)])[values != 0]
     for given in (spool.given_columns, spool.columns):
         names = [given[int(position)] for position in numbered]

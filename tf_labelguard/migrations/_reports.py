@@ -33,18 +33,15 @@ def earlier_reports(
     draw_ids, names = (rows.ids, rows.ids) if rows.given_ids is None else _old_numbers(rows.given_ids)
 
     def pseudonyms(numbers: np.ndarray) -> np.ndarray:
-        return account.key.draws(
-            f"draws/{mechanism.identity()}", numbers, np.full(len(numbers), _PSEUDONYM_TAG)
-        )
+        tags = np.full(len(numbers), _PSEUDONYM_TAG)
+        return account.key.draws(f"draws/{mechanism.identity}", numbers, tags)
 
     for file in earlier["first_labels"] if look == 0 else ():
         table = np.load(io.BytesIO(account.store.read(file)))
         labels = mechanism.unpack(_first_codes(table, pseudonyms(draw_ids), mechanism.pack(labels)))
-    codes, is_new = (
-        mechanism.pack(mechanism.randomize(account, labels, draw_ids, look)),
-        np.ones(len(labels), bool),
-    )
-    if name in earlier["reports"] and len(entries := _entries(account, name)):
+    codes = mechanism.pack(mechanism.randomize(account, labels, draw_ids, look))
+    is_new = np.ones(len(labels), bool)
+    if len(entries := _entries(account, name)):
         mask = 2**mechanism.report_bits - 1
         for numbers in (rows.ids, names):
             wanted = pseudonyms(numbers)[:, 0] & ~mask | 2**62
@@ -62,8 +59,7 @@ def earlier_reports(
 
 
 def earlier_count(account: Account, mechanism: Mechanism, look: int) -> int:
-    name = _charge_name(account, mechanism, look)
-    return len(_entries(account, name)) if name in (account.summary.earlier or {})["reports"] else 0
+    return len(_entries(account, _charge_name(account, mechanism, look)))
 
 
 def keep_first_labels(account: Account, table: np.ndarray) -> None:
@@ -77,7 +73,7 @@ def keep_first_labels(account: Account, table: np.ndarray) -> None:
 
 
 def _charge_name(account: Account, mechanism: Mechanism, look: int) -> str:
-    return f"{account.summary.key:x}-{digest(mechanism.identity(), True):x}-{look}"
+    return f"{account.summary.key:x}-{digest(mechanism.identity, True):x}-{look}"
 
 
 def _old_numbers(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -93,6 +89,9 @@ def _old_numbers(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _entries(account: Account, name: str) -> np.ndarray:
+    """The first reports of an old charge, or none if it had no file of them."""
+    if name not in (account.summary.earlier or {})["reports"]:
+        return np.empty(0, np.int64)
     path = account.store.folder / f"{name}.reports"
     if not path.exists():
         raise account.store.damage(path.name, "missing")

@@ -10,6 +10,10 @@ from tf_labelguard.ops import _auc, _keys, _max_norm, _sum_kl
 from tf_labelguard.ops._inputs import as_rows, as_tensor, binary_labels, per_row, require, shaped_like
 from tf_labelguard.ops._path import active_path
 
+_ONE_CLASS = (
+    "sum_kl_noise needs both classes in the batch. Use the SumKLNoise layer, which remembers earlier batches."
+)
+
 
 def _key(seed: int | None, path: str) -> tf.Tensor:
     if seed is None:
@@ -49,12 +53,12 @@ def sum_kl_noise(
         sent = lg.ops.sum_kl_noise(gradients, labels, sum_kl=0.16)
         assert lg.ops.norm_leak_auc(sent, labels) < 0.7
     """
-    settings = _sum_kl.SumKLSettings.checked(sum_kl, error_bound, power_scale, noise_floor)
+    settings = _sum_kl.SumKLSettings(sum_kl, error_bound, power_scale, noise_floor)
     gradients, path = as_tensor("gradients", gradients), active_path(path)
     rows = as_rows(gradients)
     y = binary_labels(labels, rows, path)
     if path == "portable" or tf.executing_eagerly():
-        _sum_kl.require_both_classes(y)
+        require(tf.reduce_min(y) != tf.reduce_max(y), _ONE_CLASS)
     guarded = _sum_kl.guard(rows, y, settings, _key(_keys.check_seed(seed), path), None, path)
     return shaped_like(guarded.gradients, gradients)
 

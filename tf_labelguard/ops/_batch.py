@@ -26,12 +26,15 @@ def double(value: Any) -> tf.Tensor:
     return tf.cast(value, tf.float64) if tf.is_tensor(value) else tf.constant(value, tf.float64)
 
 
+def widened(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor
+
+
 def scaled(rows: tf.Tensor) -> Scaled:
-    values = rows if rows.dtype == tf.float64 else tf.cast(rows, tf.float32)
+    values = widened(rows)
     # A maximum may skip NaN, so NaN is turned into infinity first.
-    peak = double(
-        tf.reduce_max(tf.where(tf.math.is_nan(values), tf.cast(math.inf, values.dtype), tf.abs(values)))
-    )
+    sizes = tf.where(tf.math.is_nan(values), tf.cast(math.inf, values.dtype), tf.abs(values))
+    peak = double(tf.reduce_max(sizes))
     finite = (peak < 1e135) & ((peak > 1e-140) | (peak <= 0))
     limit = 1000 if values.dtype == tf.float64 else 126
     exponent = tf.clip_by_value(tf.floor(tf.math.log(peak) / math.log(2)), -limit, limit)

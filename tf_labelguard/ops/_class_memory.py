@@ -26,10 +26,6 @@ def memory_size(width: int) -> int:
     return _HEADER + 2 * width
 
 
-def _remembered(memory: tf.Tensor) -> Moments:
-    return Moments(memory[2:4], memory[4:_HEADER], tf.reshape(memory[_HEADER:], [2, -1]))
-
-
 def _blend(batch: Moments, past: Moments) -> Moments:
     width = double(tf.shape(batch.mean)[1])
     shift = tf.reduce_sum(tf.square(batch.mean - past.mean), 1)
@@ -52,7 +48,7 @@ def top_up(batch: Moments, memory: tf.Tensor) -> tuple[Moments, tf.Tensor, tf.Te
     rate = tf.where(memory[1] == 0, smoothed, 0.9 * memory[1] + 0.1 * smoothed)
     rate = tf.where(tf.reduce_min(batch.count) >= ENOUGH_ROWS, batch.count[1] / rows, rate)
 
-    past = _remembered(memory)
+    past = Moments(memory[2:4], memory[4:_HEADER], tf.reshape(memory[_HEADER:], [2, -1]))
     growth = tf.sqrt(batch.energy() / past.energy())
     unit = unit_change(tf.where(batch.count[1] > batch.count[0], growth[1], growth[0]), rows, memory[0])
     rescaled = Moments(past.count, past.variance * unit * unit, past.mean * unit)

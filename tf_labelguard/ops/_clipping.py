@@ -1,22 +1,13 @@
 """Shortens rows that would stand out, in stock ops: the twin of cc_ops/core/clipping.cc."""
 
 import math
-from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_labelguard.ops._batch import Scaled, double
+from tf_labelguard.ops._batch import Scaled, double, widened
 
 _TIMES_TYPICAL = 4.0
 _TIMES_OWN_TYPICAL = 16.0
-
-
-class ClipBounds(NamedTuple):
-    """How far a row may lie from `centre` along a direction, and from zero across it."""
-
-    centre: tf.Tensor
-    along: tf.Tensor
-    across: tf.Tensor
 
 
 def clip_lengths(rows: tf.Tensor, positive: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -28,19 +19,21 @@ def clip_lengths(rows: tf.Tensor, positive: tf.Tensor) -> tuple[tf.Tensor, tf.Te
     # A row too long to square is left as it is, so that it spoils the batch.
     whole = tf.where(lengths < 1e140, _shortening(lengths, limit), double(1))
     further = _shortening(whole * lengths, own_limits)
-    wide = rows if rows.dtype == tf.float64 else tf.cast(rows, tf.float32)
+    wide = widened(rows)
     return wide * tf.cast(whole, wide.dtype)[:, None], tf.cast(further, wide.dtype)[:, None]
 
 
-def clip_within(batch: Scaled, bounds: ClipBounds, direction: tf.Tensor) -> tf.Tensor:
-    """The batch in its own units, with each row's part along `direction` and its rest clipped apart."""
+def clip_within(
+    batch: Scaled, direction: tf.Tensor, centre: tf.Tensor, reach: tf.Tensor, radius: tf.Tensor
+) -> tf.Tensor:
+    """The batch in its own units, held to `centre ± reach` along `direction` and to `radius` across it."""
     values, dtype = batch.values, batch.values.dtype
     direction, unit = tf.cast(direction, dtype), tf.cast(batch.unit, dtype)
-    bounds = ClipBounds(*(tf.cast(bound / batch.unit, dtype) for bound in bounds))
+    centre, reach, radius = (tf.cast(x / batch.unit, dtype) for x in (centre, reach, radius))
     along = tf.reduce_sum(values * direction, 1, keepdims=True)
     across = tf.sqrt(tf.maximum(tf.reduce_sum(tf.square(values), 1, keepdims=True) - tf.square(along), 0))
-    factor = _shortening(across, bounds.across)
-    kept = tf.clip_by_value(along, bounds.centre - bounds.along, bounds.centre + bounds.along)
+    factor = _shortening(across, radius)
+    kept = tf.clip_by_value(along, centre - reach, centre + reach)
     return (factor * unit) * values + ((kept - factor * along) * unit) * direction
 
 

@@ -1,8 +1,8 @@
 """Checks inside a step. XLA drops assertions, so there a failure is counted, and raised on the host."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 import numpy as np
 import tensorflow as tf
@@ -10,13 +10,8 @@ import tensorflow as tf
 from tf_labelguard._base._compat import under_xla
 from tf_labelguard.ops._cell import Cell, PerReplica
 
-
-class _Collecting(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[tuple[StepErrors, list[tf.Operation]]] = []
-
-
-_collecting = _Collecting()
+# Who takes the checks that are being traced, and the list of their ops.
+_collector: ContextVar[tuple["StepErrors", list[tf.Operation]] | None] = ContextVar("collector", default=None)
 
 
 class StepErrors:
@@ -29,11 +24,11 @@ class StepErrors:
     def collecting(self) -> Iterator[list[tf.Operation]]:
         """Takes the checks made inside. Yields their ops, which what follows should depend on."""
         ops: list[tf.Operation] = []
-        _collecting.stack.append((self, ops))
+        before = _collector.set((self, ops))
         try:
             yield ops
         finally:
-            _collecting.stack.pop()
+            _collector.reset(before)
 
     def count(self, condition: tf.Tensor, message: str) -> tf.Operation:
         _, cell = self._failures.get(message, lambda: (message, Cell(np.zeros([], np.int64))))
@@ -54,7 +49,7 @@ def require(condition: tf.Tensor, message: str) -> None:
         if not condition:
             raise ValueError(message)
         return
-    errors, ops = _collecting.stack[-1] if _collecting.stack else (None, [])
+    errors, ops = _collector.get() or (None, [])
     if not under_xla():
         ops.append(tf.raw_ops.Assert(condition=condition, data=[message]))
     elif errors is not None:

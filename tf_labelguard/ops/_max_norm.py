@@ -29,32 +29,13 @@ def guard(
     memory: tf.Tensor | None,
     path: str,
 ) -> Guarded:
+    """With `labels` it aligns to a positive row. `memory` lets earlier batches raise a low target."""
     _announce()
-    if path == "portable":
-        return _portable(rows, labels, predictions, key, memory)
-    y, p = (tf.zeros([0]) if values is None else values for values in (labels, predictions))
-    past = double([]) if memory is None else memory
-    return Guarded(*_path.kernels().labelguard_max_norm(rows, y, _path.threads(), p, past, key))
+    if path == "native":
+        y, p = (tf.zeros([0]) if values is None else values for values in (labels, predictions))
+        past = double([]) if memory is None else memory
+        return Guarded(*_path.kernels().labelguard_max_norm(rows, y, _path.threads(), p, past, key))
 
-
-def _recall(
-    target: tf.Tensor, typical: tf.Tensor, rows: tf.Tensor, normal: tf.Tensor, memory: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    last_rows, last_typical, last_usual = tf.unstack(memory, MEMORY_SIZE)
-    usual = last_usual * unit_change(typical / last_typical, rows, last_rows)
-    odd = target * UNIT_JUMP < usual
-    moved = usual * (target / usual) ** tf.where(odd, double(0.001), double(0.3))
-    raised = tf.where(odd, usual * (0.75 + 0.5 * _chacha.to_uniform(normal)), target)
-    return raised, tf.stack([rows, typical, tf.where(usual == 0, target, moved)])
-
-
-def _portable(
-    rows: tf.Tensor,
-    labels: tf.Tensor | None,
-    predictions: tf.Tensor | None,
-    key: tf.Tensor,
-    memory: tf.Tensor | None,
-) -> Guarded:
     # Squares in float64: a row far shorter than the peak still needs its own length.
     size, sendable, values = tf.shape(rows)[0], scaled(rows).finite, double(rows)
     squares = tf.reduce_sum(tf.square(values), 1)
@@ -89,3 +70,14 @@ def _portable(
     power = tf.reduce_sum(variance * squares) / tf.reduce_sum(squares)
     report = make_report(sendable & (size > 0), power, math.nan, fallback | (target != own))
     return Guarded(tf.cast(values * factors[:, None], rows.dtype), memory, report)
+
+
+def _recall(
+    target: tf.Tensor, typical: tf.Tensor, rows: tf.Tensor, normal: tf.Tensor, memory: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    last_rows, last_typical, last_usual = tf.unstack(memory, MEMORY_SIZE)
+    usual = last_usual * unit_change(typical / last_typical, rows, last_rows)
+    odd = target * UNIT_JUMP < usual
+    moved = usual * (target / usual) ** tf.where(odd, double(0.001), double(0.3))
+    raised = tf.where(odd, usual * (0.75 + 0.5 * _chacha.to_uniform(normal)), target)
+    return raised, tf.stack([rows, typical, tf.where(usual == 0, target, moved)])

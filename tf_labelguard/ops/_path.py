@@ -15,23 +15,19 @@ from tf_labelguard._base._compat import under_xla
 PATHS = ("auto", "native", "portable")
 
 
-def _load() -> Any:
-    spec = importlib.util.find_spec("tf_labelguard.ops._kernels")
-    if spec is None or spec.origin is None:
-        raise OSError("the library was not built")
-    library = tf.load_op_library(spec.origin)
-    missing = ctypes.CDLL(spec.origin).LabelguardMissingSymbol
-    missing.restype = ctypes.c_char_p
-    if name := missing():
-        raise OSError(f"this TensorFlow has no {name.decode()}")
-    return library
-
-
 @functools.cache
 def kernels() -> Any:
     """The module of native ops, or None after one warning."""
     try:
-        return _load()
+        spec = importlib.util.find_spec("tf_labelguard.ops._kernels")
+        if spec is None or spec.origin is None:
+            raise OSError("the library was not built")
+        library = tf.load_op_library(spec.origin)
+        missing = ctypes.CDLL(spec.origin).LabelguardMissingSymbol
+        missing.restype = ctypes.c_char_p
+        if name := missing():
+            raise OSError(f"this TensorFlow has no {name.decode()}")
+        return library
     except (OSError, RuntimeError, tf.errors.OpError) as error:
         warnings.warn(
             f"tf_labelguard's C++ ops did not load: {error}. The portable path gives the same protection, "

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_labelguard.ops import _chacha, _path
-from tf_labelguard.ops._batch import Guarded, double, make_report
+from tf_labelguard.ops._batch import Guarded, double, make_report, widened
 from tf_labelguard.ops._inputs import nan_unless
 
 # How far apart a row's two possible gradients may lie, in typical gaps.
@@ -50,12 +50,54 @@ def guard(
     path: str,
 ) -> Guarded:
     """`predictions` are each row's chance of being positive, if its gradient is `(p - y) J`."""
-    if path == "portable":
-        past = _Memory(*tf.unstack(memory[:_HEADER], _HEADER), memory[_HEADER:])  # type: ignore[call-arg]
-        return _portable(rows, labels, predictions, sum_kl, key, past)
-    known = tf.zeros([0]) if predictions is None else predictions
-    kernel = _path.kernels().labelguard_preset_noise
-    return Guarded(*kernel(rows, labels, _path.threads(), known, memory, key, sum_kl))
+    if path == "native":
+        known = tf.zeros([0]) if predictions is None else predictions
+        kernel = _path.kernels().labelguard_preset_noise
+        return Guarded(*kernel(rows, labels, _path.threads(), known, memory, key, sum_kl))
+
+    stored = _Memory._make([*tf.unstack(memory[:_HEADER], _HEADER), memory[_HEADER:]])
+    values = widened(rows)
+    size, width, dtype = tf.shape(rows)[0], tf.shape(rows)[1], values.dtype
+    past = stored._replace(gap=tf.where(stored.gap > 0, stored.gap, _FIRST_GAP / double(size)))
+    has_heading = stored.heading.shape != [0]
+    direction = tf.cast(_unit(past.heading), dtype) if has_heading else tf.zeros([width], dtype)
+    cosine = tf.clip_by_value(past.alignment, 1e-3, 1)
+    roundness = tf.sqrt(1 - cosine * cosine) / (cosine * _TYPICAL_ACROSS)
+    roundness = tf.cast(tf.clip_by_value(roundness, _LEAST_ROUNDNESS, 1), dtype)
+    gap = tf.cast(past.gap, dtype)
+
+    # Each row in units of its own, so that no square overflows. No matrix product, which a GPU may round.
+    units = tf.reduce_sum(tf.abs(values), 1)
+    shapes = values * tf.where(units > 1e-37, 1 / units, 0)[:, None]
+    squares, along = tf.reduce_sum(tf.square(shapes), 1), tf.reduce_sum(shapes * direction, 1)
+    across = tf.sqrt(tf.maximum(squares - along * along, 0) + _ROUNDING * squares)
+    expected, allowed = (gap * tf.cast(miss, dtype) for miss in _misses(labels, predictions, past))
+    factor = tf.minimum(units, tf.math.divide_no_nan(_REACH_ACROSS * roundness * allowed, across))
+    kept = tf.clip_by_value(units * along, -_REACH_ALONG * allowed, _REACH_ALONG * allowed)
+
+    measured_width = tf.size(past.heading)
+    counts = {_chacha.ELEMENTS: size * width, _chacha.ROWS: size + 2 + measured_width}
+    normals, row_normals = (tf.cast(drawn, dtype) for drawn in _chacha.normals_of_streams(key, counts))
+    is_valid = tf.math.is_finite(units + allowed) & ((labels == 0) | (labels == 1))
+    sendable = tf.reduce_all(is_valid)
+    deviation = nan_unless(sendable, gap / tf.cast(tf.sqrt(sum_kl), dtype))
+    step = deviation * tf.sqrt(1 - roundness * roundness) * row_normals[:size] + kept - factor * along
+    noise = deviation * roundness * tf.reshape(normals, [size, width])
+    sent = factor[:, None] * shapes + step[:, None] * direction + noise
+
+    sizes = units * tf.maximum(tf.abs(along), across / _TYPICAL_ACROSS)
+    votes = tf.where(sizes > 0, (sizes - expected) / (sizes + expected), 0)
+    signs = tf.cast(2 * labels - 1, dtype) * tf.where(squares > 0, tf.math.rsqrt(squares), 0)
+    directions = tf.reduce_sum(signs[:, None] * shapes, 0)[:measured_width]
+    sums = [double(tf.reduce_sum(votes)), double(tf.reduce_sum(labels)), double(directions)]
+    learnt = _learn(past, sums, double(size), sum_kl, double(row_normals[size:]))
+    sendable &= size > 0
+    memory = tf.where(sendable, learnt, memory)
+
+    power = tf.square(past.gap) / sum_kl * (1 + double(width - 1) * tf.square(double(roundness)))
+    signal = tf.reduce_mean(tf.square(double(units)) * double(squares))
+    report = make_report(sendable, power / signal, sum_kl, double(0))
+    return Guarded(tf.cast(sent, rows.dtype), memory, report)
 
 
 def _misses(labels: tf.Tensor, predictions: tf.Tensor | None, past: _Memory) -> tuple[tf.Tensor, tf.Tensor]:
@@ -98,58 +140,3 @@ def _learn(
 
 def _unit(vector: tf.Tensor) -> tf.Tensor:
     return tf.math.l2_normalize(vector, epsilon=1e-300)
-
-
-def _portable(
-    rows: tf.Tensor,
-    labels: tf.Tensor,
-    predictions: tf.Tensor | None,
-    sum_kl: tf.Tensor,
-    key: tf.Tensor,
-    stored: _Memory,
-) -> Guarded:
-    values = rows if rows.dtype == tf.float64 else tf.cast(rows, tf.float32)
-    size, width, dtype = tf.shape(rows)[0], tf.shape(rows)[1], values.dtype
-    past = stored._replace(gap=tf.where(stored.gap > 0, stored.gap, _FIRST_GAP / double(size)))
-    has_heading = stored.heading.shape != [0]
-    direction = tf.cast(_unit(past.heading), dtype) if has_heading else tf.zeros([width], dtype)
-    cosine = tf.clip_by_value(past.alignment, 1e-3, 1)
-    roundness = tf.sqrt(1 - cosine * cosine) / (cosine * _TYPICAL_ACROSS)
-    roundness, gap = (
-        tf.cast(tf.clip_by_value(roundness, _LEAST_ROUNDNESS, 1), dtype),
-        tf.cast(past.gap, dtype),
-    )
-
-    # Each row in units of its own, so that no square overflows. No matrix product, which a GPU may round.
-    units = tf.reduce_sum(tf.abs(values), 1)
-    shapes = values * tf.where(units > 1e-37, 1 / units, 0)[:, None]
-    squares, along = tf.reduce_sum(tf.square(shapes), 1), tf.reduce_sum(shapes * direction, 1)
-    across = tf.sqrt(tf.maximum(squares - along * along, 0) + _ROUNDING * squares)
-    expected, allowed = (gap * tf.cast(miss, dtype) for miss in _misses(labels, predictions, past))
-    factor = tf.minimum(units, tf.math.divide_no_nan(_REACH_ACROSS * roundness * allowed, across))
-    kept = tf.clip_by_value(units * along, -_REACH_ALONG * allowed, _REACH_ALONG * allowed)
-
-    measured_width = tf.size(past.heading)
-    counts = {_chacha.ELEMENTS: size * width, _chacha.ROWS: size + 2 + measured_width}
-    normals, row_normals = (tf.cast(drawn, dtype) for drawn in _chacha.normals_of_streams(key, counts))
-    is_valid = tf.math.is_finite(units + allowed) & ((labels == 0) | (labels == 1))
-    sendable = tf.reduce_all(is_valid)
-    deviation = nan_unless(sendable, gap / tf.cast(tf.sqrt(sum_kl), dtype))
-    step = deviation * tf.sqrt(1 - roundness * roundness) * row_normals[:size] + kept - factor * along
-    noise = deviation * roundness * tf.reshape(normals, [size, width])
-    sent = factor[:, None] * shapes + step[:, None] * direction + noise
-
-    sizes = units * tf.maximum(tf.abs(along), across / _TYPICAL_ACROSS)
-    votes = tf.where(sizes > 0, (sizes - expected) / (sizes + expected), 0)
-    signs = tf.cast(2 * labels - 1, dtype) * tf.where(squares > 0, tf.math.rsqrt(squares), 0)
-    directions = tf.reduce_sum(signs[:, None] * shapes, 0)[:measured_width]
-    sums = [double(tf.reduce_sum(votes)), double(tf.reduce_sum(labels)), double(directions)]
-    memory = _learn(past, sums, double(size), sum_kl, double(row_normals[size:]))
-    sendable &= size > 0
-    memory = tf.where(sendable, memory, tf.concat([tf.stack(stored[:_HEADER]), stored.heading], 0))
-
-    power = tf.square(past.gap) / sum_kl * (1 + double(width - 1) * tf.square(double(roundness)))
-    signal = tf.reduce_mean(tf.square(double(units)) * double(squares))
-    return Guarded(
-        tf.cast(sent, rows.dtype), memory, make_report(sendable, power / signal, sum_kl, double(0))
-    )

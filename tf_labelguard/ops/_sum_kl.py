@@ -1,7 +1,5 @@
 """The published sumKL noise, which each batch sets for itself: the twin of cc_ops/core/sum_kl.cc."""
 
-from dataclasses import dataclass
-
 import tensorflow as tf
 
 from tf_labelguard._base import _checks
@@ -9,57 +7,45 @@ from tf_labelguard._base._solver import DEFAULT_SUM_KL
 from tf_labelguard.ops import _chacha, _clipping, _path, _replicas
 from tf_labelguard.ops._batch import Guarded, Scaled, double, make_report, scaled
 from tf_labelguard.ops._class_memory import ENOUGH_ROWS, Moments, top_up
-from tf_labelguard.ops._inputs import nan_unless, require
+from tf_labelguard.ops._inputs import nan_unless
 from tf_labelguard.ops._solver import Problem
 
 _JITTER = 0.5
-_LEAST_FLOOR = 64.0
+_LEAST_FLOOR = 64
 _GAP_FLOOR = 1 / 16
 _REACH_ALONG, _REACH_ACROSS = 0.8, 0.6
 
 
-@dataclass(frozen=True)
 class SumKLSettings:
-    sum_kl: float  # 0 if the power is fixed.
-    power_scale: float
-    noise_floor: float | None
+    """A user's settings, checked. Of `sum_kl` and `power_scale`, the one that is not in use is 0.
 
-    @classmethod
-    def checked(
-        cls,
-        sum_kl: float | None,
-        error_bound: float | None,
-        power_scale: float | None,
-        noise_floor: float | None,
-    ) -> "SumKLSettings":
+    Attributes:
+        hardened: Whether the floor also follows the gap, and rows that would stand out are clipped.
+    """
+
+    def __init__(
+        self,
+        sum_kl: float | None = None,
+        error_bound: float | None = None,
+        power_scale: float | None = None,
+        noise_floor: float | None = None,
+    ) -> None:
         _checks.at_most_one(sum_kl=sum_kl, error_bound=error_bound, power_scale=power_scale)
-        floor = None if noise_floor is None else _checks.number("noise_floor", noise_floor, zero=True)
-        if power_scale is not None:
-            return cls(0.0, _checks.number("power_scale", power_scale), floor)
+        self.hardened = noise_floor is None
+        self.noise_floor = None if self.hardened else _checks.number("noise_floor", noise_floor, zero=True)
+        self.sum_kl = self.power_scale = 0.0
         if error_bound is not None:
             sum_kl = (2 - 4 * _checks.number("error_bound", error_bound, below=0.5)) ** 2
-        return cls(_checks.number("sum_kl", DEFAULT_SUM_KL if sum_kl is None else sum_kl), 0.0, floor)
-
-    @property
-    def hardened(self) -> bool:
-        """Whether the floor also follows the gap, and rows that would stand out are clipped."""
-        return self.noise_floor is None
+        if power_scale is None:
+            self.sum_kl = _checks.number("sum_kl", DEFAULT_SUM_KL if sum_kl is None else sum_kl)
+        else:
+            self.power_scale = _checks.number("power_scale", power_scale)
 
     def floor(self, rows: tf.Tensor) -> tf.Tensor:
         if self.noise_floor is not None:
             return double(self.noise_floor)
         # Gradients crowd into a few directions, whose variance grows with the width; see docs/guards.md.
-        if rows.shape[1] is None:
-            return tf.maximum(double(2 * tf.shape(rows)[1]), _LEAST_FLOOR)
-        return double(max(2 * rows.shape[1], _LEAST_FLOOR))
-
-
-def require_both_classes(labels: tf.Tensor) -> None:
-    require(
-        tf.reduce_min(labels) != tf.reduce_max(labels),
-        "sum_kl_noise needs both classes in the batch. "
-        "Use the SumKLNoise layer, which remembers earlier batches.",
-    )
+        return double(tf.maximum(2 * tf.shape(rows)[1], _LEAST_FLOOR))
 
 
 def guard(
@@ -70,51 +56,13 @@ def guard(
     memory: tf.Tensor | None,
     path: str,
 ) -> Guarded:
-    if path == "portable":
-        return _portable(rows, labels, settings, key, memory)
-    values = (settings.sum_kl, settings.power_scale, settings.floor(rows), float(settings.hardened))
-    packed = tf.stack([double(value) for value in values])
-    past = double([]) if memory is None else memory
-    return Guarded(*_path.kernels().labelguard_sum_kl(rows, labels, _path.threads(), packed, past, key))
+    """Without `memory` of earlier batches, one that lacks a class is not sent."""
+    if path == "native":
+        values = (settings.sum_kl, settings.power_scale, settings.floor(rows), float(settings.hardened))
+        packed = tf.stack([double(value) for value in values])
+        past = double([]) if memory is None else memory
+        return Guarded(*_path.kernels().labelguard_sum_kl(rows, labels, _path.threads(), packed, past, key))
 
-
-def _class_statistics(batch: Scaled, positive: tf.Tensor) -> Moments:
-    # Sums, not matrix products, which a GPU may round to 10 bits.
-    weights = tf.cast(tf.stack([~positive, positive]), batch.values.dtype)
-    count = tf.reduce_sum(weights, 1)
-    sums = tf.stack([tf.reduce_sum(weights[k][:, None] * batch.values, 0) for k in (0, 1)])
-    mean = sums / tf.maximum(count, 1)[:, None]
-    spread = tf.reduce_mean(tf.square(batch.values - tf.where(positive[:, None], mean[1], mean[0])), 1)
-    variance = tf.reduce_sum(weights * spread, 1) / tf.maximum(count, 1)
-    return Moments(double(count), double(variance) * batch.unit**2, double(mean) * batch.unit)
-
-
-def _over_replicas(own: Moments, sendable: tf.Tensor) -> tuple[Moments, tf.Tensor]:
-    """The global batch's moments, from one all-reduce of about twice the width."""
-    count = own.count[:, None]
-    second = own.variance[:, None] + tf.reduce_mean(tf.square(own.mean), 1, keepdims=True)
-    spoilt = tf.fill([2, 1], double(~sendable))
-    sums = _replicas.summed(tf.concat([count, spoilt, count * second, count * own.mean], 1))
-    means = sums[:, 2:] / tf.maximum(sums[:, :1], 1)
-    variance = tf.maximum(means[:, 0] - tf.reduce_mean(tf.square(means[:, 1:]), 1), 0)
-    return Moments(sums[:, 0], variance, means[:, 1:]), sums[0, 1] == 0
-
-
-def _row_bounds(
-    moments: Moments,
-    direction: tf.Tensor,
-    target: float,
-    variance_along: tf.Tensor,
-    variance_across: tf.Tensor,
-) -> _clipping.ClipBounds:
-    along = _REACH_ALONG * tf.sqrt(target * variance_along)
-    centre = tf.clip_by_value(tf.reduce_sum(moments.mean * direction) / 2, -along, along)
-    return _clipping.ClipBounds(centre, along, _REACH_ACROSS * tf.sqrt(target * variance_across))
-
-
-def _portable(
-    rows: tf.Tensor, labels: tf.Tensor, settings: SumKLSettings, key: tf.Tensor, memory: tf.Tensor | None
-) -> Guarded:
     sent_dtype, positive = rows.dtype, labels == 1
     if settings.hardened:
         rows, factors = _clipping.clip_lengths(rows, positive)
@@ -160,8 +108,9 @@ def _portable(
 
     dtype = batch.values.dtype
     if settings.hardened:
-        bounds = _row_bounds(moments, direction, target, floor + tf.reduce_min(solution.along), floor)
-        rows = _clipping.clip_within(batch, bounds, direction)
+        along = _REACH_ALONG * tf.sqrt(target * (floor + tf.reduce_min(solution.along)))
+        centre = tf.clip_by_value(tf.reduce_sum(moments.mean * direction) / 2, -along, along)
+        rows = _clipping.clip_within(batch, direction, centre, along, _REACH_ACROSS * tf.sqrt(target * floor))
 
     def deviations(variance: tf.Tensor) -> tf.Tensor:
         by_class = tf.cast(nan_unless(sendable, tf.sqrt(variance)), dtype)
@@ -175,3 +124,25 @@ def _portable(
     power = solution.power + double(width) * more_spread + more_stretch
     report = make_report(sendable & (size > 0), power / signal, solution.sum_kl, fallback)
     return Guarded(tf.cast(tf.cast(rows, dtype) + noise, sent_dtype), memory, report)
+
+
+def _class_statistics(batch: Scaled, positive: tf.Tensor) -> Moments:
+    # Sums, not matrix products, which a GPU may round to 10 bits.
+    weights = tf.cast(tf.stack([~positive, positive]), batch.values.dtype)
+    count = tf.reduce_sum(weights, 1)
+    sums = tf.stack([tf.reduce_sum(weights[k][:, None] * batch.values, 0) for k in (0, 1)])
+    mean = sums / tf.maximum(count, 1)[:, None]
+    spread = tf.reduce_mean(tf.square(batch.values - tf.where(positive[:, None], mean[1], mean[0])), 1)
+    variance = tf.reduce_sum(weights * spread, 1) / tf.maximum(count, 1)
+    return Moments(double(count), double(variance) * batch.unit**2, double(mean) * batch.unit)
+
+
+def _over_replicas(own: Moments, sendable: tf.Tensor) -> tuple[Moments, tf.Tensor]:
+    """The global batch's moments, from one all-reduce of about twice the width."""
+    count = own.count[:, None]
+    second = own.variance[:, None] + tf.reduce_mean(tf.square(own.mean), 1, keepdims=True)
+    spoilt = tf.fill([2, 1], double(~sendable))
+    sums = _replicas.summed(tf.concat([count, spoilt, count * second, count * own.mean], 1))
+    means = sums[:, 2:] / tf.maximum(sums[:, :1], 1)
+    variance = tf.maximum(means[:, 0] - tf.reduce_mean(tf.square(means[:, 1:]), 1), 0)
+    return Moments(sums[:, 0], variance, means[:, 1:]), sums[0, 1] == 0

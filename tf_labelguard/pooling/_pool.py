@@ -19,14 +19,7 @@ from tf_labelguard.pooling._tokens import find, token_columns
 from tf_labelguard.privacy import _entries
 from tf_labelguard.privacy._account import Account, Charge
 from tf_labelguard.privacy._cost import Cost, cap_for
-from tf_labelguard.privacy._history import (
-    EXAMPLES,
-    USERS,
-    History,
-    ranks_among_equals,
-    require_unit,
-    with_charge,
-)
+from tf_labelguard.privacy._history import EXAMPLES, USERS, History, ranks_among_equals
 from tf_labelguard.privacy._key import digest
 from tf_labelguard.privacy._opening import PathLike, open_account
 from tf_labelguard.privacy._rows import NEEDS_IDS, IdCheck, Rows
@@ -107,7 +100,7 @@ class _Plan:
 
     def _new_among(self, places: np.ndarray) -> np.ndarray:
         rows = self._spool.names.take(places)
-        past = History.read(self._account, EXAMPLES, rows.ids, self._charge.setting)
+        past = History(self._account, EXAMPLES, rows.ids, self._charge.setting)
         self._check.see_earlier(rows, _entries.payloads_of(past.value) >> _entries.REPORT_BITS)
         self.holders.update(np.unique(_entries.charges_of(past.value[past.value != 0])).tolist())
         has_other_tokens = (past.value ^ self._spool.token_hashes[places]) & TOKEN_HASH != 0
@@ -122,7 +115,7 @@ class _Plan:
         """A user who was counted under these terms before is left out, unless the cap allows another time."""
         is_kept = ranks_among_equals(users) < GRID  # More rows would each get a share of 0.
         distinct, owners, counts = np.unique(users[is_kept], return_inverse=True, return_counts=True)
-        past = History.read(self._account, USERS, distinct, self._charge.setting)
+        past = History(self._account, USERS, distinct, self._charge.setting)
         cost = self._charge.cost
         is_counted = (past.times == 0) | past.can_afford(np.arange(len(distinct)), cost, self._cap)
         kept, counted = new[is_kept], np.flatnonzero(is_counted)
@@ -138,7 +131,7 @@ class _Plan:
         seeded = np.random.default_rng(seed) if account.key.is_throwaway else None
         spool.count(self.shares, self._charge.cost.sum_kl, release, seeded)
 
-        account.update(charges=with_charge(account, _NOT_YET_RELEASED))
+        account.update(charges=account.charges_with(_NOT_YET_RELEASED))
         for part in _parts(self._user_names):
             account.record(part, _entries.values_for(number, _entries.PAYS, np.zeros(len(part))))
         flags = _entries.IS_EXAMPLE if by_user else _entries.IS_EXAMPLE | _entries.PAYS
@@ -162,7 +155,7 @@ def release_and_fit(account: Account, batches: Iterable[Batch], terms: Terms, ca
         spool = TokenSpool(batches, scratch)
         charge = terms.charge(spool.columns)
         with account.locked():
-            require_unit(account, spool.names.users is not None)
+            account.require_unit(spool.names.users is not None)
             if account.summary.earlier is not None:
                 from tf_labelguard.migrations._releases import name_columns
 

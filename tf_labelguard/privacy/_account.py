@@ -20,7 +20,7 @@ from tf_labelguard._base._store import Store
 from tf_labelguard.privacy import _entries
 from tf_labelguard.privacy._cost import Cost
 from tf_labelguard.privacy._key import Key
-from tf_labelguard.privacy._ledger import Layout, Ledger, SortedFile
+from tf_labelguard.privacy._ledger import Layout, Ledger, SortedFile, new_journal
 
 FORMAT = 2
 SUMMARY = "account.json"
@@ -28,10 +28,6 @@ CURE = (
     "Put back the account's folder as it was when the key was last used; an older copy will not do. If there "
     "is none, move away what is left, call lg.privacy.start_account(key_file, epsilon=..., sum_kl=...) with "
     "what label DP and pooled labels had spent, and raise `max_epsilon`: every label is then charged again."
-)
-OTHER_KEY = (
-    "This model or run was trained with another key, and a new key would randomise every label afresh. Set "
-    "key_file to the original file."
 )
 _MARK = struct.Struct("<3q2dq")
 
@@ -126,12 +122,15 @@ class Summary:
         }
         return cls(**{**stored, **typed})
 
-    def write(self, store: Store) -> None:
-        store.save_document(SUMMARY, asdict(self))
-
 
 def store_in(folder: Path) -> Store:
     return Store(folder, "account", version=FORMAT, cure=CURE)
+
+
+def write_empty_account(key: Key, folder: Path, **fields: Any) -> None:
+    """`fields` are those of its `Summary` that differ from a new key's."""
+    store = store_in(folder)
+    store.save_document(SUMMARY, asdict(Summary(key.fingerprint, Layout(new_journal(store), []), **fields)))
 
 
 class MarkFile:
@@ -139,10 +138,8 @@ class MarkFile:
 
     def __init__(self, key_file: Path) -> None:
         cure = "Delete it, if the account has not been put back to an older copy."
-        self._store, self._name = (
-            Store(key_file.parent, "", version=FORMAT, cure=cure),
-            f"{key_file.name}.mark",
-        )
+        self._store = Store(key_file.parent, "", version=FORMAT, cure=cure)
+        self._name = f"{key_file.name}.mark"
 
     def read(self, key: Key) -> Mark:
         mark = Mark.from_bytes(self._store.read(self._name)) if self._store.has(self._name) else Mark()
@@ -184,10 +181,10 @@ class Account:
                 self._is_locked = True
                 try:
                     self._catch_up()
-                    if self._latest != self._mark():
+                    if self._latest != self.mark():
                         self.require(self._latest)
                     yield self
-                    self._latest = self._mark()
+                    self._latest = self.mark()
                 finally:
                     self._is_locked = False
 
@@ -211,7 +208,7 @@ class Account:
         if not self._has_stretch:
             changes["stretches"] = [*self.summary.stretches, (_new_stretch(), len(self.ledger))]
         summary = replace(self.summary, **changes)
-        summary.write(self.store)
+        self.store.save_document(SUMMARY, asdict(summary))
         self.summary, self._has_stretch = summary, True
         self._summary_bytes = self._summary_file.read_bytes()
 
@@ -256,19 +253,27 @@ class Account:
                 spent = [*(each for each in spent if not cost.covers(each)), cost]
         return spent
 
-    def latest_revision(self, task: str = "label") -> int:
-        with self.locked():
-            return max((each.revision for each in self.summary.charges if each.task == task), default=0)
+    def charges_with(self, charge: Charge) -> list[Charge]:
+        """`summary.charges` with one more."""
+        if len(self.summary.charges) >= _entries.MOST_CHARGES:
+            raise InputError("This key's account is full. Start a new key for later examples.")
+        return [*self.summary.charges, charge]
 
     def mark(self) -> Mark:
         with self.locked():
-            return self._mark()
+            summary, entries = self.summary, len(self.ledger)
+        return Mark(summary.key, summary.stretches[-1][0], entries, *summary.most, bool(summary.by_user))
 
-    def _mark(self) -> Mark:
-        summary = self.summary
-        return Mark(
-            summary.key, summary.stretches[-1][0], len(self.ledger), *summary.most, bool(summary.by_user)
-        )
+    def require_unit(self, by_user: bool) -> None:
+        """A key is by user or by example from its first charge on."""
+        if self.summary.by_user not in (None, by_user):
+            raise InputError(
+                "This key has charged labels by example, so it can give no bound for a user. Start a new key "
+                "for later examples, with users= from its first step."
+                if by_user
+                else "This key charges labels by user, and rows with no user would void that bound. "
+                "Give users=."
+            )
 
     def require(self, mark: Mark) -> None:
         """Refuses to go on if this account has not come as far as `mark`."""
@@ -276,7 +281,10 @@ class Account:
             return
         with self.locked():
             if mark.key not in (0, self.summary.key):
-                raise InputError(OTHER_KEY)
+                raise InputError(
+                    "This model or run was trained with another key, and a new key would randomise every "
+                    "label afresh. Set key_file to the original file."
+                )
             if mark.stretch <= 0:
                 from tf_labelguard.migrations._account import covers_old_mark
 
@@ -287,9 +295,10 @@ class Account:
                     was_started_anew and self.summary.carried_cost.covers(mark.cost)
                 )
             if not is_covered:
+                spent = f"epsilon={mark.epsilon!r}" + (f", sum_kl={mark.sum_kl!r}" if mark.sum_kl else "")
                 raise InputError(
                     f"The account {self.store.folder} is older than a model, a run or the key that has used "
-                    f"it, so a changed label could show. {CURE} So far {describe(mark.cost)} was spent."
+                    f"it, so a changed label could show. {CURE} So far {spent} was spent."
                 )
 
     def _has_reached(self, mark: Mark) -> bool:
@@ -299,11 +308,6 @@ class Account:
                 return mark.entries <= end and self.summary.most.covers(mark.cost)
             end = start
         return False
-
-
-def describe(cost: Cost) -> str:
-    """As the arguments of `start_account`."""
-    return f"epsilon={cost.epsilon!r}" + (f", sum_kl={cost.sum_kl!r}" if cost.sum_kl else "")
 
 
 def _new_stretch() -> int:

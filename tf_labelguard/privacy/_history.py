@@ -3,19 +3,16 @@
 An owner's entries in the ledger form a chain: the name of its nth is a secret pseudonym of the owner and n.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.privacy import _entries
-from tf_labelguard.privacy._account import SUMMARY, Account, Charge
+from tf_labelguard.privacy._account import SUMMARY, Account
 from tf_labelguard.privacy._cost import Cost, is_within
 
 EXAMPLES, USERS = "examples", "users"
 
 
-@dataclass(frozen=True)
 class History:
     """The past of some owners, with a row for each.
 
@@ -27,22 +24,14 @@ class History:
         cost: Its epsilon and sumKL.
     """
 
-    account: Account
-    kind: str
-    owners: np.ndarray
-    length: np.ndarray
-    times: np.ndarray
-    value: np.ndarray
-    cost: np.ndarray
-
-    @classmethod
-    def read(cls, account: Account, kind: str, owners: np.ndarray, setting: str) -> "History":
+    def __init__(self, account: Account, kind: str, owners: np.ndarray, setting: str) -> None:
+        self.account, self.kind, self._owners = account, kind, owners
         count, charges = len(owners), account.summary.charges
-        length, times = np.zeros((2, count), np.int64)
-        past = cls(account, kind, owners, length, times, np.zeros(count, np.uint64), np.zeros((count, 2)))
+        self.length, self.times = np.zeros((2, count), np.int64)
+        self.value, self.cost = np.zeros(count, np.uint64), np.zeros((count, 2))
         rows = np.arange(count)
         while len(rows):
-            values = account.ledger.find(past.next_names(rows))
+            values = account.ledger.find(self.next_names(rows))
             rows, values = rows[values != 0], values[values != 0]
             if not len(rows):
                 break
@@ -50,17 +39,16 @@ class History:
             if numbers.max() >= len(charges):
                 raise account.store.damage(SUMMARY, "older than the rest of the account")
             matches = np.array([charge.setting == setting for charge in charges])[numbers]
-            length[rows] += 1
-            times[rows] += matches
-            past.value[rows[matches]] = values[matches]
+            self.length[rows] += 1
+            self.times[rows] += matches
+            self.value[rows[matches]] = values[matches]
             if kind == EXAMPLES:  # One that is reported already needs no more.
                 rows, values, numbers = rows[~matches], values[~matches], numbers[~matches]
             pays = values & _entries.PAYS != 0
-            past.cost[rows[pays]] += np.array([charge.cost for charge in charges])[numbers[pays]]
-        return past
+            self.cost[rows[pays]] += np.array([charge.cost for charge in charges])[numbers[pays]]
 
     def next_names(self, rows: np.ndarray, skip: np.ndarray | int = 0) -> np.ndarray:
-        draws = self.account.key.draws(f"names/{self.kind}", self.owners[rows], self.length[rows] + skip)
+        draws = self.account.key.draws(f"names/{self.kind}", self._owners[rows], self.length[rows] + skip)
         return np.ascontiguousarray(draws[:, 0]).view(np.uint64)
 
     def can_afford(self, rows: np.ndarray, cost: Cost, cap: float) -> np.ndarray:
@@ -89,22 +77,6 @@ class History:
 
     def _epsilon(self, total: Cost) -> float:
         return self.account.summary.carried_cost.plus(total).bounds().epsilon
-
-
-def require_unit(account: Account, by_user: bool) -> None:
-    if account.summary.by_user not in (None, by_user):
-        raise InputError(
-            "This key has charged labels by example, so it can give no bound for a user. Start a new key "
-            "for later examples, with users= from its first step."
-            if by_user
-            else "This key charges labels by user, and rows with no user would void that bound. Give users=."
-        )
-
-
-def with_charge(account: Account, charge: Charge) -> list[Charge]:
-    if len(account.summary.charges) >= _entries.MOST_CHARGES:
-        raise InputError("This key's account is full. Start a new key for later examples.")
-    return [*account.summary.charges, charge]
 
 
 def ranks_among_equals(values: np.ndarray) -> np.ndarray:

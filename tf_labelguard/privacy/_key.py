@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import json
 import os
+import secrets
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,14 +16,14 @@ from tf_labelguard._base._errors import InputError
 
 # A key of this format is known to have an account. One of format 1 may never have had one.
 FORMAT = 2
-SECRET_BYTES = 32
+_SECRET_BYTES = 32
 
 
 @dataclass(frozen=True)
 class Key:
-    """`is_throwaway` makes the noise of pooled labels follow from the secret too, so that a trial repeats."""
+    """`Key()` is a new one. `is_throwaway` seeds the noise of pooled labels too, so that a trial repeats."""
 
-    secret: bytes = field(repr=False)
+    secret: bytes = field(default_factory=lambda: secrets.token_bytes(_SECRET_BYTES), repr=False)
     version: int = FORMAT
     is_throwaway: bool = False
 
@@ -65,6 +66,6 @@ def read_key(key_file: str | Path) -> Key:
         is_newer, secret = False, b""  # The parser's message could quote the key.
     if is_newer:
         raise InputError(f"The key file {path} is from a newer tf_labelguard. Upgrade the package.")
-    if len(secret) != SECRET_BYTES:
+    if len(secret) != _SECRET_BYTES:
         raise InputError(f"{path} is not a readable key file. Restore it from a backup.")
     return Key(secret, document["format"], document.get("throwaway", False))

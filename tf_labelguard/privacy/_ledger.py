@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_labelguard import _account_core
-from tf_labelguard._base._files import sync_folder, write_bytes, write_error
+from tf_labelguard._base._files import sync_folder, write_stream, writing
 from tf_labelguard._base._store import Store
 
 JOURNAL_ENTRIES = 2**20
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
 
 def new_journal(store: Store) -> str:
     name = f"{secrets.token_hex(8)}.journal"
-    write_bytes(store.folder / name, _HEADER.pack(0, 0), durable=True)
+    write_stream(store.folder / name, [_HEADER.pack(0, 0)], durable=True)
     return name
 
 
@@ -178,8 +178,7 @@ class Ledger:
     @contextlib.contextmanager
     def _naming_damage(self) -> Iterator[None]:
         try:
-            yield
+            with writing(self._store.folder):
+                yield
         except _account_core.DamagedFile:
             raise self._store.damage("*.sorted", "damaged: a checksum does not match") from None
-        except OSError as error:
-            raise write_error(self._store.folder, error) from None

@@ -1,17 +1,19 @@
 """Finds a key's account, and is the only place where a key or an account is made."""
 
+import contextlib
+import hashlib
 import os
 import secrets
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
-from tf_labelguard._base._files import create_secret, locked, sync_folder, write_error
-from tf_labelguard.privacy import _key
-from tf_labelguard.privacy._account import SUMMARY, Account, Mark, MarkFile, Summary, store_in
+from tf_labelguard._base._files import create_secret, locked, sync_folder, writing
+from tf_labelguard.privacy._account import SUMMARY, Account, Mark, MarkFile, store_in, write_empty_account
 from tf_labelguard.privacy._cost import Cost
 from tf_labelguard.privacy._key import Key, read_key
-from tf_labelguard.privacy._ledger import Layout, new_journal
 
 PathLike = str | os.PathLike[str]
 _NO_MARK = Mark()
@@ -25,7 +27,7 @@ def open_account(key_file: PathLike, account_dir: PathLike | None = None, mark: 
     if not path.exists():
         if mark.key:
             raise _missing_key(path)
-        create(Key(secrets.token_bytes(_key.SECRET_BYTES)), path, folder)
+        _create(Key(), path, folder)
     key = read_key(path)
     upgrade(key, path, folder, mark)
     account = Account(key, folder, MarkFile(path))
@@ -34,7 +36,7 @@ def open_account(key_file: PathLike, account_dir: PathLike | None = None, mark: 
     return account
 
 
-def create(key: Key, path: Path, folder: Path) -> None:
+def _create(key: Key, path: Path, folder: Path) -> None:
     """The account comes first, so that a key without one has lost it."""
     if not path.parent.is_dir():
         raise InputError(f"Cannot write the key {path}: its folder does not exist. Create that.")
@@ -45,7 +47,7 @@ def create(key: Key, path: Path, folder: Path) -> None:
         store = store_in(folder)
         if store.has(SUMMARY) and store.document(SUMMARY).get("charges"):
             raise _missing_key(path)
-        Summary(key.fingerprint, Layout(new_journal(store), [])).write(store)
+        write_empty_account(key, folder)
         create_secret(path, key.as_text())
 
 
@@ -73,12 +75,25 @@ def start_account(
         if any(child.name != ".lock" for child in folder.iterdir()):
             raise InputError(f"{folder} is not empty. If that account cannot be used, move it away first.")
         if not path.exists():
-            create_secret(path, Key(secrets.token_bytes(_key.SECRET_BYTES)).as_text())
-        key, store = read_key(path), store_in(folder)
+            create_secret(path, Key().as_text())
+        key = read_key(path)
         carried = {"a lost account": Cost(*map(max, given, MarkFile(path).read(key).cost))}
-        layout = Layout(new_journal(store), [])
-        Summary(key.fingerprint, layout, salt=secrets.token_hex(16), carried=carried).write(store)
+        write_empty_account(key, folder, salt=secrets.token_hex(16), carried=carried)
     open_account(path, folder).sync()
+
+
+@contextlib.contextmanager
+def throwaway_key(seed: int) -> Iterator[Path]:
+    """A key file and an empty account, both deleted afterwards, for a trial whose gradients go to nobody."""
+    with tempfile.TemporaryDirectory(prefix="labelguard-") as folder:
+        yield create_throwaway_key(Path(folder) / "labels.key", seed)
+
+
+def create_throwaway_key(path: Path, seed: int) -> Path:
+    """The same seed gives the same noise."""
+    secret = hashlib.sha256(b"throwaway/%d" % seed).digest()
+    _create(Key(secret, is_throwaway=True), path, Path(f"{path}.account"))
+    return path
 
 
 def make_folder(folder: Path) -> None:
@@ -88,11 +103,9 @@ def make_folder(folder: Path) -> None:
             f"The account cannot be kept in {folder}, which is read-only. Name a lasting folder with "
             "`account_dir`."
         )
-    try:
+    with writing(folder):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         sync_folder(folder.parent)
-    except OSError as error:
-        raise write_error(folder, error) from None
 
 
 def _places(key_file: PathLike, account_dir: PathLike | None) -> tuple[Path, Path]:

@@ -1,9 +1,7 @@
 """Label DP's reports: each example's is drawn, charged and stored here, once."""
 
-import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,18 +9,11 @@ from tf_labelguard._base import _checks
 from tf_labelguard.privacy import _entries
 from tf_labelguard.privacy._account import Account, Charge
 from tf_labelguard.privacy._cost import Cost
-from tf_labelguard.privacy._history import (
-    EXAMPLES,
-    USERS,
-    History,
-    ranks_among_equals,
-    require_unit,
-    with_charge,
-)
+from tf_labelguard.privacy._history import EXAMPLES, USERS, History, ranks_among_equals
 from tf_labelguard.privacy._rows import IdCheck, Rows
 
-UNREPORTED = -1
-MOST_LOOKS = 256
+_UNREPORTED = -1
+_MOST_LOOKS = 256
 
 
 def redraw_rate(epsilon: float, classes: int) -> float:
@@ -31,61 +22,46 @@ def redraw_rate(epsilon: float, classes: int) -> float:
     return classes * shrink / (1 + (classes - 1) * shrink)
 
 
-@dataclass(frozen=True)
 class Mechanism:
     """Everything that a draw depends on, apart from the key, the ID, the label and the look.
 
-    Attributes:
+    Args:
         epsilon: For all columns together, and for all of a user's reports.
-        shapes: For each output, its number of label columns and the classes of each.
-        rows_per_user: None if the unit is the example.
+        outputs: Each begins with its number of label columns and the classes of each, as a `LabelTask` does.
+
+    Attributes:
+        classes: Of each label column.
+        identity: Keys the draws, and names them in the account.
     """
 
-    epsilon: float
-    shapes: tuple[tuple[int, int], ...]
-    task: str
-    revision: int
-    rows_per_user: int | None = None
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        epsilon: float,
+        outputs: Sequence[tuple[int, ...]],
+        task: str,
+        revision: int,
+        rows_per_user: int = 1,
+        by_user: bool = False,
+    ) -> None:
+        self.rows_per_user = _checks.count("rows_per_user", rows_per_user)
+        if self.rows_per_user > 1 and not by_user:
+            raise ValueError("rows_per_user needs users=, which names each row's user.")
+        self.epsilon, self.task = epsilon, str(task)
+        self.revision = _checks.count("revision", revision, least=0)
+        self.classes = [classes for columns, classes, *_ in outputs for _ in range(columns)]
+        self.report_bits = (math.prod(self.classes) - 1).bit_length()
         if self.report_bits > _entries.PAYLOAD_BITS:
             raise ValueError(
                 f"Label DP can report {_entries.PAYLOAD_BITS} binary labels a row, and these outputs need "
                 f"{self.report_bits}. Guard fewer: each gets only its share of epsilon."
             )
-
-    @classmethod
-    def checked(
-        cls,
-        epsilon: float,
-        tasks: Sequence[tuple[int, int, bool]],
-        task: str,
-        revision: int,
-        rows_per_user: int,
-        by_user: bool,
-    ) -> "Mechanism":
-        """From a user's settings. Each of `tasks` begins with its columns and its classes."""
-        if _checks.count("rows_per_user", rows_per_user) > 1 and not by_user:
-            raise ValueError("rows_per_user needs users=, which names each row's user.")
-        shapes, revision = tuple(each[:2] for each in tasks), _checks.count("revision", revision, least=0)
-        return cls(epsilon, shapes, str(task), revision, int(rows_per_user) if by_user else None)
-
-    @functools.cached_property
-    def classes(self) -> list[int]:
-        """Of each label column."""
-        return [classes for columns, classes in self.shapes for _ in range(columns)]
-
-    @property
-    def report_bits(self) -> int:
-        return (math.prod(self.classes) - 1).bit_length()
-
-    def identity(self) -> str:
-        shapes = ",".join(f"{columns}x{classes}" for columns, classes in self.shapes)
-        unit = "" if self.rows_per_user is None else f"{self.rows_per_user} a user/"
-        return f"{unit}{self.epsilon.hex()}/{shapes}/{self.revision}/{self.task}"
+        self._place_values = np.cumprod([1, *self.classes[:-1]])
+        shapes = ",".join(f"{columns}x{classes}" for columns, classes, *_ in outputs)
+        unit = f"{self.rows_per_user} a user/" if by_user else ""
+        self.identity = f"{unit}{epsilon.hex()}/{shapes}/{self.revision}/{self.task}"
 
     def setting(self, look: int) -> str:
-        return f"label-dp/{look}/{self.identity()}"
+        return f"label-dp/{look}/{self.identity}"
 
     def pack(self, labels: np.ndarray) -> np.ndarray:
         """Each row's class numbers as one number."""
@@ -94,14 +70,10 @@ class Mechanism:
     def unpack(self, codes: np.ndarray) -> np.ndarray:
         return codes[:, None] // self._place_values % self.classes
 
-    @functools.cached_property
-    def _place_values(self) -> np.ndarray:
-        return np.cumprod([1, *self.classes[:-1]])
-
     def randomize(self, account: Account, labels: np.ndarray, ids: np.ndarray, look: int) -> np.ndarray:
         """Draws for [rows, columns] class numbers. A draw's tag is its label, its column and its look."""
-        epsilon = self.epsilon / (self.rows_per_user or 1) / len(self.classes)
-        purpose, reports = f"draws/{self.identity()}{account.summary.salt}", np.empty_like(labels)
+        epsilon = self.epsilon / self.rows_per_user / len(self.classes)
+        purpose, reports = f"draws/{self.identity}{account.summary.salt}", np.empty_like(labels)
         for column, classes in enumerate(self.classes):
             draws = account.key.draws(purpose, ids, labels[:, column] + (column << 32) + (look << 54))
             # Rounded toward more noise.
@@ -120,17 +92,17 @@ class Reporter:
     def reports(
         self, account: Account, cap: float, labels: np.ndarray, rows: Rows, looks: np.ndarray | None = None
     ) -> np.ndarray:
-        """For [rows, columns] class numbers. A user's rows beyond `rows_per_user` are `UNREPORTED`.
+        """For [rows, columns] class numbers. A user's rows beyond `rows_per_user` get -1.
 
         `cap` is the most epsilon that a label may have cost afterwards.
         """
         with account.locked():
-            require_unit(account, rows.users is not None)
+            account.require_unit(rows.users is not None)
             if looks is None:
                 return self._at_look(account, cap, labels, rows, 0)
-            if not np.isin(looks, np.arange(MOST_LOOKS)).all():
+            if not np.isin(looks, np.arange(_MOST_LOOKS)).all():
                 raise ValueError(
-                    f"A look must be a whole number from 0 to {MOST_LOOKS - 1}: 0 first, then 1."
+                    f"A look must be a whole number from 0 to {_MOST_LOOKS - 1}: 0 first, then 1."
                 )
             reports = np.empty_like(labels)
             for look in map(int, np.unique(looks)):
@@ -142,7 +114,7 @@ class Reporter:
         firsts, owners = rows.first_of_each_id()
         self._check.see_repeats(rows.samples, rows.samples[firsts[owners]])
         labels, rows = labels[firsts], rows.take(firsts)
-        past = History.read(account, EXAMPLES, rows.ids, self.mechanism.setting(look))
+        past = History(account, EXAMPLES, rows.ids, self.mechanism.setting(look))
         codes = _entries.payloads_of(past.value)
         if self._has_samples:
             self._check.see_earlier(rows, codes >> _entries.REPORT_BITS)
@@ -151,7 +123,7 @@ class Reporter:
         if len(new):
             codes[new] = self._report_new(past, cap, new, labels[new], rows.take(new), look)
         reports = self.mechanism.unpack(codes)
-        reports[codes == UNREPORTED] = UNREPORTED
+        reports[codes == _UNREPORTED] = _UNREPORTED
         return reports[owners]
 
     def _report_new(
@@ -175,7 +147,7 @@ class Reporter:
             account.record(past.next_names(new), _entries.values_for(number, flags | _entries.PAYS, payloads))
             return codes
 
-        users = History.read(account, USERS, rows.users, charge.setting)
+        users = History(account, USERS, rows.users, charge.setting)
         ranks = ranks_among_equals(rows.users)
         (kept,) = np.nonzero(users.times + ranks < mechanism.rows_per_user)
         if len(kept):
@@ -185,17 +157,18 @@ class Reporter:
             of_examples = _entries.values_for(number, flags[kept], payloads[kept])
             names = [users.next_names(kept, ranks[kept]), past.next_names(new[kept])]
             account.record(np.concatenate(names), np.concatenate([of_users, of_examples]))
-        kept_codes = np.full(len(new), UNREPORTED)
+        kept_codes = np.full(len(new), _UNREPORTED)
         kept_codes[kept] = codes[kept]
         return kept_codes
 
     def _pay(self, payers: History, rows: np.ndarray, charge: Charge, cap: float) -> int:
-        """Returns the charge's number."""
+        """Puts the charge on disk if the cap allows it for these payers, and returns its number."""
         account = payers.account
-        spent = payers.spent_after(rows, charge.cost, cap) if any(charge.cost) else account.summary.spent
-        charges = (
-            account.summary.charges if charge in account.summary.charges else with_charge(account, charge)
-        )
+        spent, charges = account.summary.spent, account.summary.charges
+        if any(charge.cost):
+            spent = payers.spent_after(rows, charge.cost, cap)
+        if charge not in charges:
+            charges = account.charges_with(charge)
         if (spent, charges) != (account.summary.spent, account.summary.charges):
             account.update(spent=spent, charges=charges, by_user=payers.kind == USERS)
         return charges.index(charge)
@@ -205,7 +178,7 @@ def examples_by_look(account: Account, mechanism: Mechanism) -> tuple[int, ...]:
     with account.locked():
         counts = account.examples_by_charge()
         by_setting = {charge.setting: counts[number] for number, charge in enumerate(account.summary.charges)}
-        by_look = [by_setting.get(mechanism.setting(look), 0) for look in range(MOST_LOOKS)]
+        by_look = [by_setting.get(mechanism.setting(look), 0) for look in range(_MOST_LOOKS)]
         if account.summary.earlier is not None:
             from tf_labelguard.migrations._reports import earlier_count
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_labelguard.ops._batch import widened
 from tf_labelguard.ops._inputs import as_tensor, per_row, require
 
 AMOUNTS = (
@@ -60,7 +61,3 @@ class LabelTask(NamedTuple):
 
     def one_hot(self, numbers: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         return tf.one_hot(tf.reshape(numbers, [-1, self.columns]), self.classes, dtype=dtype)
-
-
-def widened(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras.callbacks import Callback, History
 
-from tf_labelguard._base._optimizers import inner_optimizers
+from tf_labelguard._base._compat import inner_optimizers
 from tf_labelguard.guards._keyed_guard import KeyedGuard
 
 _PRIVATE_FIGURES = ("epsilon", "private_loss", "val_private_loss")

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_labelguard._base import _compat
-from tf_labelguard._base._optimizers import fresh_copy, inner_optimizers
+from tf_labelguard._base._compat import fresh_copy, inner_optimizers
 from tf_labelguard.split._sharing import note_guarded
 
 _Variables = Callable[[], Sequence[keras.Variable]]

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import initializers
 
 from tf_labelguard._base import _compat
-from tf_labelguard._base._optimizers import inner_optimizers
+from tf_labelguard._base._compat import inner_optimizers
 from tf_labelguard.guards._shadow import learnt_weights
 from tf_labelguard.split._graph import ids_of
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_labelguard._base._files import write_error
+from tf_labelguard._base._files import writing
 from tf_labelguard._base._ids import ID_NUMBER
 
 BUCKETS = 256
@@ -38,11 +38,8 @@ class ScratchFile:
         self.close = weakref.finalize(self, self._file.close)
 
     def append(self, data: bytes | memoryview) -> None:
-        try:
-            with open(self._file.fileno(), "ab", closefd=False) as file:
-                self.size += file.write(data)
-        except OSError as error:
-            raise write_error(self._folder, error) from error
+        with writing(self._folder), open(self._file.fileno(), "ab", closefd=False) as file:
+            self.size += file.write(data)
 
     def read(self, start: int, stop: int) -> bytes:
         with open(self._file.fileno(), "rb", closefd=False) as file:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tf_labelguard._base import _publish
 from tf_labelguard._base._errors import InputError
-from tf_labelguard._base._files import locked, write_error
+from tf_labelguard._base._files import locked, writing
 from tf_labelguard._base._ids import ID_NUMBER
 from tf_labelguard._base._store import Store
 from tf_labelguard.parties.rows._ids import IdSet
@@ -85,10 +85,8 @@ class Runs:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Keeps other processes out."""
-        try:
+        with writing(self.folder):
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise write_error(self.folder, error) from None
         with locked(self.out, wait=False):
             self._drop_unfinished_files()
             try:

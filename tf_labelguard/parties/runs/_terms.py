@@ -11,8 +11,8 @@ import keras
 
 from tf_labelguard import guards
 from tf_labelguard._base import _checks
+from tf_labelguard._base._compat import fresh_copy
 from tf_labelguard._base._errors import InputError
-from tf_labelguard._base._optimizers import fresh_copy
 from tf_labelguard._base._tls import Tls
 from tf_labelguard.evaluate import TableModel
 from tf_labelguard.guards._guard import Guard
