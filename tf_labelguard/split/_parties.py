@@ -105,7 +105,7 @@ class ActiveParty:
             )
         if monitor:
             monitor.attach(self.guard)
-        self._step, self._predict = compiled(self._trace_step), compiled(side.predict)
+        self._step, self._predict = compiled(self._trace_step), compiled(self._trace_prediction)
         self._private_loss = compiled(self._trace_private_loss)
         self._nan_check = NanCheck(self._predict_without_cut)
 
@@ -263,6 +263,9 @@ class ActiveParty:
     def _predict_without_cut(self, own: dict[str, Any], cut: list[np.ndarray]) -> Any:
         """Otherwise the partner could choose a cut that overflows the head under some labels only."""
         return self._side.predict([tf.zeros_like(x) for x in cut], own)
+
+    def _trace_prediction(self, cut: list[tf.Tensor], own: dict[str, Any]) -> Any:
+        return self._side.predict(cut, own)
 
     def _trace_private_loss(self, cut: list[tf.Tensor], batch: Batch) -> tf.Tensor:
         return self._side.private_loss(cut, self._side.admit(batch))
