@@ -42,6 +42,7 @@ _OTHER_FORMATS = {
     b'[{"': "JSON",
 }
 _CURE = "Give a CSV or TSV file, plain or gzipped, or a Parquet file."
+_NOT_TEXT = f"holds NUL bytes: it is binary, padded, or not UTF-8 text. {_CURE}"
 
 
 class Part(NamedTuple):
@@ -133,8 +134,7 @@ def _plain_copy(path: Path, folder: Path) -> Path | None:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
             head = stream.peek(16)
             if not head.startswith(b"PAR1\x15"):
-                _refuse_other_format(path, head)
-                with io.TextIOWrapper(stream, json.detect_encoding(head)) as text:  # By the byte order mark.
+                with io.TextIOWrapper(stream, _encoding(path, head)) as text:
                     return _copy_text(path, text, folder / "table.csv")
             copy = folder / "table.parquet"
             if stream is file and path.is_file():
@@ -158,12 +158,18 @@ def _plain_copy(path: Path, folder: Path) -> Path | None:
         ) from None
 
 
-def _refuse_other_format(path: Path, head: bytes) -> None:
+def _encoding(path: Path, head: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, by a byte order mark or the first NUL bytes. Refuses what is not text."""
     for magic, description in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise InputError(f"{path} is {description}. {_CURE}")
     if head.startswith(b"ORC") and b"\0" in head:  # Text may start with these letters too.
         raise InputError(f"{path} is an ORC file. {_CURE}")
+    encoding = json.detect_encoding(head)
+    # Any bytes that start with a NUL pass for UTF-16, but then no field or line of them ends.
+    if b"\0" in head[:2] and not re.search(r"[,;|\t\r\n]", head.decode(encoding, "replace")[1:]):
+        raise InputError(f"{path} {_NOT_TEXT}")
+    return encoding
 
 
 def _copy_text(path: Path, text: io.TextIOWrapper, copy: Path) -> Path | None:
@@ -171,7 +177,7 @@ def _copy_text(path: Path, text: io.TextIOWrapper, copy: Path) -> Path | None:
     with copy.open("w", encoding="utf-8", newline="") as target:
         while chunk := text.read(_CHUNK) + text.readline():
             if "\0" in chunk:
-                raise InputError(f"{path} holds NUL bytes: it is binary, or not UTF-8 text. {_CURE}")
+                raise InputError(f"{path} {_NOT_TEXT}")
             is_blank &= chunk.isspace()
             lines = chunk if chunk.endswith("\n") else chunk + "\n"
             target.write(_SPACES_ONLY.sub("", lines) if " \n" in lines else lines)
