@@ -1,15 +1,10 @@
 """`labelguard inspect`: how a file is read."""
 
 import argparse
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from tf_labelguard._base._files import check_writable, write_json
 from tf_labelguard.cli._arguments import Commands, plain_console, with_flags
 from tf_labelguard.cli._table_options import FILE_HELP, add_table_options, read_file
-
-if TYPE_CHECKING:
-    from tf_labelguard.tabular import Table
 
 
 def register(commands: Commands) -> None:
@@ -29,14 +24,14 @@ def _run(arguments: argparse.Namespace) -> None:
     import rich.table
 
     from tf_labelguard.tabular import binary_labels, find_giveaways
-    from tf_labelguard.tabular._table import printable
+    from tf_labelguard.tabular._table import describe_columns, printable
 
     if arguments.json is not None:
         check_writable(arguments.json, source=arguments.file)
     table, label = read_file(arguments), arguments.label
     labels = binary_labels(table, label, arguments.positive)
     rows, positives = table.rows, int(labels.values.sum(dtype=int))
-    features = [cells for cells in _described(table) if cells[0] != label]
+    features = [cells for cells in describe_columns(table) if cells[0] != label]
     giveaways = find_giveaways(table, labels.values, [name for name in table.columns if name != label])
     notes = [with_flags(str(note), arguments) for note in (*table.notes, *giveaways)]
     if arguments.json is not None:
@@ -68,19 +63,3 @@ def _run(arguments: argparse.Namespace) -> None:
     console.print(grid)
     for note in notes:
         console.print(plain(note), style="dim")
-
-
-def _described(table: "Table") -> Iterator[list[str]]:
-    """Each column's name, kind, distinct values, missing values and range."""
-    import numpy as np
-
-    for name, column in table.columns.items():
-        has_range = column.kind != "categorical" and not column.missing.all()
-        ends = [np.nanmin(column.values), np.nanmax(column.values)] if has_range else []
-        texts = [
-            str(np.datetime64(int(x // 86400), "D")) if column.kind == "time" else f"{x:.6g}" for x in ends
-        ]
-        yield [name, column.kind, f"{column.distinct:,}", f"{column.missing.sum():,}", " to ".join(texts)]
-    for name, values in table.lists.items():
-        lengths = values.value_lengths().fill_null(0).to_numpy()
-        yield [name, "list", "", f"{values.null_count:,}", f"{lengths.min()} to {lengths.max()} long"]

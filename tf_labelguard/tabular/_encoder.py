@@ -40,17 +40,6 @@ class _Scaler:
     deviation: float  # Infinite for a column that never varied, which then encodes as 0.
     flags_missing: bool
 
-    @classmethod
-    def fit(cls, values: np.ndarray) -> "_Scaler":
-        known = _widen(values[~np.isnan(values)])
-        flags_missing = len(known) < len(values)
-        if not len(known) or known.min() == known.max():
-            return cls(0.0, 1.0, 0.0, np.inf, flags_missing)
-        centre = float(np.median(known))
-        spread = max(float(np.median(np.abs(known[known != centre] - centre))), 1 / LARGEST)
-        tamed = np.arcsinh((known - centre) / spread)
-        return cls(centre, spread, float(tamed.mean()), float(tamed.std()) or np.inf, flags_missing)
-
     def transform(self, values: np.ndarray) -> list[np.ndarray]:
         tamed = np.arcsinh((_widen(values) - self.centre) / self.spread)
         scaled = np.nan_to_num(np.clip((tamed - self.mean) / self.deviation, -BOUND, BOUND))
@@ -111,9 +100,15 @@ class _NumberSample:
         while self._seen > _MOST_NUMBERS * self._stride:
             self._kept, self._stride = [np.concatenate(self._kept)[::2].copy()], 2 * self._stride
 
-    def values(self) -> np.ndarray:
-        """The sample, with a missing value if any row had one."""
-        return np.append(np.concatenate(self._kept), [np.nan] * self._any_missing)
+    def scaler(self) -> _Scaler:
+        values = np.concatenate(self._kept)
+        known = _widen(values[~np.isnan(values)])
+        if not len(known) or known.min() == known.max():
+            return _Scaler(0.0, 1.0, 0.0, np.inf, self._any_missing)
+        centre = float(np.median(known))
+        spread = max(float(np.median(np.abs(known[known != centre] - centre))), 1 / LARGEST)
+        tamed = np.arcsinh((known - centre) / spread)
+        return _Scaler(centre, spread, float(tamed.mean()), float(tamed.std()) or np.inf, self._any_missing)
 
 
 class Encoder:
@@ -174,7 +169,7 @@ class Encoder:
             if name not in samples or may_be_codes:
                 vocabularies[name] = _Vocabulary.of(sorted(found["level"].to_pylist()), offset)
                 offset += vocabularies[name].size
-        return cls({name: _Scaler.fit(sample.values()) for name, sample in samples.items()}, vocabularies)
+        return cls({name: sample.scaler() for name, sample in samples.items()}, vocabularies)
 
     @property
     def columns(self) -> list[str]:

@@ -3,11 +3,12 @@
 DuckDB's own detection skips whatever does not fit its guess, so it is switched off and told the layout.
 """
 
+import contextlib
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -20,12 +21,7 @@ DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "vertical bar
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _SAMPLE_CHARACTERS = 1 << 22
 _SAMPLE_RECORDS = 500
-
-
-class _TextRow(NamedTuple):
-    line: int  # Where it starts, from 1.
-    end: int
-    cells: list[str]
+_Records = list[list[str]]
 
 
 class Layout(NamedTuple):
@@ -41,36 +37,35 @@ def find_layout(part: Part, columns: Sequence[str] | None, notes: list[str]) -> 
     path = part.path
     with part.copy.open(encoding="utf-8") as file:
         sample = file.read(_SAMPLE_CHARACTERS) + file.readline()
-    parses = {mark: list(islice(_records(io.StringIO(sample), mark), _SAMPLE_RECORDS)) for mark in DELIMITERS}
-    delimiter = max(parses, key=lambda mark: _fit(parses[mark]))
-    records = parses[delimiter]
-    if not any(any(record.cells) for record in records):
+    delimiter = max(DELIMITERS, key=lambda mark: _fit(_parse(sample, mark)[0]))
+    records, lines_above = _parse(sample, delimiter)
+    if not any(map(any, records)):
         raise InputError(f"{path} has no readable row. Check that it is not empty and its quotes are closed.")
     _refuse_other_separator(path, records)
     start = _first_record(records, headed=columns is None)
-    first, *body = (record.cells for record in records[start:] if any(record.cells))
+    first, *body = filter(any, records[start:])
     notes.append(f"Fields are separated by {DELIMITERS[delimiter]}.")
-    if skipped := records[start].line - 1:
+    if skipped := lines_above[start]:
         notes.append(f"Skipped {skipped} title, comment or blank line(s) above the table.")
 
     names = first if columns is None else list(columns)
     if columns is None and _is_data(first, body):
         raise InputError(
-            f"{path} seems to have no header: line {records[start].line} looks like data. "
+            f"{path} seems to have no header: line {skipped + 1} looks like data. "
             f"Name its {len(first)} columns with `columns`."
         )
     if len(first) != len(names):
         raise InputError(
-            f"`columns` has {len(names)} names, but line {records[start].line} of {path} has "
+            f"`columns` has {len(names)} names, but line {skipped + 1} of {path} has "
             f"{len(first)} fields. Give one name for each field."
         )
     if first != names and _is_header(first, body):
         raise InputError(f"{path} already has a header: {listing(first, 5)}. Leave out `columns`.")
     if first == names:
-        skipped, start = records[start].end, start + 1
+        start += 1
     # Criteo's raw files have a label, 13 counts and 26 hex IDs, some of which have only digits.
     hex_ids = names[14:] if columns and delimiter == "\t" and len(names) == 40 else []
-    return Layout(delimiter, names, start, skipped, _has_decimal_commas(body, delimiter), hex_ids)
+    return Layout(delimiter, names, start, lines_above[start], _has_decimal_commas(body, delimiter), hex_ids)
 
 
 def explain_failure(part: Part, layout: Layout) -> InputError:
@@ -104,19 +99,20 @@ def explain_failure(part: Part, layout: Layout) -> InputError:
     return InputError(f"Line {line + 1:,} of {part.path} {fault}")
 
 
-def _records(lines: io.StringIO, delimiter: str) -> Iterator[_TextRow]:
-    reader, end = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
-    try:
-        for cells in reader:
-            yield _TextRow(end + 1, reader.line_num, [cell.strip() for cell in cells])
-            end = reader.line_num
-    except csv.Error:  # A huge field ends the sample; DuckDB judges the rest.
-        return
+def _parse(sample: str, delimiter: str) -> tuple[_Records, list[int]]:
+    """The first records, and the number of lines above each, and above the one after them."""
+    reader = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
+    records, lines_above = [], [0]
+    with contextlib.suppress(csv.Error):  # A huge field ends the sample; DuckDB judges the rest.
+        for cells in islice(reader, _SAMPLE_RECORDS):
+            records.append([cell.strip() for cell in cells])
+            lines_above.append(reader.line_num)
+    return records, lines_above
 
 
-def _refuse_other_separator(path: Path, records: list[_TextRow]) -> None:
+def _refuse_other_separator(path: Path, records: _Records) -> None:
     """Names the cause when a table's lines did not split, which would otherwise read as one column."""
-    lines = [",".join(record.cells) for record in records if any(record.cells)]
+    lines = [",".join(record) for record in records if any(record)]
     if len(lines) < 2 or 2 * _usual_width(records)[1] >= len(lines):
         return
     marks = [mark for mark in lines[0] if not mark.isalnum() and mark not in "_-."]
@@ -127,25 +123,25 @@ def _refuse_other_separator(path: Path, records: list[_TextRow]) -> None:
         )
 
 
-def _usual_width(records: list[_TextRow]) -> tuple[int, int]:
+def _usual_width(records: _Records) -> tuple[int, int]:
     """The commonest number of fields above one, and how many records have it."""
-    widths = Counter(len(record.cells) for record in records if len(record.cells) > 1)
+    widths = Counter(len(record) for record in records if len(record) > 1)
     return max(widths.items(), key=lambda item: (item[1], item[0]), default=(1, 0))
 
 
-def _fit(records: list[_TextRow]) -> tuple[int, int]:
+def _fit(records: _Records) -> tuple[int, int]:
     """How well a delimiter splits the sample. Decimal commas can split it evenly, but leave semicolons."""
     _, count = _usual_width(records)
-    return count, -sum("\t" in cell or ";" in cell for record in records for cell in record.cells)
+    return count, -sum("\t" in cell or ";" in cell for record in records for cell in record)
 
 
-def _first_record(records: list[_TextRow], headed: bool) -> int:
+def _first_record(records: _Records, headed: bool) -> int:
     """Skips what cannot be a header or a row: comments, lone titles, and a short block set off by a gap."""
     width, _ = _usual_width(records)
-    filled = [index for index, record in enumerate(records) if any(record.cells)]
+    filled = [index for index, record in enumerate(records) if any(record)]
 
     def is_preamble(index: int) -> bool:
-        cells = records[index].cells
+        cells = records[index]
         used = sum(map(bool, cells))
         if len(cells) != width:
             if used == 1 or cells[0].startswith("#"):
@@ -154,14 +150,14 @@ def _first_record(records: list[_TextRow], headed: bool) -> int:
             return False
         elif used == 1 and width > 2:
             return True
-        block = [sum(map(bool, record.cells)) for record in records[index : index + 10]]
+        block = [sum(map(bool, record)) for record in records[index : index + 10]]
         most = 2 if len(cells) < width else min(2, width - 2)
         return 0 in block and max(block[: block.index(0)]) <= most
 
     return next((index for index in filled[:20] if not is_preamble(index)), filled[0])
 
 
-def _above_numbers(first: list[str], body: list[list[str]]) -> list[str]:
+def _above_numbers(first: list[str], body: _Records) -> list[str]:
     """The filled cells of the first record whose columns go on with numbers."""
     columns = zip(first, *(cells for cells in body if len(cells) == len(first)), strict=True)
     return [
@@ -171,13 +167,13 @@ def _above_numbers(first: list[str], body: list[list[str]]) -> list[str]:
     ]
 
 
-def _is_header(first: list[str], body: list[list[str]]) -> bool:
+def _is_header(first: list[str], body: _Records) -> bool:
     tops = _above_numbers(first, body)
     words = [top for top in tops if not _NUMBER.fullmatch(top)]
     return len(words) == len(tops) and len(set(words)) >= min(2, len(first))
 
 
-def _is_data(first: list[str], body: list[list[str]]) -> bool:
+def _is_data(first: list[str], body: _Records) -> bool:
     tops = _above_numbers(first, body)
     if tops and all(_NUMBER.fullmatch(top) for top in tops):
         counting = all(map(str.isdecimal, tops)) and all(int(a) + 1 == int(b) for a, b in pairwise(tops))
@@ -188,7 +184,7 @@ def _is_data(first: list[str], body: list[list[str]]) -> bool:
     return 2 * recurring > len(first)
 
 
-def _has_decimal_commas(body: list[list[str]], delimiter: str) -> bool:
+def _has_decimal_commas(body: _Records, delimiter: str) -> bool:
     def seen(pattern: str) -> bool:
         number = re.compile(rf"[-+]?({pattern})")
         return any(number.fullmatch(cell) for cells in body for cell in cells)

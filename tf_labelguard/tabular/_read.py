@@ -82,7 +82,7 @@ def open_table(
 
 
 class TableSource:
-    """An open table. Made by `open_table`, and usable until that ends."""
+    """An open table. Made by `open_table`, and usable until that ends. Ask only for columns in `kinds`."""
 
     def __init__(self, path: Path, database: Database, notes: list[str], dropped: tuple[str, ...]) -> None:
         self._path, self._database, self._dropped = path, database, dropped
@@ -95,10 +95,6 @@ class TableSource:
     def kinds(self) -> dict[str, str]:
         """Each column's kind: numeric, time, categorical or list."""
         return {name: reading.kind for name, reading in self._readings.items()}
-
-    def require(self, names: Collection[str], setting: str) -> None:
-        """Refuses a name that is not a column. The message says that it came from `setting`."""
-        require_names(names, self._readings, setting, self._dropped)
 
     def _decide(
         self, written: list[str], layout: Layout | None, categorical: Collection[str], inputs: _Inputs
@@ -156,7 +152,6 @@ class TableSource:
     def batches(self, names: Sequence[str], rows: int = _BATCH_ROWS) -> Iterator[pa.RecordBatch]:
         """One pass in file order. Categories are text, numbers and times float64, and null is missing."""
         names = list(dict.fromkeys(names))
-        self.require(names, "features")
         with plain_errors(self._path), self._database.cursor() as cursor:
             selected = []
             for index, name in enumerate(names):
@@ -175,7 +170,6 @@ class TableSource:
 
         With `one_class`, as for a log of conversions, the rows may all be of one class.
         """
-        self.require([label], "`label`")
         if (kind := self._readings[label].kind) == "list":
             raise InputError(f"The label {label!r} holds lists. Name a column with two values.")
         distinct, missing = list[pa.Array](), 0

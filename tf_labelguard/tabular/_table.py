@@ -2,7 +2,7 @@
 
 import difflib
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -206,3 +206,17 @@ def raw_columns(table: Table, names: Sequence[str], rows: np.ndarray) -> dict[st
             values = np.array([*column.levels, ""], object)[values]
         raw[name] = values
     return raw
+
+
+def describe_columns(table: Table) -> Iterator[list[str]]:
+    """Each column's name, kind, distinct values, missing values and range."""
+    for name, column in table.columns.items():
+        has_range = column.kind != "categorical" and not column.missing.all()
+        ends = [np.nanmin(column.values), np.nanmax(column.values)] if has_range else []
+        texts = [
+            str(np.datetime64(int(x // 86400), "D")) if column.kind == "time" else f"{x:.6g}" for x in ends
+        ]
+        yield [name, column.kind, f"{column.distinct:,}", f"{column.missing.sum():,}", " to ".join(texts)]
+    for name, values in table.lists.items():
+        lengths = values.value_lengths().fill_null(0).to_numpy()
+        yield [name, "list", "", f"{values.null_count:,}", f"{lengths.min()} to {lengths.max()} long"]
