@@ -2,8 +2,8 @@
 
 from tf_labelguard.evaluate._compare import compare
 from tf_labelguard.evaluate._comparison import Comparison
+from tf_labelguard.evaluate._plan import Split, Task
 from tf_labelguard.evaluate._results import Judgement, Run
 from tf_labelguard.evaluate._table_model import EncodedColumns, TableModel
-from tf_labelguard.evaluate._task import Split, Task
 
 __all__ = ["Comparison", "EncodedColumns", "Judgement", "Run", "Split", "TableModel", "Task", "compare"]

@@ -11,8 +11,8 @@ import tensorflow as tf
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.evaluate._halves import Encoding, NamedInputs, require_one_logit
+from tf_labelguard.evaluate._plan import Split, Task
 from tf_labelguard.evaluate._table_model import TableModel
-from tf_labelguard.evaluate._task import Split, Task
 from tf_labelguard.split import SplitModel, protect
 from tf_labelguard.tabular import Column, InputSpec, Table, binary_labels, model_inputs, time_order
 

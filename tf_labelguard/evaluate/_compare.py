@@ -7,10 +7,9 @@ from typing import Any
 from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.evaluate._comparison import Comparison
-from tf_labelguard.evaluate._plan import MOST_ATTACKED_ROWS, Settings, default_guards, named_guards
+from tf_labelguard.evaluate._plan import MOST_ATTACKED_ROWS, Settings, Task, default_guards, named_guards
 from tf_labelguard.evaluate._results import Run
 from tf_labelguard.evaluate._table_model import TableModel
-from tf_labelguard.evaluate._task import Task
 from tf_labelguard.guards import GuardSpec
 from tf_labelguard.tabular import Table, find_giveaways, read_table
 from tf_labelguard.tabular._table import printable
@@ -136,16 +135,15 @@ def compare(
     from tf_labelguard.evaluate._blueprint import table_blueprint
     from tf_labelguard.evaluate._training import Experiment
 
-    runs = [Run(spec, []) for spec in specs]
+    by_seed = []
     for each in all_seeds:
         split = task.split(each)
         blueprint = (
             table_blueprint(build, task, split) if isinstance(build, TableModel) else model.blueprint(task)
         )
         experiment = Experiment(task, blueprint, settings, each, tokens, guard_options, on_progress)
-        trials = experiment.trials(specs, split)
-        for run in runs:
-            run.trials.append(trials[run.spec])
+        by_seed.append(experiment.trials(specs, split))
+    runs = [Run(spec, [trials[spec] for trials in by_seed]) for spec in specs]
     return Comparison(source, task, settings, runs, giveaways, group_choice)
 
 

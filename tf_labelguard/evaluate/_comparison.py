@@ -2,19 +2,19 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tf_labelguard.evaluate import _report
-from tf_labelguard.evaluate._plan import Settings
+from tf_labelguard.evaluate._plan import Settings, Task
 from tf_labelguard.evaluate._results import Advantage, Figure, Judgement, Run, judge
-from tf_labelguard.evaluate._task import Task
 from tf_labelguard.guards import GuardSpec
 from tf_labelguard.tabular import Giveaway
 
+_FORMAT = 1
 _NEGLIGIBLE_AUC = 0.005
 _WORTHWHILE_AUC = 0.03
 _CALIBRATION_TOLERANCE = 1.25  # As a factor, either way.
@@ -57,7 +57,42 @@ class Comparison:
 
     def document(self) -> dict[str, Any]:
         """The JSON form."""
-        return _report.document(self)
+        task, best = self.task, self.recommended()
+        return {
+            "format": _FORMAT,
+            **{name: getattr(self, name) for name in ("source", "synthetic", "rows", "positives")},
+            "sampled_from": task.table.sampled_from,
+            **{f"{role}_columns": getattr(task, role) for role in ("partner", "own", "shadow")},
+            "groups": self.groups,
+            "giveaway_columns": [giveaway.column for giveaway in self.giveaways],
+            "settings": asdict(self.settings),
+            "recommended": best.spec.text if best else None,
+            "no_gradient_is_as_good": self.no_gradient_is_as_good(),
+            "verdict": self.verdict(),
+            "runs": [self._run_document(run) for run in self.runs],
+        }
+
+    def _run_document(self, run: Run) -> dict[str, Any]:
+        figures = {
+            **{name: run.utility(name) for name in ("test_auc", "log_loss", "calibration")},
+            "shareable_auc": run.shareable_auc(),
+            "gain_kept": self.gain_kept(run),
+            "leak_auc": run.leaks(),
+            "canary_auc": run.leaks(canaries=True),
+        }
+        worst = {"worst_leak": run.worst(), "worst_canary_leak": run.worst(canaries=True)}
+        judgement = self.judgement(run)
+        return {
+            "guard": run.spec.text,
+            **_part_of(figures | worst, "mean"),
+            "judgement": judgement and asdict(judgement),
+            "privacy": run.privacy,
+            "margins": _part_of(figures, "margin"),
+            "trials": [
+                {name: value for name, value in asdict(trial).items() if name not in ("scores", "privacy")}
+                for trial in run.trials
+            ],
+        }
 
     def description(self) -> str:
         table, rate = self.task.table, float(f"{100 * self.positives / self.rows:.3g}")
@@ -76,6 +111,9 @@ class Comparison:
     @functools.cached_property
     def _judgements(self) -> dict[GuardSpec, Judgement]:
         return {run.spec: found for run in self.runs if (found := judge(run, self.settings.max_leak))}
+
+    def _bound(self, run: Run) -> float:
+        return self._judgements[run.spec].bound
 
     @property
     def _candidates(self) -> list[Run]:
@@ -117,11 +155,8 @@ class Comparison:
         tied = [run for run in allowed if not best.advantage(run, "validation").is_clear]
 
         def preference(run: Run) -> tuple[bool, bool, float]:
-            judgement = self._judgements[run.spec]
-            bounds = [
-                self._judgements[other.spec].bound for other in tied if other.spec.name == run.spec.name
-            ]
-            return judgement.proven, judgement.bound == max(bounds), run.validation_auc
+            mildest = max(self._bound(other) for other in tied if other.spec.name == run.spec.name)
+            return self._judgements[run.spec].proven, self._bound(run) == mildest, run.validation_auc
 
         return max(tied, key=preference)
 
@@ -186,15 +221,12 @@ class Comparison:
             return "Give `max_leak`, such as 0.75, for a recommendation."
         if not self._candidates:
             return "Only yardsticks were tried, and they are never recommended. Add `guards=pooled`."
-        bounds = {
-            run.spec.text: self._judgements[run.spec].bound for run in self._judged("over", "undecided")
-        }
-        if not bounds:
+        if not (judged := self._judged("over", "undecided")):
             return "The canaries hold only one class, so no guard can be judged; raise `canaries`."
-        nearest = min(bounds, key=bounds.__getitem__)
+        nearest = min(judged, key=self._bound)
         return (
             f"No guard tried is shown to keep the leak within {self.settings.max_leak:g} (the nearest is "
-            f"{nearest}, at {bounds[nearest]:.3f}); try stronger settings."
+            f"{nearest.spec.text}, at {self._bound(nearest):.3f}); try stronger settings."
         )
 
     def _price_of_pooling(self, best: Run | None) -> Iterator[str]:
@@ -268,3 +300,11 @@ def _own_features_shown(runs: Sequence[Run]) -> Iterator[str]:
             f"Under {guard} our own features show in the gradient: the partner reads {name!r} at AUC "
             f"{auc:.2f}, against {auc - gain:.2f} without it."
         )
+
+
+def _part_of(figures: Mapping[str, Any], part: str) -> dict[str, Any]:
+    """The mean or the margin of each figure, in mappings of any depth."""
+    return {
+        name: _part_of(figure, part) if isinstance(figure, Mapping) else figure and getattr(figure, part)
+        for name, figure in figures.items()
+    }

@@ -1,10 +1,10 @@
-"""A comparison's figures: as tables of text, for the terminal and the page alike, as a plot and as JSON."""
+"""A comparison's figures: as tables of text, for the terminal and the page alike, and as a plot."""
 
 import itertools
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from tf_labelguard.tabular._table import printable
 if TYPE_CHECKING:
     from tf_labelguard.evaluate._comparison import Comparison
 
-_FORMAT = 1
 _GUARDS_ACROSS = 6
 _WIDTH = 80
 # Okabe and Ito's, which colour-blind readers can tell apart.
@@ -78,16 +77,15 @@ def summary(comparison: "Comparison", *, with_basis: bool = False) -> TextTable:
 
 
 def own_features(runs: Sequence[Run]) -> TextTable:
-    def gains(run: Run) -> dict[str, str]:
-        return {
-            name: f"{np.mean([x.gain for x in found]):+.2f}" for name, found in run.feature_leaks().items()
-        }
-
+    gains = [
+        {name: f"{np.mean([x.gain for x in found]):+.2f}" for name, found in run.feature_leaks().items()}
+        for run in runs
+    ]
     note = (
         "What the gradients add to the AUC at which the partner reads each feature from its embeddings. "
         "(the label) is the true label of canaries, which only our own features can have carried."
     )
-    return TextTable("Our own features", _guards_across("feature", runs, [gains(run) for run in runs]), note)
+    return TextTable("Our own features", _guards_across("feature", runs, gains), note)
 
 
 def every_attack(runs: Sequence[Run], *, canaries: bool) -> TextTable:
@@ -156,51 +154,3 @@ def frontier(comparison: "Comparison", *, narrow: bool = False) -> str:
     place: Any = "outside lower center" if narrow else "outside right center"
     figure.legend(loc=place, ncols=2 if narrow else 1, frameon=False, fontsize=9)
     return svg(figure)
-
-
-def document(comparison: "Comparison") -> dict[str, Any]:
-    task, best = comparison.task, comparison.recommended()
-    return {
-        "format": _FORMAT,
-        **{name: getattr(comparison, name) for name in ("source", "synthetic", "rows", "positives")},
-        "sampled_from": task.table.sampled_from,
-        **{f"{role}_columns": getattr(task, role) for role in ("partner", "own", "shadow")},
-        "groups": comparison.groups,
-        "giveaway_columns": [giveaway.column for giveaway in comparison.giveaways],
-        "settings": asdict(comparison.settings),
-        "recommended": best.spec.text if best else None,
-        "no_gradient_is_as_good": comparison.no_gradient_is_as_good(),
-        "verdict": comparison.verdict(),
-        "runs": [_run_document(comparison, run) for run in comparison.runs],
-    }
-
-
-def _run_document(comparison: "Comparison", run: Run) -> dict[str, Any]:
-    figures = {
-        **{name: run.utility(name) for name in ("test_auc", "log_loss", "calibration")},
-        "shareable_auc": run.shareable_auc(),
-        "gain_kept": comparison.gain_kept(run),
-        "leak_auc": run.leaks(),
-        "canary_auc": run.leaks(canaries=True),
-    }
-    worst = {"worst_leak": run.worst(), "worst_canary_leak": run.worst(canaries=True)}
-    judgement = comparison.judgement(run)
-    return {
-        "guard": run.spec.text,
-        **_part_of(figures | worst, "mean"),
-        "judgement": judgement and asdict(judgement),
-        "privacy": run.privacy,
-        "margins": _part_of(figures, "margin"),
-        "trials": [
-            {name: value for name, value in asdict(trial).items() if name not in ("scores", "privacy")}
-            for trial in run.trials
-        ],
-    }
-
-
-def _part_of(figures: Mapping[str, Any], part: str) -> dict[str, Any]:
-    """The mean or the margin of each figure, in mappings of any depth."""
-    return {
-        name: _part_of(figure, part) if isinstance(figure, Mapping) else figure and getattr(figure, part)
-        for name, figure in figures.items()
-    }

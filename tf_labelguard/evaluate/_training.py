@@ -17,9 +17,8 @@ from tf_labelguard.attacks import ATTACKS
 from tf_labelguard.attacks._auc import auc
 from tf_labelguard.attacks._linalg import one_blas_thread
 from tf_labelguard.evaluate._blueprint import Blueprint
-from tf_labelguard.evaluate._plan import Settings
+from tf_labelguard.evaluate._plan import Settings, Split, Task
 from tf_labelguard.evaluate._results import Scores, Trial, Utility
-from tf_labelguard.evaluate._task import Split, Task
 from tf_labelguard.evaluate._watch import AttackThread, Watch, crafted_leaks
 from tf_labelguard.guards import GuardSpec
 from tf_labelguard.guards._guard import Guard

@@ -14,8 +14,7 @@ import tensorflow as tf
 from tf_labelguard.attacks import AttackSuite, Batch, FeatureLeak, Leak, crafted_leak, feature_leaks
 from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS
 from tf_labelguard.evaluate._blueprint import Blueprint
-from tf_labelguard.evaluate._plan import Settings
-from tf_labelguard.evaluate._task import Split, Task
+from tf_labelguard.evaluate._plan import Settings, Split, Task
 from tf_labelguard.guards._guard import Guard
 from tf_labelguard.guards._step_parts import Crossing
 from tf_labelguard.split import ActiveParty
