@@ -48,8 +48,6 @@ SAME_TABLE = {
     "bom": codecs.BOM_UTF8 + PLAIN.encode(),
     "utf-16": PLAIN.encode("utf-16"),
     "utf-32, big-endian": codecs.BOM_UTF32_BE + PLAIN.encode("utf-32-be"),
-    **{f"{x} with no mark": PLAIN.encode(x) for x in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")},
-    "gzipped utf-16 with no mark": gzip.compress(PLAIN.encode("utf-16-le")),
     "crlf": PLAIN.replace("\n", "\r\n"),
     "mixed line ends": PLAIN.replace("\n", "\r\n", 2),
     "no final newline": PLAIN.strip(),
@@ -242,11 +240,15 @@ BAD = {
     **{f"{count} NULs before": (bytes(count) + PLAIN.encode(), {}, "NUL") for count in (1, 2, 3, 512)},
     "a NUL before an index column": (b"\0,x,y\n0,1,0\n", {}, "NUL"),
     "NUL-padded fields": (b"x\0,y\0\n1\0,0\0\n", {}, "NUL"),
-    "binary that passes for UTF-16": (np.arange(1000, 2000, dtype="<u2").tobytes()[48:], {}, "NUL"),
+    "packed numbers": (np.arange(1000, 2000, dtype="<u2").tobytes()[48:], {}, "not UTF-8"),
     **{f"short: {head}": (head, {}, "NUL") for head in (b"\0", b"a\0", b"\0a", b"a\0b", b"a\0bc")},
     "one letter": ("a", {}, "no rows"),
     "only a mark": (codecs.BOM_UTF16_LE, {}, "is empty"),
-    "UTF-16 cut short": (PLAIN.encode("utf-16-le")[:-1], {}, "not UTF-8"),
+    **{
+        f"{x} with no mark": (PLAIN.encode(x), {}, "not UTF-8")
+        for x in ("utf-16-le", "utf-16-be", "utf-32-le")
+    },
+    "UTF-16 cut short": (PLAIN.encode("utf-16")[:-1], {}, "not UTF-8"),
     "workbook": (b"PK\x03\x04rest", {}, "Excel"),
     "no header": ("1,a,0\n2,b,1\n", {}, "no header.*`columns`"),
     "no header, words": ("a,u,no\nb,u,yes\na,v,no\n", {}, "no header"),

@@ -7,7 +7,6 @@ a name of ours in a private folder: a link for Parquet, and for text a checked U
 import glob
 import gzip
 import io
-import json
 import os
 import re
 import shutil
@@ -42,7 +41,7 @@ _OTHER_FORMATS = {
     b'[{"': "JSON",
 }
 _CURE = "Give a CSV or TSV file, plain or gzipped, or a Parquet file."
-_NOT_TEXT = f"holds NUL bytes: it is binary, padded, or not UTF-8 text. {_CURE}"
+_MARKS = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 
 
 class Part(NamedTuple):
@@ -159,17 +158,13 @@ def _plain_copy(path: Path, folder: Path) -> Path | None:
 
 
 def _encoding(path: Path, head: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, by a byte order mark or the first NUL bytes. Refuses what is not text."""
+    """UTF-8, UTF-16 or UTF-32, by the byte order mark. Refuses what is not text."""
     for magic, description in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise InputError(f"{path} is {description}. {_CURE}")
     if head.startswith(b"ORC") and b"\0" in head:  # Text may start with these letters too.
         raise InputError(f"{path} is an ORC file. {_CURE}")
-    encoding = json.detect_encoding(head)
-    # Any bytes that start with a NUL pass for UTF-16, but then no field or line of them ends.
-    if b"\0" in head[:2] and not re.search(r"[,;|\t\r\n]", head.decode(encoding, "replace")[1:]):
-        raise InputError(f"{path} {_NOT_TEXT}")
-    return encoding
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
 
 
 def _copy_text(path: Path, text: io.TextIOWrapper, copy: Path) -> Path | None:
@@ -177,7 +172,7 @@ def _copy_text(path: Path, text: io.TextIOWrapper, copy: Path) -> Path | None:
     with copy.open("w", encoding="utf-8", newline="") as target:
         while chunk := text.read(_CHUNK) + text.readline():
             if "\0" in chunk:
-                raise InputError(f"{path} {_NOT_TEXT}")
+                raise InputError(f"{path} holds NUL bytes: it is binary, padded, or not UTF-8 text. {_CURE}")
             is_blank &= chunk.isspace()
             lines = chunk if chunk.endswith("\n") else chunk + "\n"
             target.write(_SPACES_ONLY.sub("", lines) if " \n" in lines else lines)
