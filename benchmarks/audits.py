@@ -11,8 +11,7 @@ from markdown_table import print_header, print_row
 
 from tf_labelguard import audits, guards
 from tf_labelguard.audits._property_table import ObservedModel, audit_table
-from tf_labelguard.audits._records import Records
-from tf_labelguard.audits._targets import known_recipe
+from tf_labelguard.audits._targets import Records, known_recipe
 from tf_labelguard.evaluate import Task
 from tf_labelguard.evaluate._blueprint import table_blueprint
 from tf_labelguard.reference import Recipe, WideAndDeep

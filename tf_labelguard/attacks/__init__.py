@@ -1,6 +1,6 @@
 """What a partner can learn about labels from the gradients it receives. Needs no TensorFlow."""
 
-from tf_labelguard.attacks._batch import Batch
+from tf_labelguard.attacks._attack import Batch
 from tf_labelguard.attacks._catalogue import ATTACKS, GRADIENT_ATTACKS
 from tf_labelguard.attacks._crafted import CRAFTED_ATTACKS, crafted_leak
 from tf_labelguard.attacks._leak import Leak

@@ -1,5 +1,6 @@
-"""What an attack is given and what it gives back, and a user's function as one."""
+"""What an attack is given and what it gives back. Messages name shapes and types, never values."""
 
+import hashlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +9,116 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tf_labelguard.attacks._batch import Batch
 from tf_labelguard.attacks._linalg import Compass, Matrix, tame
 
 ScoreFunction = Callable[[np.ndarray, np.ndarray | None], ArrayLike]
+
+
+class Batch:
+    """What was sent in one step, and what the auditor knows about it. The arrays are copied.
+
+    Args:
+        gradients: The gradient that was sent, one row per example, of any rank and float type.
+        labels: 0 and 1, shaped `(n,)`, `(n, 1)` or one-hot `(n, 2)`.
+        clean: The gradient before the guard.
+        embeddings: What the partner sent forward.
+        ids: Integers or strings that name each example across epochs.
+        canaries: True where the label is an independent random draw.
+        if_negative: The unguarded gradient that each row would have with label 0.
+        if_positive: The same with label 1.
+    """
+
+    def __init__(
+        self,
+        gradients: ArrayLike,
+        labels: ArrayLike,
+        *,
+        clean: ArrayLike | None = None,
+        embeddings: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
+        canaries: ArrayLike | None = None,
+        if_negative: ArrayLike | None = None,
+        if_positive: ArrayLike | None = None,
+    ) -> None:
+        if (if_negative is None) != (if_positive is None):
+            raise ValueError("if_negative and if_positive go together. Give both or neither.")
+        self.gradients = _matrix("gradients", gradients)
+        rows, width = self.gradients.shape
+        self.labels = _flags("labels", labels, rows, one_hot=True)
+        self.clean = None if clean is None else _matrix("clean", clean, rows, width)
+        self.embeddings = None if embeddings is None else _matrix("embeddings", embeddings, rows)
+        self.ids = None if ids is None else _ids(ids, rows)
+        self.canaries = None if canaries is None else _flags("canaries", canaries, rows)
+        self.if_negative = None if if_negative is None else _matrix("if_negative", if_negative, rows, width)
+        self.if_positive = None if if_positive is None else _matrix("if_positive", if_positive, rows, width)
+
+
+def arrays_of(batch: Batch) -> dict[str, np.ndarray]:
+    """The arrays that were given, by name."""
+    return {name: array for name, array in vars(batch).items() if array is not None}
+
+
+def is_finite(batch: Batch) -> bool:
+    return all(np.isfinite(array).all() for array in arrays_of(batch).values())
+
+
+def _array(name: str, value: ArrayLike, rows: int | None) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} is not a rectangular array. Give rows of equal length.") from None
+    if array.ndim == 0:
+        raise ValueError(f"{name} is a single value. Give an array with one row per example.")
+    if rows is not None and len(array) != rows:
+        raise ValueError(f"{name} has {len(array)} rows and gradients has {rows}. Give one per example.")
+    return array
+
+
+def _real(name: str, value: ArrayLike, rows: int | None) -> np.ndarray:
+    array = _array(name, value, rows)
+    # can_cast also admits bfloat16, whose kind is not "f".
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise ValueError(f"{name} has type {array.dtype.name}. Give real numbers.")
+    return array.astype(np.float64, order="C")
+
+
+def _matrix(name: str, value: ArrayLike, rows: int | None = None, width: int | None = None) -> np.ndarray:
+    array = _real(name, value, rows)
+    found = int(np.prod(array.shape[1:]))
+    if found == 0:
+        raise ValueError(f"{name} has shape {array.shape}. Give at least one value per row.")
+    if width is not None and found != width:
+        raise ValueError(f"{name} has {found} values a row and gradients has {width}. Give the same shape.")
+    matrix = array.reshape(len(array), found)
+    matrix.flags.writeable = False
+    return matrix
+
+
+def _flags(name: str, value: ArrayLike, rows: int, *, one_hot: bool = False) -> np.ndarray:
+    array = _real(name, value, rows)
+    if not ((array == 0) | (array == 1)).all():
+        raise ValueError(f"{name} holds values other than 0 and 1. Convert -1/+1, soft or missing values.")
+    if array.shape[1:] in ((), (1,)):
+        return array.reshape(rows) == 1
+    if one_hot and array.shape[1:] == (2,):
+        if not (array.sum(axis=1) == 1).all():
+            raise ValueError(f"{name} has two columns but is not one-hot. Give one binary label per row.")
+        return array[:, 1] == 1
+    shapes = "(n,), (n, 1) or one-hot (n, 2)" if one_hot else "(n,) or (n, 1)"
+    raise ValueError(f"{name} has shape {array.shape}. Give {shapes}.")
+
+
+def _ids(value: ArrayLike, rows: int) -> np.ndarray:
+    array = _array("ids", value, rows)
+    if array.shape[1:] not in ((), (1,)):
+        raise ValueError(f"ids has shape {array.shape}. Give (n,) or (n, 1).")
+    array = array.reshape(rows)
+    if array.dtype.kind in "iu" or rows == 0:
+        return array.astype(np.uint64)
+    if array.dtype.kind not in "OSUT":
+        raise ValueError(f"ids has type {array.dtype.name}. Give integers or strings.")
+    texts = (item if isinstance(item, bytes) else str(item).encode() for item in array.tolist())
+    return np.frombuffer(b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts), np.uint64)
 
 
 class Observation:

@@ -8,8 +8,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from tf_labelguard._base import _checks
-from tf_labelguard.attacks._attack import Scored
-from tf_labelguard.attacks._batch import Batch
+from tf_labelguard.attacks._attack import Batch, Scored
 from tf_labelguard.attacks._history import RecentScores, Window
 from tf_labelguard.attacks._leak import Leak, measure
 from tf_labelguard.attacks._linalg import Compass, Matrix, dots, one_blas_thread, tame, unit
@@ -149,18 +148,23 @@ class OutlierAttack:
     def __init__(self, window: Window | None = None) -> None:
         self._pools = [RecentScores(window, calibrated=calibrated) for calibrated in (False, True)]
         self._batches = 0
-        self._learner: _ScoreBlend | None = None
+        self._start_learning(0)
+
+    def _start_learning(self, width: int) -> None:
+        self._compass = Compass()
+        self._sum, self._contrast = np.zeros(width), np.zeros(width)
+        self._gram, self._agreement = np.eye(_CANDIDATES), np.zeros(_CANDIDATES)
 
     @one_blas_thread()
     def observe(self, gradients: np.ndarray, labels: np.ndarray, marked: np.ndarray) -> None:
         if not marked.any() or marked.all() or not np.isfinite(gradients).all():
             return
         values = Matrix(tame(gradients)).narrowed(_WIDEST).values
-        if self._learner is None or self._learner.width != values.shape[1]:
-            self._learner = _ScoreBlend(values.shape[1])
-        along, across = self._learner.whitened(values[marked], Matrix(values[~marked]))
+        if values.shape[1] != len(self._sum):
+            self._start_learning(values.shape[1])
+        along, across = self._whitened(values[marked], Matrix(values[~marked]))
         truth = labels[marked]
-        found = (_principal(np.column_stack([along, across])), self._learner.score(along, across, truth))
+        found = (_principal(np.column_stack([along, across])), self._blend(along, across, truth))
         for pool, scores in zip(self._pools, found, strict=True):
             pool.add(Scored(self._batches, scores, truth, np.zeros_like(truth), None))
         self._batches += 1
@@ -169,35 +173,18 @@ class OutlierAttack:
         leaks = (pool.leak() for pool in self._pools)
         return max(filter(None, leaks), key=lambda leak: leak.auc, default=None)
 
-
-def _principal(rows: np.ndarray) -> np.ndarray:
-    """Turned so that the longer tail, where the rarer class lies, is positive."""
-    centred = rows - rows.mean(axis=0)
-    scores = centred @ Matrix(centred).top
-    return scores if np.sum(scores**3) >= 0 else -scores
-
-
-class _ScoreBlend:
-    """A few candidate scores, weighted by how well each has told the labels so far."""
-
-    def __init__(self, width: int) -> None:
-        self.width = width
-        self._compass = Compass()
-        self._sum, self._contrast = np.zeros(width), np.zeros(width)
-        self._gram, self._agreement = np.eye(_CANDIDATES), np.zeros(_CANDIDATES)
-
-    def whitened(self, rows: np.ndarray, others: Matrix) -> tuple[np.ndarray, np.ndarray]:
+    def _whitened(self, rows: np.ndarray, others: Matrix) -> tuple[np.ndarray, np.ndarray]:
         """The rows along the others' top direction and across it, each in units of the others' spread."""
         top = self._compass.align(others.top)
         energy, energy_along = np.mean(others.norms**2), np.mean((others.values @ top) ** 2)
         least = 1e-12 * max(energy, np.mean(rows**2)) or 1.0
-        energy_across = (energy - energy_along) / max(self.width - 1, 1)
+        energy_across = (energy - energy_along) / max(others.width - 1, 1)
         along = rows @ top
         across = rows - np.outer(along, top)
         return along / np.sqrt(max(energy_along, least)), across / np.sqrt(max(energy_across, least))
 
-    def score(self, along: np.ndarray, across: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Scores the rows by what earlier batches taught, and only then learns their labels."""
+    def _blend(self, along: np.ndarray, across: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """A few candidate scores, weighted by how well each told earlier labels. Then it learns these."""
         # The marked rows' mean lies on their line too. Each row is compared with the mean of the others.
         means = [memory * self._sum + across.sum(axis=0) - across for memory in (0, _MEMORY)]
         on_means = [dots(across, Matrix(mean).units) for mean in means]
@@ -212,3 +199,10 @@ class _ScoreBlend:
         self._sum = _MEMORY * self._sum + across.sum(axis=0)
         self._contrast = _MEMORY * self._contrast + centred_labels @ across
         return scores
+
+
+def _principal(rows: np.ndarray) -> np.ndarray:
+    """Turned so that the longer tail, where the rarer class lies, is positive."""
+    centred = rows - rows.mean(axis=0)
+    scores = centred @ Matrix(centred).top
+    return scores if np.sum(scores**3) >= 0 else -scores

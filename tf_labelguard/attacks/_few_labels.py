@@ -39,7 +39,7 @@ class KnownRows:
 
 
 class _FewLabels(Attacker):
-    """Scores a vector of each row against those of a few known rows of each class."""
+    """Compares each row's embedding, or its gradient's direction, with a few known rows of each class."""
 
     per_class: int
 
@@ -48,15 +48,12 @@ class _FewLabels(Attacker):
         self._classes = [KnownRows(label, self.per_class) for label in (False, True)]
 
     def observe(self, seen: Observation) -> list[Scored]:
-        vectors = self._vectors(seen)
+        vectors = seen.embeddings if "embeddings" in self.needs else seen.gradients.units
         known = np.any([rows.learn(seen, vectors, self.rng) for rows in self._classes], axis=0)
         if not all(rows.vectors for rows in self._classes):
             return []
         negatives, positives = (np.array(rows.vectors) for rows in self._classes)
         return [seen.scored(self._score(vectors, negatives, positives), known=known)]
-
-    def _vectors(self, seen: Observation) -> np.ndarray:
-        return seen.gradients.units
 
     def _score(self, vectors: np.ndarray, negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -68,10 +65,8 @@ class Neighbour(_FewLabels):
     per_class = 10
 
     def _score(self, vectors: np.ndarray, negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
-        def nearness(known: np.ndarray) -> np.ndarray:
-            return np.sort(vectors @ known.T, axis=1)[:, -_NEIGHBOURS:].mean(axis=1)
-
-        return nearness(positives) - nearness(negatives)
+        to_negatives, to_positives = (np.sort(vectors @ known.T) for known in (negatives, positives))
+        return to_positives[:, -_NEIGHBOURS:].mean(axis=1) - to_negatives[:, -_NEIGHBOURS:].mean(axis=1)
 
 
 class Completion(_FewLabels):
@@ -79,9 +74,6 @@ class Completion(_FewLabels):
 
     needs = ("embeddings",)
     per_class = 20
-
-    def _vectors(self, seen: Observation) -> np.ndarray:
-        return seen.embeddings
 
     def _score(self, vectors: np.ndarray, negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
         known = np.concatenate([negatives, positives])

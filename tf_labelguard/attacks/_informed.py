@@ -99,12 +99,12 @@ class Informed(Attacker):
         for held in self._folds(len(labels)):
             fits = []
             for shape, deficit in laws:
-                levels = _true(divide(squares + deficit, shape), labels)[~held]
+                levels = np.choose(labels, divide(squares + deficit, shape))[~held]
                 prior = _REMEMBERED_ROWS * levels.mean()
                 sums, counts = _by_class(levels, labels[~held])
                 ceiling = shape * ((sums + prior) / (counts + _REMEMBERED_ROWS))[:, None]
                 fits.append(_log_density(squares, np.maximum(ceiling - deficit, 0.05 * ceiling)))
-            fit = max(fits, key=lambda each: _true(each, labels)[~held].sum())
+            fit = max(fits, key=lambda each: np.choose(labels, each)[~held].sum())
             ratios[held] = (fit[1] - fit[0])[held]
         return ratios
 
@@ -135,19 +135,19 @@ class _NoiseLaw:
         best = evidence.argmax() if evidence.max() > _CLIP_EVIDENCE else 0
         removed = np.maximum(part.lengths - _CLIP_RADII[best] * deviation, 0)
         self._squares = np.maximum(part.squares + removed * (2 * part.outward + removed), 0) / part.dimensions
-        level, relative, _ = self._variances(_true(self._squares, labels)[known], labels[known])
+        level, relative, _ = self._variances(np.choose(labels, self._squares)[known], labels[known])
         return _log_density(self._squares, level * relative[:, None])
 
     def remember(self, part: _RowComponent, labels: np.ndarray) -> None:
         """Learns from all rows of the batch that was last fitted."""
         self._evidence = self._radii(part, labels, np.ones_like(labels))[0]
-        _, relative, weight = self._variances(_true(self._squares, labels), labels)
+        _, relative, weight = self._variances(np.choose(labels, self._squares), labels)
         self._relative = np.maximum(relative / relative.max(), 1e-6)
         self._weight = np.minimum(weight, _REMEMBERED_ROWS)
 
     def _radii(self, part: _RowComponent, labels: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, float]:
         """The evidence for each radius, and the deviation of the noise, in which radii are measured."""
-        squares, lengths, outward = (_true(values, labels)[known] for values in part[:3])
+        squares, lengths, outward = (np.choose(labels, values)[known] for values in part[:3])
         variance = squares.mean() / part.dimensions + _TINY
         removed = np.maximum(lengths - _CLIP_RADII[:, None] * np.sqrt(variance), 0)
         gains = -np.sum(removed * (2 * outward + removed), axis=1) / (2 * variance)
@@ -159,10 +159,6 @@ class _NoiseLaw:
         level = sums.sum() / (counts @ self._relative) + _TINY
         weight = counts + self._weight
         return level, (sums / level + self._weight * self._relative) / weight, weight
-
-
-def _true(supposed: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return np.where(labels, supposed[1], supposed[0])
 
 
 def _by_class(values: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_labelguard.attacks._attack import Attacker, Observation, Scored
-from tf_labelguard.attacks._linalg import Matrix, divide, unit
+from tf_labelguard.attacks._linalg import Matrix, divide, unit, whitener
 
 _ROWS_PER_FIT = 24_000
 _MOST_BATCHES_PER_FIT = 512
@@ -41,7 +41,6 @@ class Jacobian(Attacker):
         super().__init__(rng)
         self._earlier: list[_Rows] = []
         self._held: list[_Rows] = []
-        self._held_rows = 0
 
     def observe(self, seen: Observation) -> list[Scored]:
         if len(seen.labels) < 2:
@@ -54,31 +53,30 @@ class Jacobian(Attacker):
         centred = (values - values.mean(axis=0) for values in (along, across, embeddings))
         along, across, embeddings = ((values / (values.std() or 1.0)).astype("f4") for values in centred)
         self._held.append(_Rows(along, across, embeddings, top, seen.scored(along)))
-        self._held_rows += len(along)
-        if self._held_rows < _ROWS_PER_FIT and len(self._held) < _MOST_BATCHES_PER_FIT:
+        held_rows = sum(len(rows.along) for rows in self._held)
+        if held_rows < _ROWS_PER_FIT and len(self._held) < _MOST_BATCHES_PER_FIT:
             return []
         scored = self.held_back()
-        self._earlier, self._held, self._held_rows = self._held, [], 0
+        self._earlier, self._held = self._held, []
         return scored
 
     def held_back(self) -> list[Scored]:
         if not self._held:
             return []
-        scores = _fitted_scores([*self._earlier, *self._held])[-self._held_rows :]
-        ends = np.cumsum([len(rows.along) for rows in self._held])[:-1]
-        parts = zip(self._held, np.split(scores, ends), strict=True)
-        return [replace(rows.blank, scores=part) for rows, part in parts]
+        scores = _fitted_scores([*self._earlier, *self._held])[len(self._earlier) :]
+        return [replace(rows.blank, scores=part) for rows, part in zip(self._held, scores, strict=True)]
 
 
-def _fitted_scores(batches: list[_Rows]) -> np.ndarray:
+def _fitted_scores(batches: list[_Rows]) -> list[np.ndarray]:
     along = np.concatenate([rows.along for rows in batches]).astype(np.float64)
     across = np.concatenate([rows.across for rows in batches])
     embeddings = np.concatenate([rows.embeddings for rows in batches])
-    slopes = _whitened(across @ _slope_directions(batches, across), _GRADIENT_DIRECTIONS)
-    context = _whitened(embeddings, _EMBEDDING_DIRECTIONS)
+    slopes = across @ _slope_directions(batches, across)
+    slopes = (slopes @ whitener(slopes, damping=0, floor=1e-5)).astype(np.float64)
+    context = embeddings @ whitener(embeddings, damping=0, floor=1e-5)[:, :_EMBEDDING_DIRECTIONS]
     products = (context[:, :, None] * slopes[:, None, :]).reshape(len(along), -1)
     scores = along + products @ _field(along, products)
-    return scores / (scores.std() or 1.0)
+    return np.split(scores / (scores.std() or 1.0), np.cumsum([len(rows.along) for rows in batches])[:-1])
 
 
 def _slope_directions(batches: list[_Rows], across: np.ndarray) -> np.ndarray:
@@ -90,13 +88,6 @@ def _slope_directions(batches: list[_Rows], across: np.ndarray) -> np.ndarray:
     return np.linalg.eigh(wander + Matrix(across).gram)[1][:, -_GRADIENT_DIRECTIONS:].astype(across.dtype)
 
 
-def _whitened(values: np.ndarray, count: int) -> np.ndarray:
-    """The strongest principal components, at unit variance."""
-    energies, axes = Matrix(values).spectrum
-    components = (values @ axes[:, energies > 1e-5 * energies[-1]][:, -count:]).astype(np.float64)
-    return divide(components, components.std(axis=0))
-
-
 def _field(along: np.ndarray, products: np.ndarray) -> np.ndarray:
     """The weight of each product. `along` and the true field share the factor `p - y`, so together they
     are the direction of most variance beyond the noise."""
@@ -106,11 +97,9 @@ def _field(along: np.ndarray, products: np.ndarray) -> np.ndarray:
     evidence = np.sum(divide(shared**2, along**2 @ products**2))
     if evidence <= count + np.sqrt(2 * count):
         return np.zeros(count)
-    excess = np.empty((count + 1, count + 1))
-    excess[0, 0] = _SIGNAL_ALONG
-    excess[0, 1:] = excess[1:, 0] = shared / len(along)
     # Fourth moments are the noisier part, and count half.
-    excess[1:, 1:] = (products.T @ products / len(along) - np.eye(count)) / 2
+    fourth_moments = (products.T @ products / len(along) - np.eye(count)) / 2
+    excess = np.block([[_SIGNAL_ALONG, shared / len(along)], [shared[:, None] / len(along), fourth_moments]])
     top = np.linalg.eigh(excess)[1][:, -1]
     weights = top[1:] * np.sign(top[0]) / max(abs(top[0]), np.linalg.norm(top[1:]) / _LARGEST_FIELD)
     return weights * (1 - count / evidence)

@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 
 import numpy as np
+from scipy.special import rel_entr
 
 from tf_labelguard._base import _checks
 from tf_labelguard.attacks._auc import Ranking, by_class, chance_level, rate_bounds
@@ -71,9 +72,7 @@ class Leak:
             return self.auc > limit
         # Hoeffding (1963), section 5b: a two-sample U-statistic has tails no heavier than the mean of
         # min(m, n) coin flips, whatever the scores' law. Folding makes two tails.
-        divergence = self.auc * math.log(self.auc / limit)
-        if self.auc < 1:
-            divergence += (1 - self.auc) * math.log((1 - self.auc) / (1 - limit))
+        divergence = float(rel_entr(self.auc, limit) + rel_entr(1 - self.auc, 1 - limit))
         return self._rarer_examples * divergence > math.log(2 / _FALSE_ALARM)
 
     def document(self) -> dict[str, float | None]:

@@ -102,8 +102,7 @@ def _count_sketch(width: int, columns: int) -> sparse.csr_array:
 class Compass:
     """Gives each direction in a sequence the sign that agrees with those before it."""
 
-    def __init__(self) -> None:
-        self._heading: np.ndarray | None = None
+    _heading: np.ndarray | None = None
 
     def align(self, direction: np.ndarray) -> np.ndarray:
         # A running mean, so that one odd batch does not reverse all that follow.
@@ -133,9 +132,9 @@ def tame(values: np.ndarray) -> np.ndarray:
     return np.ldexp(values, -exponent) if abs(exponent) > 200 else values
 
 
-def whitener(values: np.ndarray, *, damping: float) -> np.ndarray:
+def whitener(values: np.ndarray, *, damping: float, floor: float = 1e-12) -> np.ndarray:
     """Principal axes, strongest first, scaled to unit variance; those far below the mean are damped."""
     energies, axes = np.linalg.eigh(values.T @ values / len(values))
-    live = energies > 1e-12 * energies.max(initial=0)
+    live = energies > floor * energies.max(initial=0)  # The others hold only rounding.
     mean_energy = energies.sum() / max(len(energies), 1)
     return (axes[:, live] / np.sqrt(energies[live] + damping * mean_energy))[:, ::-1]

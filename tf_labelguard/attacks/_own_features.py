@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tf_labelguard.attacks._batch import Batch, is_finite
+from tf_labelguard.attacks._attack import Batch, is_finite
 from tf_labelguard.attacks._leak import Leak, measure
 from tf_labelguard.attacks._learners import fit_trees, quietly
 from tf_labelguard.attacks._linalg import Matrix, one_blas_thread, tame, whitener

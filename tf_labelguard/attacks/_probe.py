@@ -131,12 +131,12 @@ class ProbeModel:
         self._centre = known.embeddings.mean(axis=0)
         self._embedding_axes = whitener(known.embeddings - self._centre, damping=1e-3)[:, :_CONTEXT]
         views = self._views(known)
-        self._matched = _Matched(views, known.labels)
+        self._matched = _Matched(views)
         # Scores fitted to labels flatter the rows they were fitted on, so the trees get them out of fold.
         folds = rng.permutation(self.rows) % _FOLDS
         matched = np.empty((self.rows, _Matched.COLUMNS))
         for held in (folds == fold for fold in range(_FOLDS)):
-            matched[held] = _Matched(views.take(~held), known.labels[~held])(views.take(held))
+            matched[held] = _Matched(views.take(~held))(views.take(held))
         features = _features(views, matched)
         # scikit-learn would bin these itself, but with row weights that takes longer than the fit.
         self._edges = np.quantile(features, np.linspace(0, 1, _BINS + 1)[1:-1], axis=0).T
@@ -181,8 +181,8 @@ class _Matched:
 
     COLUMNS = 5
 
-    def __init__(self, views: Examples, labels: np.ndarray) -> None:
-        rate = labels.mean()
+    def __init__(self, views: Examples) -> None:
+        labels, rate = views.labels, views.labels.mean()
         contrast = (labels - rate) / (len(labels) * rate * (1 - rate) or 1.0)
         self._gap, self._prior = contrast @ views.gradients, contrast @ views.embeddings
         # A row is (p - y) * J, and J is a function of the embedding: regress it, and keep the directions

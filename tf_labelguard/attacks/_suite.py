@@ -7,8 +7,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tf_labelguard._base import _checks
-from tf_labelguard.attacks._attack import Attacker, Custom, Observation, Scored, ScoreFunction
-from tf_labelguard.attacks._batch import Batch, arrays_of, is_finite
+from tf_labelguard.attacks._attack import (
+    Attacker,
+    Batch,
+    Custom,
+    Observation,
+    Scored,
+    ScoreFunction,
+    arrays_of,
+    is_finite,
+)
 from tf_labelguard.attacks._catalogue import ACCUMULATED_ATTACKS, ATTACKS, CATALOGUE, SHARED_ATTACKER, lacking
 from tf_labelguard.attacks._history import ExampleSums, RecentScores, Window
 from tf_labelguard.attacks._leak import Leak

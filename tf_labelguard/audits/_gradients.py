@@ -1,7 +1,6 @@
 """The label-leak audit of gradients dumped from any framework."""
 
 import zipfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,28 +21,17 @@ _OTHER_TITLES = {
 }
 
 
-@dataclass(frozen=True)
 class GradientAudit:
     """What the attacks read from a dump. `arrays` names all that the file holds."""
 
-    report: LeakReport
-    rows: int
-    arrays: list[str]
-
-    @property
-    def strongest(self) -> str:
-        """Of the attacks that read gradients and do not know the head."""
-        return max((name for name in self.report if name not in _OTHER_TITLES), key=self.report.__getitem__)
-
-    @property
-    def auc(self) -> float:
-        return self.report[self.strongest]
-
-    @property
-    def epsilon_lower(self) -> float | None:
-        """The highest bound of any attack. Without canaries it would measure the features, not the guard."""
-        bounds = (leak.epsilon_lower for leak in self.report.details.values())
-        return max(bounds) if "canaries" in self.arrays else None
+    def __init__(self, report: LeakReport, rows: int, arrays: list[str]) -> None:
+        self.report, self.rows, self.arrays = report, rows, arrays
+        # The headline is of the attacks that read gradients and do not know the head.
+        self.strongest = max((name for name in report if name not in _OTHER_TITLES), key=report.__getitem__)
+        self.auc = report[self.strongest]
+        # Without canaries, a bound would measure the features and not the guard.
+        bounds = (leak.epsilon_lower for leak in report.details.values())
+        self.epsilon_lower = max(bounds) if "canaries" in arrays else None
 
     def document(self) -> dict[str, Any]:
         return {
@@ -99,9 +87,7 @@ def audit_gradients(path: str | Path, *, batch_size: int | None = None) -> Gradi
             found = ", ".join(map(ascii, list(members)[:8])) or "nothing"
             raise InputError(f"{path} has no array named {' or '.join(missing)}; it holds {found}. {_SAVE}")
         try:
-            arrays: dict[str, Any] = {
-                name: _read(archive, members[name]) for name in _USED if name in members
-            }
+            arrays: dict[str, Any] = {key: _read(archive, members[key]) for key in _USED if key in members}
             report = leak_report(**arrays, batch_size=batch_size)
         except ValueError as error:
             raise InputError(f"{path}: {error}") from error

@@ -13,9 +13,16 @@ from tf_labelguard._base import _checks
 from tf_labelguard._base._errors import InputError
 from tf_labelguard.attacks._learners import quietly
 from tf_labelguard.audits import _socinf
-from tf_labelguard.audits._records import Records, Vectoriser, require_alike, require_disjoint
 from tf_labelguard.audits._result import Audit, Rows, attack_model, aucs, findings
-from tf_labelguard.audits._targets import Train, known_recipe, query
+from tf_labelguard.audits._targets import (
+    Records,
+    Train,
+    known_recipe,
+    query,
+    require_alike,
+    require_disjoint,
+    vectoriser,
+)
 
 _LEAST_MEMBERS, _LEAST_BUDGET = 100, 1000
 _MOST_SCORED, _MOST_KNOWN, _MOST_SYNTHETIC = 5000, 4000, 10_000
@@ -136,7 +143,7 @@ def audit_membership(
     others, spare = np.array_split(len(inside) + rng.permutation(len(outside)), 2)
     count, known = min(len(inside), len(others), _MOST_SCORED, query_budget // 4), spare[:_MOST_KNOWN]
     scored = np.concatenate([rng.permutation(len(inside))[:count], others[:count]])
-    truth, vectorise = scored < len(inside), Vectoriser(both.take(known))
+    truth, vectorise = scored < len(inside), vectoriser(both.take(known))
     x = vectorise(both.take(scored))
     require_alike(np.column_stack([x, y[scored]]), truth, rng)
 

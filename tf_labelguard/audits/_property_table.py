@@ -29,18 +29,9 @@ _TASK_SHARE = 0.7  # The paper's alpha, in the active attack.
 class _Steering(keras.layers.Layer):
     """Passes the embedding on, and adds the partner's own loss for the property. NaN marks an unknown row."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.classifier = keras.layers.Dense(1)
-
-    def build(self, shapes: Any) -> None:
-        self.classifier.build(shapes[0])
-
-    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
-        embedding, has_property = inputs
+    def call(self, embedding: tf.Tensor, logits: tf.Tensor, has_property: tf.Tensor) -> tf.Tensor:
         known = tf.math.is_finite(has_property)
-        logits = self.classifier(embedding)[:, 0]
-        losses = tf.nn.sigmoid_cross_entropy_with_logits(tf.where(known, has_property, 0.0), logits)
+        losses = tf.nn.sigmoid_cross_entropy_with_logits(tf.where(known, has_property, 0.0), logits[:, 0])
         weights = tf.cast(known, losses.dtype)
         mean = tf.math.divide_no_nan(tf.reduce_sum(losses * weights), tf.reduce_sum(weights))
         self.add_loss((1 - _TASK_SHARE) / _TASK_SHARE * mean)
@@ -52,7 +43,8 @@ def _steered(blueprint: Blueprint, known_property: np.ndarray) -> Blueprint:
 
     def assemble(**options: Any) -> SplitModel:
         honest, has_property = blueprint.assemble(guard="none"), keras.Input([], name="has_property")
-        cut = _Steering()([honest.partner.outputs[0], has_property])
+        embedding = honest.partner.outputs[0]
+        cut = _Steering()(embedding, keras.layers.Dense(1)(embedding), has_property)
         return SplitModel(keras.Model([*honest.partner.inputs, has_property], cut), honest.head, **options)
 
     inputs = {**blueprint.inputs, "has_property": known_property}

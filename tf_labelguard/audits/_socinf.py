@@ -4,8 +4,8 @@ import numpy as np
 from sklearn.cluster import KMeans
 
 from tf_labelguard.attacks._learners import quietly
-from tf_labelguard.audits._records import Records, is_text
 from tf_labelguard.audits._result import attack_model
+from tf_labelguard.audits._targets import Records, is_text
 
 _STEPS, _BATCH = 600, 128
 
@@ -52,9 +52,8 @@ def mimic(x: np.ndarray, answers: np.ndarray, inside: np.ndarray, seed: int) -> 
     classes, known, real = answers.shape[1], tf.constant(x[inside]), tf.constant(answers[inside], tf.float32)
     # The critic gives a weight for each class's score, so it judges the record and the answer together.
     generator, critic = network(x.shape[1], classes, 0), network(x.shape[1], classes, 2)
-    optimizers = {part: keras.optimizers.Adam(3e-3, beta_1=0.5) for part in (critic, generator)}
-    for part, optimizer in optimizers.items():
-        optimizer.build(part.trainable_variables)
+    optimizer = keras.optimizers.Adam(3e-3, beta_1=0.5)
+    optimizer.build([*critic.trainable_variables, *generator.trainable_variables])
 
     def step(rows: tf.Tensor) -> None:
         records, truth = tf.gather(known, rows), tf.gather(real, rows)
@@ -62,10 +61,9 @@ def mimic(x: np.ndarray, answers: np.ndarray, inside: np.ndarray, seed: int) -> 
             weights, forged = critic(records), tf.nn.softmax(generator(records))
             genuine, fake = (tf.reduce_sum(weights * scores, 1) for scores in (truth, forged))
             fooled = tf.nn.softplus(-genuine) + tf.nn.softplus(fake) + 0.01 * tf.reduce_sum(weights**2, 1)
-            losses = {critic: tf.reduce_mean(fooled), generator: tf.reduce_mean(tf.nn.softplus(-fake))}
-        gradients = {part: tape.gradient(loss, part.trainable_variables) for part, loss in losses.items()}
-        for part, optimizer in optimizers.items():
-            optimizer.apply(gradients[part], part.trainable_variables)
+            critic_loss, generator_loss = tf.reduce_mean(fooled), tf.reduce_mean(tf.nn.softplus(-fake))
+        of_critic = tape.gradient(critic_loss, critic.trainable_variables)
+        optimizer.apply([*of_critic, *tape.gradient(generator_loss, generator.trainable_variables)])
 
     train = tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec([_BATCH], tf.int64))
     for rows in np.random.default_rng(seed).integers(len(known), size=(_STEPS, _BATCH)):

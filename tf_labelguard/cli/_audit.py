@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+import tf_labelguard as lg
 from tf_labelguard._base._errors import InputError, LimitExceeded
 from tf_labelguard._base._files import check_writable, write_json, write_text
 from tf_labelguard.cli._arguments import COUNT, SEED, Commands, quiet_tensorflow, within
@@ -103,21 +104,19 @@ def _gradients(arguments: argparse.Namespace) -> "GradientAudit":
 
 def _property(arguments: argparse.Namespace) -> "Audit":
     from tf_labelguard.audits._property import halves
-    from tf_labelguard.evaluate import Task
-    from tf_labelguard.guards import parse
     from tf_labelguard.tabular import Table, class_labels
 
     load_guard_files(arguments)
-    guards, table = [parse(name) for name in dict.fromkeys(arguments.guard or _GUARDS)], read_file(arguments)
+    guards = [lg.guards.parse(name) for name in dict.fromkeys(arguments.guard or _GUARDS)]
     if any(spec.name == "pooled" for spec in guards):
         raise InputError("This audit cannot train under pooled labels. Name another --guard.")
-    flags = ("--property", "--property-positive")
+    table, flags = read_file(arguments), ("--property", "--property-positive")
     has_property = class_labels(table, arguments.property, arguments.property_positive, *flags)
     if has_property.max() > 1 or arguments.property == arguments.label:
         raise InputError("--property must differ from the label, and have two values or --property-positive.")
     halves(has_property, arguments.batch_size, arguments.seed)  # Refuses too few rows before TF loads.
     rest = Table(table.rows, {name: x for name, x in table.columns.items() if name != arguments.property})
-    task = Task.of(rest, arguments.label, positive=arguments.positive, partner=arguments.partner)
+    task = lg.evaluate.Task.of(rest, arguments.label, positive=arguments.positive, partner=arguments.partner)
     from tf_labelguard.audits._property_table import audit_table
     from tf_labelguard.reference import Recipe, WideAndDeep
 
@@ -137,7 +136,6 @@ def _recipe(text: str | None) -> "Train | str | None":
 def _membership(arguments: argparse.Namespace) -> "Audit":
     import numpy as np
 
-    from tf_labelguard.audits import audit_membership
     from tf_labelguard.tabular import raw_columns
     from tf_labelguard.tabular._labels import shared_classes
 
@@ -151,21 +149,18 @@ def _membership(arguments: argparse.Namespace) -> "Audit":
     records = (raw_columns(t, [n for n in t.columns if n != label], np.arange(t.rows)) for t in tables)
     members, non_members = zip(records, shared_classes(tables, label, arguments.positive), strict=True)
     if not arguments.server:
-        return audit_membership(arguments.model, members, non_members, **options)
-    from tf_labelguard.serving import Client, ServingError, Tls
-
-    tls = Tls(ca=arguments.ca) if arguments.ca else None
+        return lg.audits.audit_membership(arguments.model, members, non_members, **options)
+    tls = lg.serving.Tls(ca=arguments.ca) if arguments.ca else None
     try:
-        with Client(arguments.server, arguments.name, tls=tls) as client:
-            return audit_membership(client, members, non_members, **options)
-    except ServingError as error:
+        with lg.serving.Client(arguments.server, arguments.name, tls=tls) as client:
+            return lg.audits.audit_membership(client, members, non_members, **options)
+    except lg.serving.ServingError as error:
         raise InputError(f"The server answered {error.code.name}. Check --server and --name.") from error
 
 
 def _recommender(arguments: argparse.Namespace) -> "Audit":
     import numpy as np
 
-    from tf_labelguard.audits import audit_recommender
     from tf_labelguard.tabular import Table, binary_labels, raw_columns, read_table
 
     names = [arguments.user, arguments.item]
@@ -186,4 +181,4 @@ def _recommender(arguments: argparse.Namespace) -> "Audit":
         options["members"] = set(users[inside].tolist())
         if options["members"] & set(users[~inside].tolist()):
             raise InputError("The two sets overlap: some users in --lists are members and not. Mend them.")
-    return audit_recommender(*pairs(read_file(arguments)), **options)
+    return lg.audits.audit_recommender(*pairs(read_file(arguments)), **options)

@@ -29,7 +29,7 @@ def token_profiles(batches: Iterable[np.ndarray], rows: np.ndarray, columns: lis
     """
     common = [np.sort(np.argsort(-rows[k], kind="stable")[:_MOST_TOKENS]) for k in columns]
     chosen = np.concatenate([k.start + places for k, places in zip(columns, common, strict=True)])
-    members = _membership(batches, chosen, len(rows), int(rows.sum()))
+    members = _membership(batches, len(rows), int(rows.sum()))[:, chosen]
     sizes = np.asarray(members.sum(axis=0)).ravel()
     scale = (sizes + _DAMPING)[:, None] ** -0.5
     ends = np.cumsum([len(places) for places in common])
@@ -44,19 +44,15 @@ def token_profiles(batches: Iterable[np.ndarray], rows: np.ndarray, columns: lis
     return [(places, _unit(profiles[k], sizes[k])) for places, k in zip(common, parts, strict=True)]
 
 
-def _membership(
-    batches: Iterable[np.ndarray], chosen: np.ndarray, tokens: int, cells: int
-) -> sparse.csr_array:
-    """Ones where a row has a chosen token. Of many rows it takes an even sample."""
-    slots = np.full(tokens, -1, np.int32)
-    slots[chosen] = np.arange(len(chosen))
+def _membership(batches: Iterable[np.ndarray], tokens: int, cells: int) -> sparse.csr_array:
+    """Ones where a row has a token. Of many rows it takes an even sample."""
     stride, passed, sample = -(-cells // _MOST_CELLS), 0, []
     for batch in batches:
-        sample.append(slots[batch[-passed % stride :: stride]])
+        sample.append(batch[-passed % stride :: stride].copy())  # A view would keep the whole batch.
         passed += len(batch)
     matrix = np.concatenate(sample)
-    starts = np.append(0, np.cumsum((matrix >= 0).sum(axis=1)))
-    return sparse.csr_array((np.ones(starts[-1]), matrix[matrix >= 0], starts), (len(matrix), len(chosen)))
+    starts = np.arange(len(matrix) + 1) * matrix.shape[1]
+    return sparse.csr_array((np.ones(matrix.size), matrix.ravel(), starts), (len(matrix), tokens))
 
 
 def _centred(profiles: np.ndarray, sizes: np.ndarray) -> np.ndarray:
