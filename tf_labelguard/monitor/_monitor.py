@@ -71,8 +71,6 @@ class Monitor:
         if budget is None and on_breach != "warn":
             raise ValueError("on_breach does nothing without a budget. Give one, such as budget=0.7.")
         self._on_breach, patience = on_breach, _checks.count("patience", patience)
-        # Whether true labels decide when training ends, which a guard with a proof refuses.
-        self.steered_by_labels = on_breach == "stop"
         self._budget = None if budget is None else Budget(budget, budget_attacks, patience)
         self._window = Window(_checks.count("window", window), _LEAST_PER_CLASS)
         if self._budget:
@@ -86,6 +84,11 @@ class Monitor:
         self._steps = self._steps_before_epoch = 0
         self.report: Report | None = None
         self.breach: Breach | None = None
+
+    @property
+    def steered_by_labels(self) -> bool:
+        """Whether true labels decide when training ends, which a guard with a proof refuses."""
+        return self._on_breach == "stop"
 
     @property
     def _must_stop(self) -> bool:
