@@ -394,7 +394,7 @@ def test_all_of_this_holds_when_tf_keras_stands_in_for_tf_dot_keras():
 
 
 def test_a_partners_input_that_misses_the_cut_is_refused():
-    with pytest.raises(ValueError, match="does not read 'ours'"):
+    with pytest.raises(ValueError, match="reads the input 'ours', which is the partner's"):
         keras2.insert_guard(
             wide_and_deep(), keras2.SumKLNoise(), cut=["deep", "wide"], partner_inputs=["theirs", "ours"]
         )
